@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run ratings test lint bench clean
+
+# Train a click model. DATA=file reads a Criteo-format log instead of generating one.
+run: $(VENV)/.core
+	$(BIN)/python examples/click_model.py $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+# Factorize ratings in time order. DATA=file reads user::item::rating::time lines.
+ratings: $(VENV)/.core
+	$(BIN)/python examples/ratings.py $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.training $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# The examples need only the library, so they do not wait for PyTorch to download.
+$(VENV)/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@ $(VENV)/.core

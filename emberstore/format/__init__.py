@@ -1,0 +1,1 @@
+"""Bytes only: the row layout, manifests and Arrow columns."""
