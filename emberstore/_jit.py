@@ -1,0 +1,47 @@
+"""How kernels are compiled, and how the compiled code is found again on disk."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Never fastmath: sums keep their order, so results are the same bits at any capacity.
+# The NumPy error model drops the zero check from each division, which lets loops vectorize.
+_OPTIONS = {"error_model": "numpy"}
+
+
+def _digest_sources() -> str:
+    """Numba notices edits to a kernel's own file only, but kernels inline code from others."""
+    package = Path(__file__).parent
+    digest = hashlib.sha256(str(numba.config.BOUNDSCHECK).encode())
+    for path in sorted([*package.glob("*.py"), *package.glob("cache/*.py")]):
+        source = path.read_bytes()
+        if b"_jit" in source or b"_rule" in source or path.name == "_record.py":
+            digest.update(source)
+    return digest.hexdigest()[:10]
+
+
+_SOURCES = _digest_sources()
+
+
+def compile_cached(decorator: Callable[..., Any], function: Any, **options: Any) -> Any:
+    """Apply a numba decorator, keeping the result on disk wherever a folder is writable."""
+    function.__qualname__ += f"_{_SOURCES}"  # numba names cache files after this
+    try:
+        return decorator(cache=True, **_OPTIONS, **options)(function)
+    except RuntimeError:
+        return decorator(**_OPTIONS, **options)(function)
+
+
+def kernel(function: Function) -> Function:
+    """A batch loop, called from Python. It runs without the GIL and cannot allocate."""
+    return cast(Function, compile_cached(numba.njit, function, nogil=True, _nrt=False))
+
+
+def inline(function: Function) -> Function:
+    """A helper that is compiled into the kernels and rules that call it."""
+    return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))

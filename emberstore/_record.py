@@ -1,0 +1,46 @@
+"""The header of a record. A record has the same bytes in the cache, in the queue and on disk.
+
+A row is a header followed by its vector and optimizer state. A counter, which stands for an id
+that waits for admission, is a header alone.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+HEADER = np.dtype(
+    [
+        ("id", "<i8"),
+        ("count", "<i8"),  # sightings in training lookups
+        ("last_seen", "<i8"),  # whole seconds of the store's clock
+        ("stamp", "<u4"),  # twice the table's change number at the last change, plus NEW_BIT
+        ("heat", "<i4"),  # the replacement policy's score, kept so that it survives demotion
+    ],
+    align=True,
+)
+
+# Set on a record made since the table's last snapshot. No delta needs to hear of its deletion,
+# so the record of deletions never outgrows that snapshot.
+NEW_BIT = 1
+
+Records: TypeAlias = NDArray[np.void]
+Ints: TypeAlias = NDArray[np.int64]
+Bools: TypeAlias = NDArray[np.bool_]
+Floats: TypeAlias = NDArray[np.floating[Any]]
+
+
+def changed_since(records: Records, change: int) -> Bools:
+    changed: Bools = records["stamp"] >> 1 > change
+    return changed
+
+
+def existed_at(records: Records, snapshot_change: int) -> Bools:
+    """Which records the table's last snapshot holds, in any version."""
+    existed: Bools = ~changed_since(records, snapshot_change) | (records["stamp"] & NEW_BIT == 0)
+    return existed
+
+
+def select(records: Records, which: Ints | Bools) -> Records:
+    """A copy of some records. Indexing would copy them field by field, several times slower."""
+    return records.take(np.flatnonzero(which) if which.dtype == np.bool_ else which)

@@ -1,0 +1,52 @@
+"""Admission rules: which ids get a row. Until then an id reads zeros and costs a counter.
+
+A training lookup counts its whole batch, then asks the rule about each id that has no row.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+from emberstore import _checks, random
+from emberstore._rule import Rule, number, setting
+
+__all__ = ["Admission", "MinCount", "Never", "Probability"]
+
+
+@dataclass
+class Admission(Rule):
+    kind: ClassVar[str] = "admit"
+
+
+@dataclass
+class MinCount(Admission):
+    """An id gets a row when its count reaches `n`."""
+
+    n: int = setting(partial(_checks.integer, low=1, high=2**53))
+
+    @staticmethod
+    def apply(count: int, n: float) -> bool:
+        return count >= n
+
+
+@dataclass
+class Probability(Admission):
+    """Each sighting admits with chance `p`, however the sightings are split into batches."""
+
+    p: float = number(at_least=0, at_most=1)
+
+    @staticmethod
+    def apply(key: int, count: int, sightings: int, p: float) -> bool:
+        for sighting in range(count - sightings, count):
+            if random.uniform(key, sighting) < p:
+                return True
+        return False
+
+
+@dataclass
+class Never(Admission):
+    """Only `assign` makes rows."""
+
+    @staticmethod
+    def apply() -> bool:
+        return False

@@ -1,0 +1,208 @@
+"""Optimizers, applied only to the rows in a batch. State lives and travels with its row.
+
+In the formulas w is the row's vector and g the sum of its gradients in the batch. Where PyTorch
+has the optimizer, the formula and the names are PyTorch's.
+"""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from emberstore import _checks
+from emberstore._record import Floats
+from emberstore._rule import Rule, number, setting
+
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Ftrl", "Optimizer", "RowwiseAdagrad"]
+
+
+@dataclass
+class Optimizer(Rule):
+    """The base of the optimizers. Their `parameters` reach `apply` in the table's dtype."""
+
+    kind: ClassVar[str] = "optim"
+
+    lr: float = number(1e-3, at_least=0)
+
+    def state(self, dim: int) -> dict[str, int]:
+        """The arrays kept with each row: their names and lengths."""
+        return {}
+
+    def initial_state(self) -> dict[str, float]:
+        """What fills a new row's state arrays, where it is not zero."""
+        return {}
+
+
+@dataclass
+class SGD(Optimizer):
+    """w -= lr * (g + weight_decay * w)"""
+
+    _: KW_ONLY
+    weight_decay: float = number(0.0, at_least=0)
+
+    @staticmethod
+    def apply(vector: Floats, grad: Floats, lr: float, weight_decay: float) -> None:
+        for j in range(len(vector)):
+            vector[j] -= lr * (grad[j] + weight_decay * vector[j])
+
+
+@dataclass
+class _Accumulating(Optimizer):
+    lr: float = number(1e-2, at_least=0)
+    eps: float = number(1e-10, at_least=0)
+    _: KW_ONLY
+    lr_decay: float = number(0.0, at_least=0)
+    weight_decay: float = number(0.0, at_least=0)
+    initial_accumulator_value: float = number(0.0, at_least=0, below=1e38)
+
+    def initial_state(self) -> dict[str, float]:
+        return {"sum": self.initial_accumulator_value}
+
+    def parameters(self, step: int) -> dict[str, float]:
+        lr = self.lr / (1 + (step - 1) * self.lr_decay)
+        return {"lr": lr, "eps": self.eps, "weight_decay": self.weight_decay}
+
+
+@dataclass
+class Adagrad(_Accumulating):
+    """g += weight_decay * w;  sum += g**2;  w -= lr * g / (sqrt(sum) + eps)"""
+
+    def state(self, dim: int) -> dict[str, int]:
+        return {"sum": dim}
+
+    @staticmethod
+    def apply(
+        vector: Floats, grad: Floats, sum: Floats, lr: float, eps: float, weight_decay: float
+    ) -> None:
+        for j in range(len(vector)):
+            g = grad[j] + weight_decay * vector[j]
+            sum[j] += g * g
+            vector[j] -= lr * g / (np.sqrt(sum[j]) + eps)
+
+
+@dataclass
+class RowwiseAdagrad(_Accumulating):
+    """Adagrad with one accumulator for the whole row: sum += mean(g**2)"""
+
+    def state(self, dim: int) -> dict[str, int]:
+        return {"sum": 1}
+
+    @staticmethod
+    def apply(
+        vector: Floats, grad: Floats, sum: Floats, lr: float, eps: float, weight_decay: float
+    ) -> None:
+        squares = 0.0
+        for j in range(len(vector)):
+            grad[j] += weight_decay * vector[j]
+            squares += grad[j] * grad[j]
+        sum[0] += squares / len(vector)
+        rate = lr / (np.sqrt(sum[0]) + eps)
+        for j in range(len(vector)):
+            vector[j] -= rate * grad[j]
+
+
+def _betas(argument: str, value: object) -> tuple[float, ...]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"{argument} must be a pair of numbers, not {_checks.show(value)}")
+    return tuple(_checks.real(argument, beta, at_least=0, below=1) for beta in value)
+
+
+@dataclass
+class Adam(Optimizer):
+    """Adam, whose step number t is the table's count of updates.
+
+    g += weight_decay * w
+    exp_avg += (1 - beta1) * (g - exp_avg);  exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * g**2
+    w -= lr / (1 - beta1**t) * exp_avg / (sqrt(exp_avg_sq / (1 - beta2**t)) + eps)
+    """
+
+    betas: tuple[float, float] = setting(_betas, (0.9, 0.999))
+    eps: float = number(1e-8, at_least=0)
+    weight_decay: float = number(0.0, at_least=0)
+
+    def state(self, dim: int) -> dict[str, int]:
+        return {"exp_avg": dim, "exp_avg_sq": dim}
+
+    def parameters(self, step: int) -> dict[str, float]:
+        beta1, beta2 = self.betas
+        return {
+            "l2": self.weight_decay,
+            "shrink": 1.0,
+            "gain1": 1 - beta1,
+            "beta2": beta2,
+            "gain2": 1 - beta2,
+            "rate": self.lr / (1 - beta1**step),
+            "unbias": 1 / math.sqrt(1 - beta2**step),
+            "eps": self.eps,
+        }
+
+    @staticmethod
+    def apply(
+        vector: Floats,
+        grad: Floats,
+        exp_avg: Floats,
+        exp_avg_sq: Floats,
+        l2: float,
+        shrink: float,
+        gain1: float,
+        beta2: float,
+        gain2: float,
+        rate: float,
+        unbias: float,
+        eps: float,
+    ) -> None:
+        for j in range(len(vector)):
+            g = grad[j] + l2 * vector[j]
+            exp_avg[j] += gain1 * (g - exp_avg[j])
+            exp_avg_sq[j] = beta2 * exp_avg_sq[j] + gain2 * g * g
+            move = rate * exp_avg[j] / (np.sqrt(exp_avg_sq[j]) * unbias + eps)
+            vector[j] = shrink * vector[j] - move
+
+
+@dataclass
+class AdamW(Adam):
+    """Adam with the decay kept out of the gradient: w *= 1 - lr * weight_decay first."""
+
+    weight_decay: float = number(1e-2, at_least=0)
+
+    def parameters(self, step: int) -> dict[str, float]:
+        return super().parameters(step) | {"l2": 0.0, "shrink": 1 - self.lr * self.weight_decay}
+
+
+@dataclass
+class Ftrl(Optimizer):
+    """FTRL-Proximal (McMahan et al., 2013), with `lr` as the paper's alpha.
+
+    z += g - (sqrt(n + g**2) - sqrt(n)) / lr * w;  n += g**2
+    w = 0 if |z| <= l1 else (sign(z) * l1 - z) / ((beta + sqrt(n)) / lr + l2)
+    """
+
+    lr: float = number(0.1, above=0)
+    beta: float = number(1.0, at_least=0)
+    l1: float = number(0.0, at_least=0)
+    l2: float = number(0.0, at_least=0)
+
+    def state(self, dim: int) -> dict[str, int]:
+        return {"z": dim, "n": dim}
+
+    @staticmethod
+    def apply(
+        vector: Floats,
+        grad: Floats,
+        z: Floats,
+        n: Floats,
+        lr: float,
+        beta: float,
+        l1: float,
+        l2: float,
+    ) -> None:
+        for j in range(len(vector)):
+            old_root = np.sqrt(n[j])
+            n[j] += grad[j] * grad[j]
+            root = np.sqrt(n[j])
+            z[j] += grad[j] - (root - old_root) / lr * vector[j]
+            if abs(z[j]) <= l1:
+                vector[j] = 0
+            else:
+                vector[j] = (np.copysign(l1, z[j]) - z[j]) / ((beta + root) / lr + l2)
