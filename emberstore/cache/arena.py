@@ -1,0 +1,123 @@
+"""A set of records in memory, found by id."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from emberstore._record import Bools, Floats, Ints, Records
+from emberstore.cache import index
+from emberstore.cache.pages import Pages
+
+MAX_RECORDS = 2**31 - 1
+_ENTRIES_PER_RECORD = 2
+_MAX_SPARE_BYTES = 16 << 20
+_SWEEP_SLOTS = 1 << 20
+
+
+def slot_bytes(record_bytes: int) -> int:
+    """All that one cached record costs: itself, its share of the index and its dirty flag."""
+    return record_bytes + _ENTRIES_PER_RECORD * index.ENTRY_BYTES + 1
+
+
+class Arena:
+    """Records in slots 0 to `size` - 1, with an index over them and a dirty flag for each.
+
+    `capacity` guides how memory is reserved. It is the caller who keeps to it, so a batch can
+    exceed it for the length of a call. Slots stay valid until `removals` changes.
+    """
+
+    records: Records
+    words: index.Words  # the same memory as `records`, in the form that kernels take
+    dirty: Bools
+
+    def __init__(self, record_dtype: np.dtype[np.void], capacity: int) -> None:
+        self.dtype = record_dtype
+        self.capacity = capacity
+        self.size = 0
+        self.removals = 0
+        self.hand = 0  # where the replacement policy looks next
+        self._record_pages, self._dirty_pages = Pages(0), Pages(0)
+        self._make_views(0)
+        self._rebuild_index(_ENTRIES_PER_RECORD)
+
+    @property
+    def used_bytes(self) -> int:
+        return self.size * (self.dtype.itemsize + 1) + self._entries.nbytes
+
+    def cells(self, dtype: np.dtype[Any]) -> Floats:
+        """The records as rows of floats, headers included."""
+        return self.words.view(dtype)
+
+    def find(self, ids: Ints) -> tuple[Ints, int]:
+        """Each id's slot or -1, and how many are missing."""
+        slots = np.empty(len(ids), np.int64)
+        return slots, index.find(self._entries, self.words, ids, slots)
+
+    def take(self, slots: Ints) -> Records:
+        return self.records.take(slots)
+
+    def append(self, records: Records, *, dirty: bool) -> Ints:
+        """Add records whose ids are not here yet, and return their slots."""
+        start, stop = self.size, self.size + len(records)
+        if stop > start:
+            self._reserve(stop)
+            self.words[start:stop].reshape(-1)[:] = records.view(np.int64)
+            self.dirty[start:stop] = dirty
+            index.insert(self._entries, self.words, start, stop)
+            self.size = stop
+        return np.arange(start, stop)
+
+    def remove(self, slots: Ints) -> None:
+        """Remove distinct slots. Other records move to fill them."""
+        if len(slots):
+            self.removals += 1
+            index.remove(self._entries, self.words, self.dirty, self.size, np.sort(slots))
+            self.size -= len(slots)
+
+    def sweep(self) -> Iterator[slice]:
+        """All slots in ranges of bounded size, last first, so that the caller may remove some."""
+        for stop in range(self.size, 0, -_SWEEP_SLOTS):
+            yield slice(max(0, stop - _SWEEP_SLOTS), stop)
+
+    def release_spare(self) -> None:
+        """Give back what an outsize batch or a mass removal left unused."""
+        wanted = self._slots_for(self.size)
+        if len(self.records) > min(2 * wanted, self._slots_for(self.capacity)):
+            self._resize(wanted)
+        entries = self._entries_for(self.size)
+        if len(self._entries) > min(4 * entries, self._entries_for(self.capacity)):
+            self._rebuild_index(entries)
+
+    def _slots_for(self, size: int) -> int:
+        # Some spare slots let a full cache take a batch's misses without remapping each time.
+        spare = min(self.capacity // 8, _MAX_SPARE_BYTES // self.dtype.itemsize)
+        return max(size, min(2 * size + 64, self.capacity + spare))
+
+    def _entries_for(self, size: int) -> int:
+        return _ENTRIES_PER_RECORD * max(size, min(2 * size + 64, self.capacity))
+
+    def _reserve(self, size: int) -> None:
+        if size > MAX_RECORDS:
+            raise MemoryError(f"a cache holds {MAX_RECORDS} rows at most; set a lower capacity")
+        if size > len(self.records):
+            self._resize(self._slots_for(size))
+        if 3 * size > 2 * len(self._entries):
+            self._rebuild_index(self._entries_for(size))
+
+    def _resize(self, slots: int) -> None:
+        del self.records, self.words, self.dirty
+        self._record_pages.resize(slots * self.dtype.itemsize)
+        self._dirty_pages.resize(slots)
+        self._make_views(slots)
+
+    def _make_views(self, slots: int) -> None:
+        memory = self._record_pages.view(slots * self.dtype.itemsize)
+        self.records = memory.view(self.dtype)
+        self.words = memory.view(np.int64).reshape(slots, self.dtype.itemsize // 8)
+        self.dirty = self._dirty_pages.view(slots).view(np.bool_)
+
+    def _rebuild_index(self, entries: int) -> None:
+        size_bytes = entries * index.ENTRY_BYTES
+        self._entries = Pages(size_bytes).view(size_bytes).view(np.uint32).reshape(entries, 2)
+        index.insert(self._entries, self.words, 0, self.size)

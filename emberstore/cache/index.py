@@ -1,0 +1,118 @@
+"""The hash index from ids to slots: open addressing with linear probing.
+
+An entry is two uint32 values: a tag, which is the top of the id's hash, and the slot plus one
+(zero marks an empty entry). The id itself is only in the slot's header, so no id is reserved and
+an entry takes 8 bytes. The tag alone fixes an entry's home, so deletion never reads the arena.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from emberstore._jit import inline, kernel
+from emberstore._record import Bools, Ints
+from emberstore.cache import simd
+from emberstore.cache.intrinsics import address, header, prefetch
+from emberstore.random import mix
+
+Entries: TypeAlias = NDArray[np.uint32]
+Words: TypeAlias = NDArray[np.int64]
+
+ENTRY_BYTES = 8
+_TAG, _SLOT = 0, 1
+AHEAD = 16  # how many ids ahead a loop prefetches: enough to cover a trip to memory
+
+
+@inline
+def _tag_of(row_id: Any) -> Any:
+    return np.uint32(mix(row_id) >> np.uint64(32))
+
+
+@inline
+def _home(entries: Entries, tag: Any) -> Any:
+    return np.int64((np.uint64(tag) * np.uint64(len(entries))) >> np.uint64(32))
+
+
+@inline
+def _next(entries: Entries, position: Any) -> Any:
+    return position + 1 if position + 1 < len(entries) else 0
+
+
+@inline
+def _probe(entries: Entries, arena: Words, row_id: Any, trust_tag: bool) -> Any:
+    """The position of the id's entry, or of the empty one where the search ends."""
+    tag = _tag_of(row_id)
+    position = _home(entries, tag)
+    while entries[position, _SLOT]:
+        if entries[position, _TAG] == tag and (
+            trust_tag or header(arena, np.int64(entries[position, _SLOT]) - 1).id == row_id
+        ):
+            break
+        position = _next(entries, position)
+    return position
+
+
+@inline
+def _prefetch_home(entries: Entries, row_id: Any) -> None:
+    prefetch(address(entries, _home(entries, _tag_of(row_id))))
+
+
+@kernel
+def find(entries: Entries, arena: Words, ids: Ints, slots: Ints) -> int:
+    """Write each id's slot, or -1. Returns how many are missing."""
+    # Two passes, so that each waits on one kind of memory, which it can prefetch.
+    for i in range(len(ids)):
+        if i + AHEAD < len(ids):
+            _prefetch_home(entries, ids[i + AHEAD])
+        slots[i] = np.int64(entries[_probe(entries, arena, ids[i], True), _SLOT]) - 1
+    missing = 0
+    for i in range(len(ids)):
+        if i + AHEAD < len(ids) and slots[i + AHEAD] >= 0:
+            prefetch(address(arena, slots[i + AHEAD]))
+        if slots[i] >= 0 and header(arena, slots[i]).id != ids[i]:
+            slots[i] = np.int64(entries[_probe(entries, arena, ids[i], False), _SLOT]) - 1
+        missing += slots[i] < 0
+    return missing
+
+
+@kernel
+def insert(entries: Entries, arena: Words, start: int, stop: int) -> None:
+    """Index the records in a range of slots, none of whose ids is indexed yet."""
+    for slot in range(start, stop):
+        if slot + 2 * AHEAD < stop:
+            prefetch(address(arena, slot + 2 * AHEAD))
+            _prefetch_home(entries, header(arena, slot + AHEAD).id)
+        row_id = header(arena, slot).id
+        position = _probe(entries, arena, row_id, False)
+        entries[position, _TAG] = _tag_of(row_id)
+        entries[position, _SLOT] = slot + 1
+
+
+@inline
+def _erase(entries: Entries, hole: Any) -> None:
+    """Empty an entry, shifting later ones back so that no tombstones slow the probes."""
+    position = _next(entries, hole)
+    while entries[position, _SLOT]:
+        home = _home(entries, entries[position, _TAG])
+        if (position - home) % len(entries) >= (position - hole) % len(entries):
+            entries[hole, _TAG] = entries[position, _TAG]
+            entries[hole, _SLOT] = entries[position, _SLOT]
+            hole = position
+        position = _next(entries, position)
+    entries[hole, _SLOT] = 0
+
+
+@kernel
+def remove(entries: Entries, arena: Words, dirty: Bools, size: int, ascending: Ints) -> None:
+    """Remove records, filling each one's slot with the last record so that none stays empty."""
+    for i in range(len(ascending) - 1, -1, -1):
+        if i >= AHEAD:
+            _prefetch_home(entries, header(arena, ascending[i - AHEAD]).id)
+        slot = ascending[i]
+        size -= 1
+        _erase(entries, _probe(entries, arena, header(arena, slot).id, False))
+        if slot != size:
+            entries[_probe(entries, arena, header(arena, size).id, False), _SLOT] = slot + 1
+            simd.copy(address(arena, slot), address(arena, size), arena.shape[1], arena)
+            dirty[slot] = dirty[size]

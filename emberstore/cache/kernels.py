@@ -1,0 +1,142 @@
+"""What a batch does to its rows. A slot of -1 stands for an id without a row."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emberstore._jit import inline, kernel
+from emberstore._record import HEADER, NEW_BIT, Bools, Floats, Ints
+from emberstore.cache import simd
+from emberstore.cache.index import Words
+from emberstore.cache.intrinsics import address, header
+from emberstore.cache.rule_call import RuleCall, apply_rule
+
+_HEADER_BYTES = HEADER.itemsize
+_ROWS_AHEAD = 8
+
+
+class Moment(NamedTuple):
+    """When a record is used, by the clock and by the table's change numbers."""
+
+    now: int
+    change: int
+    snapshot_change: int
+
+
+@inline
+def _vector_address(cells: Floats, slot: Any) -> Any:
+    return address(cells, slot) + _HEADER_BYTES
+
+
+@kernel
+def mark_used(arena: Words, dirty: Bools, slots: Ints, sightings: Ints, moment: Moment) -> None:
+    """Note that records changed, and add `sightings` to their counts unless it is empty."""
+    for i in range(len(slots)):
+        if slots[i] >= 0:
+            record = header(arena, slots[i])
+            if len(sightings):
+                record["count"] += sightings[i]
+            record.last_seen = max(record.last_seen, moment.now)
+            still_new = record.stamp & NEW_BIT if record.stamp >> 1 > moment.snapshot_change else 0
+            record.stamp = moment.change << 1 | still_new
+            dirty[slots[i]] = True
+
+
+@kernel
+def gather(cells: Floats, slots: Ints, groups: Any, vectors: Floats) -> None:
+    dim = vectors.shape[1]
+    for i in range(len(groups)):
+        if i + 2 * _ROWS_AHEAD < len(groups):
+            coming = slots[np.uint32(groups[i + 2 * _ROWS_AHEAD])]
+            if coming >= 0:
+                simd.prefetch_span(_vector_address(cells, coming), dim * cells.itemsize)
+        slot = slots[np.uint32(groups[i])]
+        if slot >= 0:
+            simd.copy(address(vectors, i), _vector_address(cells, slot), dim, cells)
+        else:
+            for j in range(dim):
+                vectors[i, j] = 0
+
+
+@kernel
+def overwrite(cells: Floats, slots: Ints, groups: Any, vectors: Floats, state: Floats) -> None:
+    """Give rows new vectors and the same fresh state. The last duplicate wins."""
+    dim = vectors.shape[1]
+    for i in range(len(groups)):
+        slot = slots[groups[i]]
+        if slot >= 0:
+            vector = _vector_address(cells, slot)
+            simd.copy(vector, address(vectors, i), dim, cells)
+            if len(state):
+                simd.copy(vector + dim * cells.itemsize, address(state, 0), len(state), cells)
+
+
+@kernel
+def admit(headers: Words, sightings: Ints, rule: RuleCall, admitted: Bools) -> None:
+    for i in range(len(sightings)):
+        admitted[i] = apply_rule(rule, header(headers, i), sightings[i], 0, 0) > 0
+
+
+@kernel
+def initialize(cells: Floats, sightings: Ints, dim: int, rule: RuleCall) -> int:
+    """Give each row its first vector. Returns the first that is not finite, or -1."""
+    for i in range(len(cells)):
+        vector = _vector_address(cells, i)
+        apply_rule(rule, header(cells, i), sightings[i], vector, cells.itemsize)
+        if not simd.all_finite(vector, dim, cells):
+            return i
+    return -1
+
+
+class Gradients(NamedTuple):
+    """A batch's gradients, and which of them belong to each distinct id."""
+
+    values: Floats
+    members: Any  # rows of `values`, group after group
+    sightings: Ints  # the size of each group
+
+
+@inline
+def _sum_group(grads: Gradients, start: int, size: int, total: int) -> None:
+    values, members = grads.values, grads.members
+    dim = values.shape[1]
+    for member in range(start, start + size):
+        if member + 2 * _ROWS_AHEAD < len(members):
+            coming = address(values, members[member + 2 * _ROWS_AHEAD])
+            simd.prefetch_span(coming, dim * values.itemsize)
+        if member == start:
+            simd.copy(total, address(values, members[member]), dim, values)
+        else:
+            simd.add(total, address(values, members[member]), dim, values)
+
+
+@kernel
+def step(
+    cells: Floats, slots: Ints, grads: Gradients, rule: RuleCall, total: Floats, undo: Floats
+) -> int:
+    """Sum each row's gradients and apply the optimizer, to every row or to none.
+
+    Returns -1, or the first group whose gradient or result is not finite. Checking here, and
+    keeping old values in `undo`, reads the gradients once instead of twice.
+    """
+    width = undo.shape[1]
+    rule.frame[0].grad = address(total, 0)
+    start = 0
+    for group in range(len(slots)):
+        if group + _ROWS_AHEAD < len(slots) and slots[group + _ROWS_AHEAD] >= 0:
+            simd.prefetch_span(address(cells, slots[group + _ROWS_AHEAD]), cells.strides[0])
+        _sum_group(grads, start, grads.sightings[group], address(total, 0))
+        start += grads.sightings[group]
+        finite = simd.all_finite(address(total, 0), len(total), cells)
+        if slots[group] >= 0:
+            vector = _vector_address(cells, slots[group])
+            simd.copy(address(undo, group), vector, width, cells)
+            apply_rule(rule, header(cells, slots[group]), 0, vector, cells.itemsize)
+            finite &= simd.all_finite(vector, width, cells)
+        if not finite:
+            for done in range(group + 1):
+                if slots[done] >= 0:
+                    vector = _vector_address(cells, slots[done])
+                    simd.copy(vector, address(undo, done), width, cells)
+            return group
+    return -1
