@@ -1,0 +1,34 @@
+"""The user's own value that is stored with a commit."""
+
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from emberstore import _checks
+
+MAX_BYTES = 2**30 + 2**20  # 1 GiB, and room for what msgpack wraps it in
+
+
+def pack(value: Any) -> bytes:
+    try:
+        data: bytes = msgpack.packb(value, default=_plain)
+        unpack(data)  # a tuple as a dict's key packs, but could not be read back
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TypeError(
+            "extra must be made of None, bools, numbers, strings, bytes, lists and dicts with "
+            f"plain keys (for an array, use its bytes): {error}"
+        ) from None
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"extra takes {len(data)} bytes, and the limit is 1 GiB")
+    return data
+
+
+def unpack(data: bytes) -> Any:
+    return msgpack.unpackb(data, strict_map_key=False)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"it holds {_checks.show(value)}")

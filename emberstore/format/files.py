@@ -1,0 +1,96 @@
+"""Files that are durable once written, and checked before they are trusted."""
+
+import contextlib
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from emberstore import _checks
+from emberstore.errors import CorruptionError, EmberstoreError, StorageError
+
+_PLAIN_NAME = re.compile(r"[0-9A-Za-z_][0-9A-Za-z_.-]{0,199}")
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    """A file as a manifest lists it. Its name cannot lead out of its folder."""
+
+    name: str
+    size: int
+    crc32: int | None  # None for RocksDB's tables, which have a checksum on each block
+
+    def __post_init__(self) -> None:
+        if not _PLAIN_NAME.fullmatch(self.name):
+            raise ValueError(f"{_checks.show(self.name)} is not a plain file name")
+        _checks.integer("a file's size", self.size, 0)
+
+    @classmethod
+    def of(cls, name: str, data: bytes | memoryview) -> "FileEntry":
+        return cls(name, len(data), zlib.crc32(data))
+
+    def check_size(self, folder: Path) -> None:
+        path = folder / self.name
+        if not path.is_file():
+            raise CorruptionError(f"{path} is missing")
+        size = path.stat().st_size
+        if size != self.size:
+            raise CorruptionError(f"{path} is damaged: it has {size} bytes, not {self.size}")
+
+    def read(self, folder: Path) -> bytes:
+        self.check_size(folder)
+        data = (folder / self.name).read_bytes()
+        if zlib.crc32(data) != self.crc32:
+            raise CorruptionError(f"{folder / self.name} is damaged: its checksum does not match")
+        return data
+
+    def check(self, folder: Path) -> None:
+        if self.crc32 is None:
+            self.check_size(folder)
+        else:
+            self.read(folder)
+
+
+def write_synced(path: Path, data: bytes | memoryview) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync(path: Path) -> None:
+    """Make a file's bytes, or a folder's list of names, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folders(path: Path) -> None:
+    """Create a folder and its parents so that they survive a power cut."""
+    if not path.is_dir():
+        make_folders(path.parent)
+        path.mkdir(exist_ok=True)
+        sync(path.parent)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+        sync(target)
+
+
+@contextlib.contextmanager
+def storage_errors(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except EmberstoreError:
+        raise
+    except OSError as error:
+        raise StorageError(f"cannot {doing}: {error}") from error

@@ -1,0 +1,64 @@
+"""The bytes of a row, and its Arrow columns."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from emberstore._record import HEADER, Records
+
+HEADER_COLUMNS = ("id", "count", "last_seen")
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """A header, the vector, then each state array, padded to a multiple of 8 bytes."""
+
+    dtype: str
+    dim: int
+    state: tuple[tuple[str, int], ...] = ()
+
+    @cached_property
+    def width(self) -> int:
+        """Values in a row: the vector's and the state's."""
+        return self.dim + sum(length for _, length in self.state)
+
+    @cached_property
+    def record(self) -> np.dtype[np.void]:
+        element = np.dtype(self.dtype).newbyteorder("<")
+        arrays = [(name, element, (length,)) for name, length in self._arrays]
+        return np.dtype([*HEADER.descr, *arrays], align=True)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        element = pa.from_numpy_dtype(np.dtype(self.dtype))
+        row_id, *usage = [(name, pa.int64()) for name in HEADER_COLUMNS]
+        vector, *state = [(name, pa.list_(element, length)) for name, length in self._arrays]
+        return pa.schema([row_id, vector, *usage, *state])
+
+    @property
+    def _arrays(self) -> tuple[tuple[str, int], ...]:
+        return (("vector", self.dim), *self.state)
+
+    def rows_from(self, headers: Records) -> Records:
+        """Rows of zeros with the headers of these records."""
+        rows = np.zeros(len(headers), self.record)
+        _bytes_of(rows)[:, : HEADER.itemsize] = _bytes_of(headers)[:, : HEADER.itemsize]
+        return rows
+
+
+def to_arrow(records: Records, schema: pa.Schema) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays(
+        [_column(records[name]) for name in schema.names], schema=schema
+    )
+
+
+def _column(values: Any) -> pa.Array:
+    flat = pa.array(np.ascontiguousarray(values).reshape(-1))
+    return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
+
+
+def _bytes_of(records: Records) -> Any:
+    return records.view(np.uint8).reshape(len(records), records.itemsize)

@@ -1,0 +1,102 @@
+"""What a store's manifests say: which commits are live, and what each one holds."""
+
+import secrets
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar, Self
+
+from emberstore import _checks
+from emberstore.format.files import FileEntry
+from emberstore.format.settings import TableSettings
+
+
+def new_id() -> str:
+    return secrets.token_hex(16)
+
+
+@dataclass
+class TableState:
+    """All that is stored about a table besides its records."""
+
+    name: str
+    settings: TableSettings
+    table_id: str = field(default_factory=new_id)  # tells it from a dropped table of its name
+    family: str = field(default_factory=new_id)  # its RocksDB column family
+    rows: int = 0
+    waiting: int = 0  # counters of ids without a row
+    updates: int = 0
+    revision: int = 0  # calls that changed the table
+    change: int = 1  # what changed records are stamped with; commits and snapshots raise it
+    snapshot_id: str | None = None  # the snapshot that a delta may follow
+    snapshot_change: int = 0  # the highest change number in that snapshot
+    oldest_seen: int = _checks.INT64_MAX  # no record's last_seen is below this
+    heat_clock: float = 0.0
+
+    def to_data(self) -> dict[str, Any]:
+        return vars(self) | {"settings": self.settings.to_data()}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        parsed: dict[str, Any] = {"settings": TableSettings.from_data(data["settings"])}
+        return cls(**data | parsed)
+
+    def copy(self) -> Self:
+        return self.from_data(self.to_data())
+
+
+@dataclass(frozen=True)
+class Commit:
+    """One whole moment of a store. Commit 0 is the empty store, and has no files."""
+
+    KIND: ClassVar[str] = "emberstore.commit"
+
+    store_id: str
+    number: int = 0
+    rank: int = 0
+    world_size: int = 1
+    parent: int | None = None  # the commit that this one's state grew from
+    step: int | None = None
+    changed: bool = False  # whether the tables had moved on from the last explicit commit
+    tables: tuple[TableState, ...] = ()
+    files: tuple[FileEntry, ...] = ()  # the RocksDB checkpoint
+    extra: FileEntry | None = None
+
+    def to_data(self) -> dict[str, Any]:
+        return vars(self) | {
+            "tables": [table.to_data() for table in self.tables],
+            "files": [asdict(file) for file in self.files],
+            "extra": self.extra and asdict(self.extra),
+        }
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        parsed: dict[str, Any] = {
+            "tables": tuple(map(TableState.from_data, data["tables"])),
+            "files": tuple(FileEntry(**file) for file in data["files"]),
+            "extra": data["extra"] and FileEntry(**data["extra"]),
+        }
+        return cls(**data | parsed)
+
+
+@dataclass(frozen=True)
+class Head:
+    """The root of a store. Replacing this file is what publishes a commit."""
+
+    KIND: ClassVar[str] = "emberstore.store"
+
+    store_id: str = field(default_factory=new_id)
+    rank: int = 0
+    world_size: int = 1
+    latest: int = 0  # the commit that the store opens at
+    explicit: int | None = None  # the commit that `rollback()` returns to
+    kept: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def live_commits(self) -> set[int]:
+        return {self.latest, self.explicit or 0, *self.kept.values()}
+
+    def to_data(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        return cls(**data)

@@ -1,0 +1,126 @@
+"""A table's settings. The same checks serve arguments and what is read from a manifest."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from emberstore import _checks
+from emberstore._rule import Rule
+from emberstore.admit import Admission
+from emberstore.format.layout import RowLayout
+from emberstore.init import Initializer, Normal
+from emberstore.optim import Optimizer
+
+MAX_DIM = 8192
+_MAX_STATE_VALUES = 8 * MAX_DIM
+
+_RULE_TYPES: dict[str, type[Rule]] = {
+    "initializer": Initializer,
+    "optimizer": Optimizer,
+    "admission": Admission,
+}
+
+
+@dataclass(frozen=True)
+class TableSettings:
+    """What `Store.table` takes. Making one checks each value and copies each rule."""
+
+    dim: int
+    capacity: int | str | None = "1GiB"
+    dtype: str = "float32"
+    initializer: Initializer = field(default_factory=Normal)
+    optimizer: Optimizer | None = None
+    admission: Admission | None = None
+    padding_id: int | None = None
+    demote_after_secs: int | None = None
+    max_cold_secs: int | None = None
+    seed: int = 0
+    # The state that rows hold. It outlives an optimizer that is turned off.
+    state: tuple[tuple[str, int], ...] = ()
+
+    def __post_init__(self) -> None:
+        for name, check in _CHECKS.items():
+            value = getattr(self, name)
+            if value is not None or name in ("dim", "dtype", "initializer", "seed", "state"):
+                object.__setattr__(self, name, check(name, value))
+
+    @cached_property
+    def layout(self) -> RowLayout:
+        return RowLayout(self.dtype, self.dim, self.state)
+
+    @property
+    def optimizer_state(self) -> tuple[tuple[str, int], ...]:
+        """The state that the optimizer needs."""
+        return tuple(self.optimizer.state(self.dim).items()) if self.optimizer else ()
+
+    def to_data(self) -> dict[str, Any]:
+        values = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
+        return values | {name: values[name]._to_data() for name in _RULE_TYPES if values[name]}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        rules: dict[str, Any] = {
+            name: base._from_data(data[name]) for name, base in _RULE_TYPES.items() if data[name]
+        }
+        settings = cls(**data | rules)
+        if settings.optimizer and settings.optimizer_state != settings.state:
+            raise ValueError("the optimizer does not match the state that rows hold")
+        return settings
+
+
+def _capacity(argument: str, value: object) -> int | str:
+    if isinstance(value, str):
+        _checks.size_bytes(argument, value)
+        return value
+    try:
+        return _checks.integer(argument, value, 1)
+    except TypeError:
+        raise TypeError(
+            f'{argument} must be a whole number of rows, a size such as "512MiB" or None, '
+            f"not {_checks.show(value)}"
+        ) from None
+
+
+def _dtype(argument: str, value: Any) -> str:
+    try:
+        name: str | None = None if value is None else np.dtype(value).name
+    except (TypeError, ValueError, SyntaxError):
+        name = None
+    if name is None or name not in ("float32", "float64"):
+        raise ValueError(f'{argument} must be "float32" or "float64", not {_checks.show(value)}')
+    return name
+
+
+def _seconds(argument: str, value: Any) -> int:
+    _checks.real(argument, value, at_least=0)
+    # Idle time is whole seconds, so dropping a limit's fraction changes nothing.
+    whole = math.floor(value) if isinstance(value, float | np.floating) else int(value)
+    return _checks.integer(argument, whole, 0, _checks.UINT64_MAX)
+
+
+def _state(argument: str, value: Any) -> tuple[tuple[str, int], ...]:
+    state = tuple(
+        (_checks.name(argument, name), _checks.integer(argument, length, 1))
+        for name, length in value
+    )
+    if sum(length for _, length in state) > _MAX_STATE_VALUES:
+        raise ValueError(f"a row holds {_MAX_STATE_VALUES} values of optimizer state at most")
+    RowLayout("float32", 1, state).record  # noqa: B018 (raises if two fields share a name)
+    return state
+
+
+_CHECKS: dict[str, Any] = {
+    "dim": lambda argument, value: _checks.integer(argument, value, 1, MAX_DIM),
+    "capacity": _capacity,
+    "dtype": _dtype,
+    "padding_id": _checks.row_id,
+    "demote_after_secs": _seconds,
+    "max_cold_secs": _seconds,
+    "seed": _checks.row_id,
+    "state": _state,
+    **{name: base._copy_of for name, base in _RULE_TYPES.items()},
+}

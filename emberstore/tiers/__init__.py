@@ -1,0 +1,1 @@
+"""The RocksDB tier and its commits; promotion, demotion, write-behind and expiry."""

@@ -1,0 +1,122 @@
+"""One table's records in the disk tier."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from emberstore._record import HEADER, Ints, Records, select
+from emberstore.errors import CorruptionError
+from emberstore.tiers.disk import Disk
+from emberstore.tiers.keys import Space, as_bytes
+from emberstore.tiers.rocks import Cursor
+from emberstore.tiers.write_behind import Parcel
+
+_CHUNK_BYTES = 4 << 20
+_MAX_CHUNK_RECORDS = 1 << 14
+
+
+class Chunk(NamedTuple):
+    """Some of a table's records. A stream of chunks is how rows move in bulk."""
+
+    rows: Records
+    counters: Records
+
+
+def chunk_records(record_dtype: np.dtype[np.void]) -> int:
+    return max(1, min(_CHUNK_BYTES // record_dtype.itemsize, _MAX_CHUNK_RECORDS))
+
+
+class ColdTable:
+    """Reads see every earlier write, whether it is still queued or already in RocksDB."""
+
+    def __init__(self, disk: Disk, family: str, record_dtype: np.dtype[np.void]) -> None:
+        self.disk = disk
+        self.family = family
+        self._dtype = record_dtype
+
+    def read(self, ids: Ints) -> Chunk:
+        """The records of these distinct ids, in any order."""
+        ids = np.sort(ids)
+        queued: list[Records] = []
+        for parcel in self.disk.queue.pending(self.family, Space.RECORD):
+            positions = parcel.ids.searchsorted(ids)
+            found = parcel.ids.take(positions, mode="clip") == ids
+            if found.any():
+                ids = ids[~found]
+                if parcel.values is not None:
+                    queued.append(parcel.values.take(positions[found]))
+        values = self.disk.get(self.family, Space.RECORD.keys(ids))
+        for records in queued:
+            values += as_bytes(records)
+        return self._decode(values)
+
+    def write(self, records: Records) -> None:
+        """Queue rows or counters of distinct ids."""
+        if len(records):
+            records = select(records, records["id"].argsort())
+            self._submit(Space.RECORD, records["id"].copy(), records)
+
+    def delete(self, ids: Ints, remembered: Ints) -> None:
+        """Delete records, and note for the next delta that the `remembered` ones are gone."""
+        self._submit(Space.RECORD, np.sort(ids), None)
+        remembered = np.sort(remembered)
+        self._submit(Space.DELETION, remembered, remembered)
+
+    def stream(self) -> Iterator[Chunk]:
+        """Every record as of this call, in the order of their ids."""
+        return map(self._decode, self._scan(self._cursor(Space.RECORD)))
+
+    def deletions(self) -> Iterator[Ints]:
+        """The ids noted by `delete` as of this call, in order. Some may have come back since."""
+        scan = self._scan(self._cursor(Space.DELETION))
+        return (np.frombuffer(b"".join(values), "<i8") for values in scan)
+
+    def load(self, chunks: Iterable[Chunk]) -> None:
+        """Fill an empty table, without the queue, from chunks that follow each other by id."""
+        self.disk.database.ingest(self.family, filter(all, map(_encode, chunks)))
+
+    @property
+    def parcel_records(self) -> int:
+        """How many records to hand to `write` at a time, for the queue to keep to its bound."""
+        return max(
+            1, min(self.disk.queue.limit_bytes // 4, 2 * _CHUNK_BYTES) // self._dtype.itemsize
+        )
+
+    def _submit(self, space: Space, ids: Ints, values: Records | Ints | None) -> None:
+        if len(ids):
+            self.disk.queue.submit(Parcel(self.family, space, ids, values))
+
+    def _cursor(self, space: Space) -> Cursor:
+        self.disk.queue.drain()
+        return self.disk.database.cursor(self.family, *space.bounds)
+
+    def _scan(self, cursor: Cursor) -> Iterator[list[bytes]]:
+        while values := cursor.read(chunk_records(self._dtype)):
+            yield values
+
+    def _decode(self, values: list[bytes]) -> Chunk:
+        """Rows and counters are told apart by their length."""
+        data = b"".join(values)
+        if len(data) == len(values) * self._dtype.itemsize:
+            return Chunk(np.frombuffer(data, self._dtype), np.empty(0, HEADER))
+        lengths = np.fromiter(map(len, values), np.int64, len(values))
+
+        def records_of(dtype: np.dtype[np.void]) -> Records:
+            matching = itertools.compress(values, (lengths == dtype.itemsize).tolist())
+            return np.frombuffer(b"".join(matching), dtype)
+
+        chunk = Chunk(records_of(self._dtype), records_of(HEADER))
+        if len(chunk.rows) + len(chunk.counters) != len(values):
+            raise CorruptionError(f"{self.disk.database.path} holds a record of the wrong size")
+        return chunk
+
+
+def _encode(chunk: Chunk) -> tuple[list[bytes], list[bytes]]:
+    ids, values = chunk.rows["id"], as_bytes(chunk.rows)
+    if len(chunk.counters):
+        ids, values = np.concatenate([ids, chunk.counters["id"]]), values + as_bytes(chunk.counters)
+        order = ids.argsort()
+        ids, values = ids[order], list(map(values.__getitem__, order.tolist()))
+    return Space.RECORD.keys(ids), values

@@ -1,0 +1,197 @@
+"""A store's folder: its head, its commits and the working copies made from them.
+
+    emberstore.head          names the live commits; replaced atomically
+    commits/000000000012/    one commit: manifest.msgpack, extra.msgpack, db/ (a checkpoint)
+    work/                    the writer's RocksDB, rebuilt from a commit at each open
+
+A commit has two phases. `prepare` makes all of it durable, with the next head beside the current
+one, and `publish` renames that head into place. Nothing that the head does not name is ever read.
+"""
+
+import contextlib
+import dataclasses
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from emberstore.errors import CorruptionError, LockedError, NotAStoreError
+from emberstore.format import envelope
+from emberstore.format.files import FileEntry, link_or_copy, make_folders, sync, write_synced
+from emberstore.format.manifest import Commit, Head, new_id
+from emberstore.tiers.locks import FolderLock
+
+HEAD = "emberstore.head"
+_NEXT_HEAD = "emberstore.head.next"
+_MANIFEST = "manifest.msgpack"
+_EXTRA = "extra.msgpack"
+_COMMIT_NAME = re.compile(r"[0-9]{12,}")
+_NOT_CONTENT = {_NEXT_HEAD, "lost+found", ".DS_Store"}
+
+
+class StoreFolder:
+    head: Head
+
+    def __init__(self, path: Path, *, create: bool, read_only: bool) -> None:
+        self.path = path
+        self.read_only = read_only
+        self.locks: dict[str, FolderLock] = {}
+        if not self._holds_store(may_create=create and not read_only):
+            make_folders(path)
+        if not read_only:
+            lock = FolderLock.try_take(path)
+            if lock is None:
+                raise LockedError(
+                    f"{path} is open in another writer; close that one, or open with read_only=True"
+                )
+            self.locks["writer"] = lock
+
+    def read_head(self) -> None:
+        if not self.read_only and not self._holds_store(may_create=True):
+            self.publish(self.prepare_head(Head()))
+        self.head = envelope.read(self.path / HEAD, Head.KIND, Head.from_data)
+
+    def pin_latest(self) -> int:
+        """For a reader: the newest commit's number, held so that the writer leaves it alone."""
+        missing = None
+        while True:
+            self.read_head()
+            number, lock = self.head.latest, None
+            if number == 0:
+                return number
+            with contextlib.suppress(FileNotFoundError):
+                lock = FolderLock.try_take(self._folder(number), shared=True)
+            if lock and (self._folder(number) / _MANIFEST).exists():
+                self.locks["reader"] = lock
+                return number
+            if lock:
+                lock.release()
+            if number == missing:  # not a race with clean-up: the head still names it
+                raise CorruptionError(f"{self._folder(number) / _MANIFEST} is missing")
+            missing = number
+
+    def read_commit(self, number: int) -> Commit:
+        """A commit's manifest, once its files are known to be there and whole."""
+        if number == 0:
+            return Commit(self.head.store_id)
+        folder = self._folder(number)
+        commit = envelope.read(folder / _MANIFEST, Commit.KIND, Commit.from_data)
+        if (commit.store_id, commit.number) != (self.head.store_id, number):
+            raise CorruptionError(f"{folder} holds another commit, or one of another store")
+        # RocksDB would take a damaged MANIFEST at its word, and delete the files it leaves out.
+        for file in commit.files:
+            file.check(folder / "db")
+        if commit.extra:
+            commit.extra.check_size(folder)
+        return commit
+
+    def read_extra(self, commit: Commit) -> bytes | None:
+        return commit.extra.read(self._folder(commit.number)) if commit.extra else None
+
+    def check_out(self, commit: Commit) -> Path:
+        """A private folder in which RocksDB can open a commit without touching it."""
+        if self.read_only:
+            target = Path(tempfile.mkdtemp(prefix="emberstore-reader-"))
+        else:
+            # A new name each time, so that a handle that outlives its close can harm nothing.
+            target = self.path / "work" / new_id()[:8]
+            target.mkdir(parents=True)
+        for file in commit.files:
+            source = self._folder(commit.number) / "db" / file.name
+            if self.read_only:
+                (target / file.name).symlink_to(source)
+            elif file.crc32 is None:
+                link_or_copy(source, target / file.name)
+            else:
+                shutil.copyfile(source, target / file.name)
+        return target
+
+    def prepare(
+        self, commit: Commit, checkpoint: Callable[[Path], None], extra: bytes | Commit
+    ) -> Commit:
+        """Write a commit's folder. `extra` is a new value, or the commit to take it from."""
+        folder = self._folder(commit.number)
+        shutil.rmtree(folder, ignore_errors=True)
+        make_folders(folder)
+        try:
+            checkpoint(folder / "db")
+            files = tuple(map(_seal_file, sorted((folder / "db").iterdir())))
+            commit = dataclasses.replace(commit, files=files, extra=self._put_extra(folder, extra))
+            write_synced(folder / _MANIFEST, envelope.seal(Commit.KIND, commit.to_data()))
+            sync(folder / "db")
+            sync(folder)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        return commit
+
+    def prepare_head(self, head: Head) -> Head:
+        write_synced(self.path / _NEXT_HEAD, envelope.seal(Head.KIND, head.to_data()))
+        sync(self.path)
+        return head
+
+    def publish(self, prepared: Head) -> None:
+        os.replace(self.path / _NEXT_HEAD, self.path / HEAD)
+        sync(self.path)
+        self.head = prepared
+
+    def remove_unused(self, origin: int, work: Path | None) -> None:
+        """Remove old or unfinished commits and working copies. What resists waits for next time."""
+        live = {self._folder(number) for number in {*self.head.live_commits, origin}}
+        for folder in self._commit_folders():
+            with contextlib.suppress(OSError):
+                lock = None if folder in live else FolderLock.try_take(folder)
+                if lock:
+                    try:
+                        (folder / _MANIFEST).unlink(missing_ok=True)  # first, for a late reader
+                        shutil.rmtree(folder)
+                    finally:
+                        lock.release()
+        for folder in (self.path / "work").glob("*"):
+            if folder != work:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def close(self) -> None:
+        while self.locks:
+            self.locks.popitem()[1].release()
+
+    def _folder(self, number: int) -> Path:
+        return self.path / "commits" / f"{number:012}"
+
+    def _commit_folders(self) -> list[Path]:
+        return [p for p in (self.path / "commits").glob("*") if _COMMIT_NAME.fullmatch(p.name)]
+
+    def _put_extra(self, folder: Path, extra: bytes | Commit) -> FileEntry | None:
+        if isinstance(extra, bytes):
+            write_synced(folder / _EXTRA, extra)
+            return FileEntry.of(_EXTRA, extra)
+        if extra.extra:
+            link_or_copy(self._folder(extra.number) / _EXTRA, folder / _EXTRA)
+        return extra.extra
+
+    def _holds_store(self, *, may_create: bool) -> bool:
+        """True for a store, False for a place where one may be made. Anything else raises."""
+        if self.path.exists() and not self.path.is_dir():
+            raise NotAStoreError(f"{self.path} is a file, and a store is a folder")
+        names = set(os.listdir(self.path)) - _NOT_CONTENT if self.path.exists() else set()
+        if HEAD in names or (self.path / HEAD).exists():
+            return True
+        if any((folder / _MANIFEST).exists() for folder in self._commit_folders()):
+            raise CorruptionError(f"{self.path / HEAD} is missing")
+        if names:
+            raise NotAStoreError(
+                f"{self.path} is not an emberstore store: it holds other files, such as "
+                f"{min(names)!r}. Choose a new or empty folder"
+            )
+        if not may_create:
+            raise NotAStoreError(f"there is no store at {self.path}")
+        return False
+
+
+def _seal_file(path: Path) -> FileEntry:
+    if path.suffix == ".sst":  # RocksDB synced it when it wrote it
+        return FileEntry(path.name, path.stat().st_size, None)
+    sync(path)
+    return FileEntry.of(path.name, path.read_bytes())

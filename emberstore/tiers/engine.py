@@ -1,0 +1,209 @@
+"""A store's tables as a whole: opened at a commit, committed together, rolled back together.
+
+The caller has sole use of the engine and all its tables for the length of each call.
+"""
+
+import contextlib
+import dataclasses
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from emberstore.errors import CorruptionError
+from emberstore.format.files import storage_errors
+from emberstore.format.manifest import Commit, Head, TableState
+from emberstore.tiers.cold import Chunk
+from emberstore.tiers.commits import StoreFolder
+from emberstore.tiers.disk import Disk
+from emberstore.tiers.resources import Resources
+from emberstore.tiers.table import TieredTable
+
+
+class Engine:
+    origin: Commit  # the commit that the tables grew from
+    tables: dict[str, TieredTable]
+    step: int | None
+    new_extra: bytes | None  # None while `extra` is still the origin's
+
+    def __init__(self, path: Path, resources: Resources, *, create: bool, read_only: bool) -> None:
+        self._resources = resources
+        self._disk: Disk | None = None
+        with storage_errors(f"open {path}"):
+            self.folder = StoreFolder(path, create=create, read_only=read_only)
+            try:
+                if read_only:
+                    self._open_at(self.folder.pin_latest())
+                else:
+                    self.folder.read_head()
+                    self._open_at(self.folder.head.latest)
+            except BaseException:
+                self.close()
+                raise
+
+    @property
+    def disk(self) -> Disk:
+        assert self._disk is not None
+        return self._disk
+
+    @property
+    def extra(self) -> bytes | None:
+        with storage_errors("read extra"):
+            return self.new_extra or self.folder.read_extra(self.origin)
+
+    @property
+    def changed_since_commit(self) -> bool:
+        head, origin = self.folder.head, self.origin
+        if origin.number != (head.explicit or 0) and (
+            origin.changed or origin.number != head.latest
+        ):
+            return True
+        return self._differs_from_origin(_visible_part)
+
+    @property
+    def has_unsaved_state(self) -> bool:
+        return (
+            (self.origin.number, self.origin.step) != (self.folder.head.latest, self.step)
+            or self.new_extra is not None
+            or self._differs_from_origin(lambda state: state.to_data() | {"heat_clock": 0})
+        )
+
+    def stage(self, state: TableState, chunks: Iterable[Chunk] = ()) -> TieredTable:
+        """A table that is not yet part of the store, loaded from chunks in the order of ids."""
+        self.disk.database.create_family(state.family)
+        try:
+            table = TieredTable(state, self.disk)
+            table.tiers.cold.load(chunks)
+        except BaseException:
+            self.discard(state)
+            raise
+        return table
+
+    def discard(self, staged: TableState) -> None:
+        with contextlib.suppress(Exception):  # the next open drops any family that no table names
+            self.disk.database.drop_family(staged.family)
+
+    def swap(self, tables: dict[str, TieredTable | None]) -> None:
+        """Put staged tables in place of those of their names. None drops a table."""
+        self.disk.queue.drain()
+        with self.disk.health.changing:
+            for name, table in tables.items():
+                if name in self.tables:
+                    self.discard(self.tables[name].state)
+                if table is None:
+                    self.tables.pop(name, None)
+                else:
+                    self.tables[name] = table
+
+    def commit(
+        self, *, explicit: bool, step: int | None, extra: bytes | None, keep: str | None
+    ) -> None:
+        with storage_errors("commit"):
+            self.publish(*self.prepare(explicit=explicit, step=step, extra=extra, keep=keep))
+
+    def prepare(
+        self, *, explicit: bool, step: int | None, extra: bytes | None, keep: str | None
+    ) -> tuple[Commit, Head]:
+        """The first phase: all is durable, but the store still opens at the commit before."""
+        head, changed = self.folder.head, not explicit and self.changed_since_commit
+        for table in self.tables.values():
+            table.tiers.flush()
+            table.state.change += 1
+        self.disk.queue.drain()
+        commit = Commit(
+            head.store_id,
+            head.latest + 1,
+            head.rank,
+            head.world_size,
+            parent=self.origin.number,
+            step=self.step if step is None else step,
+            changed=changed,
+            tables=tuple(table.state.copy() for table in self.tables.values()),
+        )
+        checkpoint = self.disk.database.checkpoint
+        commit = self.folder.prepare(commit, checkpoint, extra or self.new_extra or self.origin)
+        next_head = dataclasses.replace(
+            head,
+            latest=commit.number,
+            explicit=commit.number if explicit else head.explicit,
+            kept=head.kept | ({keep: commit.number} if keep else {}),
+        )
+        return commit, self.folder.prepare_head(next_head)
+
+    def publish(self, commit: Commit, head: Head) -> None:
+        with self.disk.health.changing:
+            self.folder.publish(head)
+            self.origin, self.step, self.new_extra = commit, commit.step, None
+        self._remove_unused()
+
+    def release(self, name: str) -> None:
+        kept = {other: n for other, n in self.folder.head.kept.items() if other != name}
+        with storage_errors(f"release {name!r}"):
+            head = self.folder.prepare_head(dataclasses.replace(self.folder.head, kept=kept))
+            with self.disk.health.changing:
+                self.folder.publish(head)
+        self._remove_unused()
+
+    def rollback(self, number: int) -> None:
+        capacities = {name: table.state.settings.capacity for name, table in self.tables.items()}
+        with storage_errors("roll back"):
+            self._open_at(number)
+        for name, table in self.tables.items():
+            if name in capacities:
+                with contextlib.suppress(ValueError):  # too small for this commit's wider rows
+                    table.configure(
+                        dataclasses.replace(table.state.settings, capacity=capacities[name])
+                    )
+
+    def close(self) -> None:
+        self.tables = {}
+        self._close_disk(self._disk)
+        self._disk = None
+        self.folder.close()
+
+    def _open_at(self, number: int) -> None:
+        """Open a commit beside the current state, and only then let go of that state."""
+        commit = self.folder.read_commit(number)
+        work, read_only = self.folder.check_out(commit), self.folder.read_only
+        disk = None
+        try:
+            disk = Disk(work, self._resources, read_only=read_only and number > 0)
+            tables = _open_tables(commit, disk, read_only=read_only)
+        except BaseException:
+            self._close_disk(disk)
+            shutil.rmtree(work, ignore_errors=True)
+            raise
+        old = self._disk
+        with disk.health.changing:
+            self._disk, self.tables = disk, tables
+            self.origin, self.step, self.new_extra = commit, commit.step, None
+        self._close_disk(old)
+        self._remove_unused()
+
+    def _close_disk(self, disk: Disk | None) -> None:
+        if disk is not None:
+            disk.close()
+            shutil.rmtree(disk.database.path, ignore_errors=True)
+
+    def _remove_unused(self) -> None:
+        if not self.folder.read_only:
+            self.folder.remove_unused(self.origin.number, self.disk.database.path)
+
+    def _differs_from_origin(self, describe: Any) -> bool:
+        now = {name: describe(table.state) for name, table in self.tables.items()}
+        return now != {state.name: describe(state) for state in self.origin.tables}
+
+
+def _visible_part(state: TableState) -> object:
+    return state.family, state.revision, state.settings.to_data() | {"capacity": None}
+
+
+def _open_tables(commit: Commit, disk: Disk, *, read_only: bool) -> dict[str, TieredTable]:
+    families = set(disk.database.families)
+    for state in commit.tables:
+        if state.family not in families:
+            raise CorruptionError(f"commit {commit.number} has no data for table {state.name!r}")
+        families.remove(state.family)
+    for family in () if read_only else families:
+        disk.database.drop_family(family)
+    return {state.name: TieredTable(state.copy(), disk) for state in commit.tables}

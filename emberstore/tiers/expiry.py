@@ -1,0 +1,73 @@
+"""The cold-time rules: demote rows that are idle, and delete those that are idle for longer."""
+
+import numpy as np
+
+from emberstore import _checks
+from emberstore._record import Ints, Records, select
+from emberstore.cache.arena import Arena
+from emberstore.tiers.cold import Chunk, chunk_records
+from emberstore.tiers.residency import Residency
+
+
+def demote_idle(tiers: Residency, now: int) -> None:
+    limit = tiers.state.settings.demote_after_secs
+    if limit is not None:
+        for arena in tiers.arenas:
+            for part in arena.sweep():
+                tiers.demote(arena, _seen_before(arena, part, _cutoff(now, limit)))
+
+
+def delete_expired(tiers: Residency, now: int) -> None:
+    state = tiers.state
+    if state.settings.max_cold_secs is None:
+        return
+    cutoff = _cutoff(now, state.settings.max_cold_secs)
+    if state.oldest_seen >= cutoff:
+        return
+    # The disk goes first, because only that part can meet damage; but a partial sweep cannot be
+    # taken back, so the whole of it is one change.
+    with tiers.health.changing:
+        oldest_on_disk = _checks.INT64_MAX if tiers.all_cached else _sweep_disk(tiers, cutoff)
+        state.oldest_seen = min(oldest_on_disk, _sweep_cache(tiers, cutoff))
+
+
+def _cutoff(now: int, limit_secs: int) -> int:
+    """A record last seen before this has been idle for more than the limit."""
+    return max(now - limit_secs, _checks.INT64_MIN)
+
+
+def _seen_before(arena: Arena, part: slice, cutoff: int) -> Ints:
+    slots: Ints = part.start + np.flatnonzero(arena.records["last_seen"][part] < cutoff)
+    return slots
+
+
+def _oldest(records: Records) -> int:
+    return int(records["last_seen"].min(initial=_checks.INT64_MAX))
+
+
+def _sweep_disk(tiers: Residency, cutoff: int) -> int:
+    """Delete expired records that are not cached. Returns a bound on the oldest that is left."""
+    oldest = _checks.INT64_MAX
+    for chunk in tiers.cold.stream():
+        doomed = []
+        for records in chunk:
+            ids, seen = records["id"].copy(), records["last_seen"]
+            # The disk's copy of a cached record may be out of date.
+            current = (tiers.rows.find(ids)[0] < 0) & (tiers.counters.find(ids)[0] < 0)
+            doomed.append(select(records, current & (seen < cutoff)))
+            oldest = int(seen.min(initial=oldest, where=current & (seen >= cutoff)))
+        tiers.erase(Chunk(*doomed))
+    return oldest
+
+
+def _sweep_cache(tiers: Residency, cutoff: int) -> int:
+    """Delete expired records that are cached. Returns when the oldest that is left was seen."""
+    for arena in tiers.arenas:
+        for part in arena.sweep():
+            # From the top down, so that removing some does not move the others.
+            slots, size = _seen_before(arena, part, cutoff)[::-1], chunk_records(arena.dtype)
+            for start in range(0, len(slots), size):
+                doomed = arena.take(slots[start : start + size])
+                none = doomed[:0]
+                tiers.erase(Chunk(doomed, none) if arena is tiers.rows else Chunk(none, doomed))
+    return min(_oldest(arena.records[: arena.size]) for arena in tiers.arenas)

@@ -1,0 +1,33 @@
+"""Keys in a table's column family: one byte for the kind of entry, then the id.
+
+The id is big-endian with its sign bit flipped, so RocksDB's order is the order of int64.
+"""
+
+import enum
+
+import numpy as np
+
+from emberstore._record import Ints, Records
+
+_KEY = np.dtype([("space", "u1"), ("id", ">i8")])
+
+
+class Space(enum.IntEnum):
+    RECORD = 0  # the value is the id's row or counter
+    DELETION = 1  # the id was deleted since the table's last snapshot; the value is the id
+
+    def keys(self, ids: Ints) -> list[bytes]:
+        keys = np.empty(len(ids), _KEY)
+        keys["space"] = self
+        keys["id"] = ids ^ np.int64(-(2**63))
+        return as_bytes(keys)
+
+    @property
+    def bounds(self) -> tuple[bytes, bytes]:
+        return bytes([self]), bytes([self + 1])
+
+
+def as_bytes(items: Records | Ints) -> list[bytes]:
+    """Each item as a bytes object, without a Python loop."""
+    values: list[bytes] = items.view(f"V{items.itemsize}").tolist()
+    return values

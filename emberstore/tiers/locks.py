@@ -1,0 +1,35 @@
+"""Locks between processes, taken on folders so that they need no file and no write permission."""
+
+import fcntl
+import os
+from pathlib import Path
+
+
+class FolderLock:
+    """The system frees the lock when its process ends, however it ends."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor: int | None = descriptor
+
+    @classmethod
+    def try_take(cls, folder: Path, *, shared: bool = False) -> "FolderLock | None":
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except OSError as error:
+            os.close(descriptor)
+            if isinstance(error, BlockingIOError):
+                return None
+            raise
+        return cls(descriptor)
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # even if a child has just been forked
+        self.abandon()
+
+    def abandon(self) -> None:
+        """In a forked child: let go without unlocking, so the lock ends with the parent."""
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)

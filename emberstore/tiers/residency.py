@@ -1,0 +1,176 @@
+"""Where a table's records are, and how they move between the cache and the disk tier.
+
+These hold between calls:
+
+1. An id has a row, a counter or nothing. Its current record is in the first of these that knows
+   the id: the two arenas (never both), the write queue from its newest parcel, RocksDB.
+2. A cached record that is not dirty equals the one in the disk tier, but for its heat.
+3. Each arena is within its capacity. Counters have their own, so they never displace a row.
+4. `state.rows` and `state.waiting` count the records in all tiers.
+
+Nothing here but `erase` changes what a user can see.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from emberstore import _checks
+from emberstore._record import HEADER, Ints, Records, existed_at
+from emberstore.cache import policy
+from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
+from emberstore.errors import CorruptionError
+from emberstore.format.manifest import TableState
+from emberstore.format.settings import TableSettings
+from emberstore.tiers.cold import Chunk, ColdTable
+from emberstore.tiers.disk import Disk
+
+MAX_CACHED_COUNTERS = 1 << 20
+NO_SLOTS = np.empty(0, np.int64)
+
+
+@dataclass
+class Traffic:
+    hits: int = 0
+    misses: int = 0
+    disk_reads: int = 0
+    disk_writes: int = 0
+    demotions: int = 0
+
+
+def capacity_rows(settings: TableSettings) -> int | None:
+    if not isinstance(settings.capacity, str):
+        return settings.capacity
+    row_bytes = slot_bytes(settings.layout.record.itemsize)
+    rows = _checks.size_bytes("capacity", settings.capacity) // row_bytes
+    if rows < 1:
+        raise ValueError(
+            f"capacity must hold at least one row of {row_bytes} bytes, not {settings.capacity!r}"
+        )
+    return rows
+
+
+class Residency:
+    def __init__(self, state: TableState, disk: Disk) -> None:
+        self.state = state
+        self.health = disk.health
+        self.traffic = Traffic()
+        record = state.settings.layout.record
+        self.cold = ColdTable(disk, state.family, record)
+        self.rows, self.counters = Arena(record, 1), Arena(HEADER, 1)
+        self.apply_capacity()
+
+    @property
+    def arenas(self) -> tuple[Arena, Arena]:
+        return self.rows, self.counters
+
+    @property
+    def all_cached(self) -> bool:
+        """If so, an id that misses the cache is new, and the disk need not be asked."""
+        return self.rows.size == self.state.rows and self.counters.size == self.state.waiting
+
+    def apply_capacity(self) -> None:
+        self.rows.capacity = min(capacity_rows(self.state.settings) or MAX_RECORDS, MAX_RECORDS)
+        self.counters.capacity = min(self.rows.capacity, MAX_CACHED_COUNTERS)
+        self.trim(NO_SLOTS)
+
+    def promote(self, ids: Ints) -> tuple[Ints, int]:
+        """Cache the records of distinct ids, even beyond capacity: `trim` must follow.
+
+        Returns the slots of their rows, -1 where there is none, and how many were cached before.
+        """
+        slots, misses = self.rows.find(ids)
+        if misses and not self.all_cached:
+            missing = np.flatnonzero(slots < 0)
+            found = self._read_uncached(ids[missing])
+            with self.health.changing:
+                self.rows.append(found.rows, dirty=False)
+                self.counters.append(found.counters, dirty=False)
+            slots[missing] = self.rows.find(ids[missing])[0]
+        return slots, len(ids) - misses
+
+    def peek(self, ids: Ints) -> Chunk:
+        """Copies of the records of distinct ids, in any order, leaving them where they are."""
+        row_slots, counter_slots = (arena.find(ids)[0] for arena in self.arenas)
+        rows = self.rows.take(row_slots[row_slots >= 0])
+        counters = self.counters.take(counter_slots[counter_slots >= 0])
+        if self.all_cached:
+            return Chunk(rows, counters)
+        found = self._read_uncached(ids[row_slots < 0])
+        return Chunk(_joined(rows, found.rows), _joined(counters, found.counters))
+
+    def trim(self, in_use: Ints) -> None:
+        """Demote the coldest records until both arenas fit, sparing the rows `in_use` if it can."""
+        for arena, spared in ((self.rows, in_use), (self.counters, NO_SLOTS)):
+            if arena.size > arena.capacity:
+                excess = arena.size - arena.capacity
+                self.demote(arena, policy.coldest(arena, excess, spared, self.state.heat_clock))
+
+    def demote(self, arena: Arena, slots: Ints) -> None:
+        self._write_back(arena, slots[arena.dirty[slots]])
+        with self.health.changing:
+            arena.remove(slots)
+            arena.release_spare()
+        if arena is self.rows:
+            self.traffic.demotions += len(slots)
+
+    def flush(self) -> None:
+        """Queue every changed record, keeping it cached."""
+        for arena in self.arenas:
+            for part in arena.sweep():
+                self._write_back(arena, part.start + np.flatnonzero(arena.dirty[part]))
+
+    def stream(self) -> Iterator[Chunk]:
+        """Every record as of this call, in the order of their ids and in bounded memory."""
+        self.flush()
+        return _counted(self.cold.stream(), self.state.copy())
+
+    def erase(self, doomed: Chunk) -> None:
+        """Delete from every tier. Only the headers are read, and they must be current."""
+        if not len(doomed.rows) + len(doomed.counters):
+            return
+        ids = np.concatenate([records["id"] for records in doomed])
+        existed = [existed_at(records, self.state.snapshot_change) for records in doomed]
+        with self.health.changing:
+            self.cold.delete(ids, remembered=ids[np.concatenate(existed)])
+            for arena in self.arenas:
+                slots = arena.find(ids)[0]
+                arena.remove(slots[slots >= 0])
+                arena.release_spare()
+            self.state.rows -= len(doomed.rows)
+            self.state.waiting -= len(doomed.counters)
+            self.state.revision += 1
+
+    def _read_uncached(self, ids: Ints) -> Chunk:
+        """The disk tier's records for ids that have no cached row."""
+        if self.counters.size:
+            ids = ids[self.counters.find(ids)[0] < 0]
+        found = self.cold.read(ids)
+        self.traffic.disk_reads += len(found.rows) + len(found.counters)
+        return found
+
+    def _write_back(self, arena: Arena, slots: Ints) -> None:
+        size = self.cold.parcel_records
+        for start in range(0, len(slots), size):
+            part = slots[start : start + size]
+            self.cold.write(arena.take(part))
+            arena.dirty[part] = False
+            self.traffic.disk_writes += len(part)
+
+
+def _joined(first: Records, second: Records) -> Records:
+    return np.concatenate([first.view(np.uint8), second.view(np.uint8)]).view(first.dtype)
+
+
+def _counted(chunks: Iterator[Chunk], state: TableState) -> Iterator[Chunk]:
+    """A last defence: damage that RocksDB missed must not pass for a shorter table."""
+    rows = waiting = 0
+    for chunk in chunks:
+        rows, waiting = rows + len(chunk.rows), waiting + len(chunk.counters)
+        yield chunk
+    if (rows, waiting) != (state.rows, state.waiting):
+        raise CorruptionError(
+            f"table {state.name!r} should have {state.rows} rows and {state.waiting} counters, "
+            f"but its files hold {rows} and {waiting}"
+        )

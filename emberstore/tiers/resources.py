@@ -1,0 +1,50 @@
+"""What the disk tier may use, and how that is shared out."""
+
+import os
+from dataclasses import dataclass
+from typing import Self
+
+from emberstore import _checks
+
+
+def _available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Resources:
+    threads: int
+    direct_io: bool
+    disk_buffer_bytes: int
+
+    @classmethod
+    def checked(cls, threads: int | None, direct_io: bool, disk_buffer: int | str) -> Self:
+        if isinstance(disk_buffer, str):
+            size = _checks.size_bytes("disk_buffer", disk_buffer)
+        else:
+            size = _checks.integer("disk_buffer", disk_buffer)
+        if not 1 << 20 <= size <= 1 << 42:
+            raise ValueError(f"disk_buffer must be from 1MiB to 4TiB, not {disk_buffer!r}")
+        if threads is None:
+            threads = min(_available_cores(), 8)
+        threads = _checks.integer("threads", threads, 1, 1024)
+        return cls(threads, _checks.flag("direct_io", direct_io), size)
+
+    @property
+    def queue_bytes(self) -> int:
+        """Demoted records on their way to RocksDB."""
+        return self.disk_buffer_bytes // 8
+
+    @property
+    def memtable_bytes(self) -> int:
+        return self.disk_buffer_bytes * 3 // 8
+
+    @property
+    def block_cache_bytes(self) -> int:
+        """RocksDB's indexes and filters, and such data blocks as fit beside them."""
+        return self.disk_buffer_bytes // 2
+
+    @property
+    def readers(self) -> int:
+        # A direct read spends most of its time waiting, and an SSD needs many at once.
+        return min(8 * self.threads, 64) if self.direct_io else self.threads

@@ -1,0 +1,240 @@
+"""What each call does to a table, given checked input and sole use of it.
+
+Every call has the same steps: group the ids, promote their records, work out all that can be
+refused, make the change, and trim the cache.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from emberstore._arrays import require_finite
+from emberstore._record import HEADER, NEW_BIT, Bools, Floats, Ints, Records, select
+from emberstore.cache import kernels, policy
+from emberstore.cache.arena import Arena
+from emberstore.cache.batch import Batch
+from emberstore.format.manifest import TableState
+from emberstore.format.settings import TableSettings
+from emberstore.tiers.cold import Chunk
+from emberstore.tiers.disk import Disk
+from emberstore.tiers.residency import NO_SLOTS, Residency
+from emberstore.tiers.rules import TableRules
+
+_MAX_REMEMBERED_IDS = 1 << 20
+_NO_SIGHTINGS = np.empty(0, np.int64)
+
+
+class _Lookup(NamedTuple):
+    """The last training lookup, whose update usually comes next. It pins nothing."""
+
+    batch: Batch
+    slots: Ints
+    valid_at: int | None  # the arena's `removals`; None if some id had no row
+
+
+class _Newcomers(NamedTuple):
+    """The ids of a batch that have no row."""
+
+    positions: Ints  # among the batch's distinct ids
+    headers: Records  # their counters, or new headers
+    counter_slots: Ints
+
+
+class TieredTable:
+    def __init__(self, state: TableState, disk: Disk) -> None:
+        self.state = state
+        self.tiers = Residency(state, disk)
+        self.rules = TableRules(state.name, state.settings)
+        self._dtype = np.dtype(state.settings.dtype)
+        self._last: _Lookup | None = None
+
+    def configure(self, settings: TableSettings) -> None:
+        """Take new settings with the same row layout."""
+        with self.tiers.health.changing:
+            self.state.settings = settings
+            self.rules = TableRules(self.state.name, settings)
+        self.tiers.apply_capacity()
+
+    def lookup(self, ids: Ints, now: int | None) -> Floats:
+        """A training lookup at time `now`, or with None an evaluation."""
+        tiers, batch = self.tiers, Batch.of(ids)
+        vectors = np.empty((len(ids), self.state.settings.dim), self._dtype)
+        slots, hits = tiers.promote(batch.distinct)
+        try:
+            self._count_hits(batch, hits)
+            if now is not None:
+                self._sight(batch, slots, now)
+            self._warm(slots)
+            kernels.gather(tiers.rows.cells(self._dtype), slots, batch.groups, vectors)
+            if now is not None and len(ids) <= _MAX_REMEMBERED_IDS:
+                complete = len(slots) == 0 or slots.min() >= 0
+                self._last = _Lookup(batch, slots, tiers.rows.removals if complete else None)
+        finally:
+            self._trim(slots)
+        return vectors
+
+    def update(self, ids: Ints, grads: Floats, now: int) -> None:
+        tiers, state, optimizer = self.tiers, self.state, self.state.settings.optimizer
+        assert optimizer is not None
+        rule = self.rules.prepare(optimizer, step=state.updates + 1)
+        batch, slots = self._locate(ids)
+        try:
+            total = np.empty(state.settings.dim, self._dtype)
+            undo = np.empty((len(slots), state.settings.layout.width), self._dtype)
+            grouped = kernels.Gradients(grads, batch.members(), batch.sightings)
+            with tiers.health.changing:
+                bad = kernels.step(tiers.rows.cells(self._dtype), slots, grouped, rule, total, undo)
+                if bad < 0:
+                    self._mark_used(tiers.rows, slots, _NO_SIGHTINGS, now)
+                    state.updates += 1
+                    state.revision += 1
+        finally:
+            self._trim(slots)
+        if bad >= 0:
+            require_finite(grads, "grads", ids)
+            raise ValueError(
+                f"the step for id {batch.distinct[bad]} overflows {self._dtype} or is not a "
+                "number; nothing was changed. Lower the learning rate or clip the gradients"
+            )
+
+    def assign(self, ids: Ints, vectors: Floats, now: int) -> None:
+        tiers = self.tiers
+        batch, slots = self._locate(ids)
+        try:
+            new = self._newcomers(batch, slots, now)
+            if len(new.positions) or (slots >= 0).any():
+                rows, state = self.rules.blank_rows(new.headers), self.rules.fresh_state()
+                with tiers.health.changing:
+                    self._add_rows(rows, slots, new.positions, new.counter_slots, now)
+                    cells = tiers.rows.cells(self._dtype)
+                    kernels.overwrite(cells, slots, batch.groups, vectors, state)
+                    del cells  # a live view would make the arena copy itself to shrink
+                    self._mark_used(tiers.rows, slots, _NO_SIGHTINGS, now)
+                    self.state.revision += 1
+                self._warm(slots[new.positions])
+        finally:
+            self._trim(slots)
+
+    def delete(self, ids: Ints) -> int:
+        doomed = self.tiers.peek(Batch.of(ids).distinct)
+        self.tiers.erase(doomed)
+        return len(doomed.rows)
+
+    def contains(self, ids: Ints) -> Bools:
+        batch = Batch.of(ids)
+        found = self.tiers.rows.find(batch.distinct)[0] >= 0
+        uncached = batch.distinct[~found]
+        if len(uncached) and self.tiers.rows.size < self.state.rows:
+            found[~found] = np.isin(uncached, self.tiers.peek(uncached).rows["id"])
+        answer: Bools = found[batch.groups]
+        return answer
+
+    def rows(self, ids: Ints) -> Records:
+        """The rows that these ids have, each once, in order of first appearance."""
+        distinct = Batch.of(ids).distinct
+        rows = self.tiers.peek(distinct).rows
+        order = distinct.argsort()
+        return select(rows, order[distinct.searchsorted(rows["id"], sorter=order)].argsort())
+
+    def restated(self, settings: TableSettings) -> Iterator[Chunk]:
+        """Every record, with fresh state for the optimizer of these settings."""
+        rules = TableRules(self.state.name, settings)
+        for rows, counters in self.tiers.stream():
+            fresh = rules.blank_rows(rows)
+            fresh["vector"] = rows["vector"]
+            fresh["stamp"] = self.state.change << 1  # the next delta must hold every row
+            yield Chunk(fresh, counters)
+
+    def _locate(self, ids: Ints) -> tuple[Batch, Ints]:
+        last = self._last
+        if last is None or not np.array_equal(last.batch.ids, ids):
+            batch = Batch.of(ids)
+            slots = self.tiers.promote(batch.distinct)[0]
+            self._warm(slots)
+            return batch, slots
+        if last.valid_at == self.tiers.rows.removals:
+            return last.batch, last.slots
+        return last.batch, self.tiers.promote(last.batch.distinct)[0]
+
+    def _count_hits(self, batch: Batch, hits: int) -> None:
+        misses, padding = len(batch.distinct) - hits, self.state.settings.padding_id
+        if misses and padding is not None and padding in batch.distinct:
+            misses -= 1
+        self.tiers.traffic.hits += hits
+        self.tiers.traffic.misses += misses
+
+    def _sight(self, batch: Batch, slots: Ints, now: int) -> None:
+        """Count the batch and admit whom the rule allows, filling in their `slots`."""
+        if not len(slots):
+            return
+        if slots.min() >= 0:
+            with self.tiers.health.changing:
+                self._mark_used(self.tiers.rows, slots, batch.sightings, now)
+                self.state.revision += 1
+            return
+        positions, headers, counter_slots = self._newcomers(batch, slots, now)
+        if not len(positions) and slots.max() < 0:
+            return  # only padding
+        sightings = batch.sightings[positions]
+        admitted = self.rules.admitted(headers, sightings)
+        rows = self.rules.new_rows(select(headers, admitted), sightings[admitted])
+        with self.tiers.health.changing:
+            if not admitted.all():
+                waiting = ~admitted
+                self._keep_waiting(
+                    select(headers, waiting), counter_slots[waiting], sightings[waiting], now
+                )
+            self._add_rows(rows, slots, positions[admitted], counter_slots[admitted], now)
+            self._mark_used(self.tiers.rows, slots, batch.sightings, now)
+            self.state.revision += 1
+
+    def _newcomers(self, batch: Batch, slots: Ints, now: int) -> _Newcomers:
+        rowless, padding = slots < 0, self.state.settings.padding_id
+        if padding is not None:
+            rowless &= batch.distinct != padding
+        positions = np.flatnonzero(rowless)
+        ids = batch.distinct[positions]
+        headers = np.zeros(len(ids), HEADER)
+        headers["id"], headers["last_seen"] = ids, now
+        headers["stamp"] = self.state.change << 1 | NEW_BIT
+        counter_slots, uncounted = self.tiers.counters.find(ids)
+        if uncounted < len(ids):
+            counted = counter_slots >= 0
+            headers[counted] = self.tiers.counters.take(counter_slots[counted])
+        headers["heat"] = policy.unused_heat(self.state.heat_clock)
+        return _Newcomers(positions, headers, counter_slots)
+
+    def _keep_waiting(self, headers: Records, slots: Ints, sightings: Ints, now: int) -> None:
+        counters, first_time = self.tiers.counters, slots < 0
+        slots[first_time] = counters.append(select(headers, first_time), dirty=True)
+        self.state.waiting += int(first_time.sum())
+        self.state.oldest_seen = min(self.state.oldest_seen, now)
+        self._mark_used(counters, slots, sightings, now)
+        policy.warm(counters, slots, self.state.heat_clock)
+
+    def _add_rows(
+        self, rows: Records, slots: Ints, positions: Ints, counter_slots: Ints, now: int
+    ) -> None:
+        """Add rows in place of their counters, and note in `slots` where they went."""
+        if len(rows):
+            slots[positions] = self.tiers.rows.append(rows, dirty=True)
+            replaced = counter_slots[counter_slots >= 0]
+            self.tiers.counters.remove(replaced)
+            self.state.rows += len(rows)
+            self.state.waiting -= len(replaced)
+            self.state.oldest_seen = min(self.state.oldest_seen, now)
+
+    def _mark_used(self, arena: Arena, slots: Ints, sightings: Ints, now: int) -> None:
+        moment = kernels.Moment(now, self.state.change, self.state.snapshot_change)
+        kernels.mark_used(arena.words, arena.dirty, slots, sightings, moment)
+
+    def _warm(self, slots: Ints) -> None:
+        tiers, state = self.tiers, self.state
+        policy.warm(tiers.rows, slots, state.heat_clock)
+        cached = max(tiers.rows.size, tiers.counters.size)
+        state.heat_clock = policy.advance(state.heat_clock, len(slots), cached)
+
+    def _trim(self, in_use: Ints = NO_SLOTS) -> None:
+        if not self.tiers.health.fault:
+            self.tiers.trim(in_use)
