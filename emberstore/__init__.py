@@ -1,1 +1,37 @@
+"""Embedding tables too large for memory: a compiled hot cache over RocksDB."""
+
+from emberstore import admit, init, optim
+from emberstore._hashing import hash_ids
+from emberstore.errors import (
+    ClosedError,
+    CorruptionError,
+    EmberstoreError,
+    LockedError,
+    NotAStoreError,
+    ReadOnlyError,
+    StorageError,
+    VersionError,
+)
+from emberstore.store.stats import TableStats
+from emberstore.store.store import Store
+from emberstore.store.table import Table
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "ClosedError",
+    "CorruptionError",
+    "EmberstoreError",
+    "LockedError",
+    "NotAStoreError",
+    "ReadOnlyError",
+    "StorageError",
+    "Store",
+    "Table",
+    "TableStats",
+    "VersionError",
+    "admit",
+    "hash_ids",
+    "init",
+    "optim",
+]

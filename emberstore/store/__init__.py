@@ -1,0 +1,1 @@
+"""Store and Table, which check input and delegate to the tiers."""

@@ -1,0 +1,109 @@
+"""One opening of a store: who may use its engine, and when it ends.
+
+A table's call takes that table's lock. A call on the whole store takes the store's lock and then
+every table's.
+"""
+
+import contextlib
+import ctypes
+import math
+import os
+import shutil
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from emberstore import _checks
+from emberstore.errors import ClosedError, ReadOnlyError
+from emberstore.tiers.engine import Engine
+
+_OPEN: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+class Session:
+    def __init__(self, engine: Engine, clock: Callable[[], float], *, scratch: bool) -> None:
+        self.path = engine.folder.path
+        self.read_only = engine.folder.read_only
+        self.scratch = scratch
+        self.forked = False
+        self._engine = engine
+        self._clock = clock
+        self._store_lock = threading.RLock()
+        self._table_locks: dict[str, threading.RLock] = {}
+        # Runs at exit too. It never commits: only `close` knows that the state is wanted.
+        self._release = weakref.finalize(self, _release, engine, self.path if scratch else None)
+        _OPEN.add(self)
+
+    @property
+    def closed(self) -> bool:
+        return not self._release.alive
+
+    def now(self) -> int:
+        seconds = _checks.real("the clock's time", self._clock(), at_least=-1e18, at_most=1e18)
+        return math.floor(seconds)
+
+    def table_lock(self, name: str) -> threading.RLock:
+        """The lock of all tables ever given this name. Call with the whole store held."""
+        return self._table_locks.setdefault(name, threading.RLock())
+
+    def engine(self, *, writing: bool = False, healthy: bool = True) -> Engine:
+        """The engine, for a caller who holds a lock."""
+        if self.closed:
+            raise ClosedError(f"the store at {self.path} is closed")
+        if writing and self.read_only:
+            raise ReadOnlyError(f"the store at {self.path} was opened with read_only=True")
+        if healthy:
+            self._engine.disk.health.check()
+        return self._engine
+
+    def check_process(self) -> None:
+        """Before any lock is taken: in a forked child it may be held by a thread that is gone."""
+        if self.forked:
+            raise ClosedError(
+                f"the store at {self.path} belongs to the process that this one was forked from; "
+                "send ids to that process, or open the store here with read_only=True"
+            )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        self.check_process()
+        with self._store_lock, contextlib.ExitStack() as stack:
+            for lock in list(self._table_locks.values()):
+                stack.enter_context(lock)
+            yield
+
+    @contextlib.contextmanager
+    def whole(self, *, writing: bool = False, healthy: bool = True) -> Iterator[Engine]:
+        with self.locked():
+            yield self.engine(writing=writing, healthy=healthy)
+
+    def close(self) -> None:
+        _OPEN.discard(self)
+        self._release()
+
+    def _disown(self) -> None:
+        """In a forked child. Freeing a RocksDB handle here would write to the parent's files."""
+        self.forked = True
+        self._release.detach()
+        for lock in self._engine.folder.locks.values():
+            lock.abandon()
+        for handle in (self._engine, *self._engine.disk.database.cursors):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
+
+
+def _release(engine: Engine, scratch: Path | None) -> None:
+    try:
+        engine.close()
+    finally:
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _disown_all() -> None:
+    for session in list(_OPEN):
+        session._disown()
+    _OPEN.clear()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,262 @@
+"""A store as its users see it."""
+
+import enum
+import os
+import shutil
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import MappingProxyType, TracebackType
+from typing import Any, Self
+
+from numpy.typing import DTypeLike
+
+from emberstore import _checks
+from emberstore.admit import Admission
+from emberstore.format import extra as extra_format
+from emberstore.format.files import storage_errors
+from emberstore.init import Initializer
+from emberstore.optim import Optimizer
+from emberstore.store.declare import declare
+from emberstore.store.session import Session
+from emberstore.store.table import Table
+from emberstore.tiers import expiry
+from emberstore.tiers.engine import Engine
+from emberstore.tiers.resources import Resources
+
+
+class _Stored(enum.Enum):
+    """Marks an argument that was left out, since None means "turn it off"."""
+
+    VALUE = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<stored or default>"
+
+
+_STORED = _Stored.VALUE
+
+
+class Store:
+    """A folder of tables that commit together. One process writes it at a time.
+
+    With no `path` it is a scratch store, removed at close. `clock` gives the time in seconds.
+    `disk_buffer` is the one budget for all that the disk tier holds in memory, and `direct_io`
+    keeps its files out of the page cache as well.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        create: bool = True,
+        read_only: bool = False,
+        clock: Callable[[], float] = time.time,
+        threads: int | None = None,
+        direct_io: bool = False,
+        disk_buffer: int | str = "256MiB",
+    ) -> None:
+        create, read_only = _checks.flag("create", create), _checks.flag("read_only", read_only)
+        resources = Resources.checked(threads, direct_io, disk_buffer)
+        if not callable(clock):
+            raise TypeError(
+                f"clock must be a function that gives seconds, not {_checks.show(clock)}"
+            )
+        if path is not None:
+            folder = _checks.path("path", path)
+        elif read_only or not create:
+            raise ValueError("path is needed with read_only=True or create=False")
+        else:
+            with storage_errors("make a scratch store"):
+                folder = Path(tempfile.mkdtemp(prefix="emberstore-"))
+        try:
+            engine = Engine(folder, resources, create=create, read_only=read_only)
+        except BaseException:
+            if path is None:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+        self._session = Session(engine, clock, scratch=path is None)
+        self._handles: dict[tuple[str, str], Table] = {}
+
+    def table(
+        self,
+        name: str,
+        dim: int | _Stored = _STORED,
+        *,
+        capacity: int | str | _Stored | None = _STORED,
+        dtype: DTypeLike | _Stored = _STORED,
+        initializer: Initializer | _Stored = _STORED,
+        optimizer: Optimizer | _Stored | None = _STORED,
+        admission: Admission | _Stored | None = _STORED,
+        padding_id: int | _Stored | None = _STORED,
+        demote_after_secs: float | _Stored | None = _STORED,
+        max_cold_secs: float | _Stored | None = _STORED,
+        seed: int | _Stored = _STORED,
+        reset_optimizer: bool = False,
+    ) -> Table:
+        """Get or create a table.
+
+        A new table has `capacity="1GiB"`, `dtype="float32"`, `initializer=Normal()`, `seed=0` and
+        no other rule, unless told otherwise. On an existing table an argument left out keeps its
+        stored value, and None turns a rule off. `capacity` is rows, a size, or None for no bound.
+        """
+        arguments = {
+            "dim": dim,
+            "capacity": capacity,
+            "dtype": dtype,
+            "initializer": initializer,
+            "optimizer": optimizer,
+            "admission": admission,
+            "padding_id": padding_id,
+            "demote_after_secs": demote_after_secs,
+            "max_cold_secs": max_cold_secs,
+            "seed": seed,
+        }
+        given = {key: value for key, value in arguments.items() if value is not _STORED}
+        name = _checks.name("name", name)
+        reset_optimizer = _checks.flag("reset_optimizer", reset_optimizer)
+        with self._session.whole() as engine:
+            declare(engine, name, given, reset_optimizer=reset_optimizer)
+            return self._handle(engine, name)
+
+    def __getitem__(self, name: str) -> Table:
+        """An existing table, with its stored settings."""
+        with self._session.whole() as engine:
+            return self._handle(engine, name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.tables
+
+    __iter__ = None  # or Python would try store[0]; iterate over `tables` instead
+
+    @property
+    def tables(self) -> Mapping[str, Table]:
+        with self._session.whole() as engine:
+            return MappingProxyType({name: self._handle(engine, name) for name in engine.tables})
+
+    def drop(self, name: str) -> None:
+        """Remove a table. Like any change, this is durable at the next commit."""
+        with self._session.whole(writing=True) as engine:
+            engine.swap({self._handle(engine, name).name: None})
+
+    def commit(
+        self, step: int | None = None, extra: Any = None, *, keep: str | None = None
+    ) -> None:
+        """Make the present state of all tables durable, as one moment.
+
+        `step` is a label, and `extra` any value that msgpack takes; left out, both stay as they
+        were. `keep` holds this commit under a name until `release`.
+        """
+        step = None if step is None else _checks.integer("step", step)
+        keep = None if keep is None else _checks.name("keep", keep)
+        packed = None if extra is None else extra_format.pack(extra)
+        with self._session.whole(writing=True) as engine:
+            if self._session.scratch:
+                warnings.warn(
+                    "this is a scratch store, so nothing is kept after close; give Store a path",
+                    stacklevel=2,
+                )
+            now = self._session.now()
+            for table in engine.tables.values():
+                expiry.demote_idle(table.tiers, now)
+            engine.commit(explicit=True, step=step, extra=packed, keep=keep)
+
+    def rollback(self, name: str | None = None) -> None:
+        """Return to the last explicit commit, or to a kept one. Durable at the next commit."""
+        with self._session.whole(writing=True, healthy=False) as engine:
+            with storage_errors("roll back"):
+                engine.folder.read_head()  # a commit that was cut short may have been published
+            number = engine.folder.head.explicit if name is None else self._kept(engine, name)
+            if number is None:
+                raise ValueError("there is nothing to roll back to: commit() was never called")
+            engine.rollback(number)
+
+    def release(self, name: str) -> None:
+        """Let go of a kept commit."""
+        with self._session.whole(writing=True) as engine:
+            self._kept(engine, name)
+            engine.release(name)
+
+    def close(self, commit: bool = True) -> None:
+        """Commit, then release everything. The last explicit commit stays open to `rollback`."""
+        session, commit = self._session, _checks.flag("commit", commit)
+        if session.forked:
+            return
+        with session.locked():
+            try:
+                if commit and not (session.closed or session.read_only or session.scratch):
+                    engine = session.engine()
+                    if engine.has_unsaved_state:
+                        engine.commit(explicit=False, step=None, extra=None, keep=None)
+            finally:
+                session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close(commit=kind is None)
+
+    def __repr__(self) -> str:
+        return f"<emberstore.Store {self.path}{' (closed)' if self.closed else ''}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Store cannot be pickled or copied; open it by path instead")
+
+    @property
+    def path(self) -> Path:
+        return self._session.path
+
+    @property
+    def read_only(self) -> bool:
+        return self._session.read_only
+
+    @property
+    def closed(self) -> bool:
+        return self._session.closed
+
+    @property
+    def step(self) -> int | None:
+        with self._session.whole() as engine:
+            return engine.step
+
+    @property
+    def extra(self) -> Any:
+        """A new copy of what was committed as `extra`, or None."""
+        with self._session.whole() as engine:
+            packed = engine.extra
+        return None if packed is None else extra_format.unpack(packed)
+
+    @property
+    def kept(self) -> tuple[str, ...]:
+        """The names of the kept commits."""
+        with self._session.whole(healthy=False) as engine:
+            return tuple(engine.folder.head.kept)
+
+    @property
+    def changed_since_commit(self) -> bool:
+        """Whether the tables have moved on from the last explicit commit."""
+        with self._session.whole() as engine:
+            return engine.changed_since_commit
+
+    def _handle(self, engine: Engine, name: str) -> Table:
+        if name not in engine.tables:
+            raise KeyError(f"no table {_checks.show(name)}; the store has {list(engine.tables)}")
+        key = name, engine.tables[name].state.table_id
+        if key not in self._handles:
+            self._handles[key] = Table(self._session, *key)
+        return self._handles[key]
+
+    @staticmethod
+    def _kept(engine: Engine, name: str) -> int:
+        kept = engine.folder.head.kept
+        if _checks.name("name", name) not in kept:
+            raise ValueError(f"name must be one of the kept commits {list(kept)}, not {name!r}")
+        return kept[name]
