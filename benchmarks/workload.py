@@ -1,0 +1,72 @@
+"""The standard workload, and what every benchmark says about the machine."""
+
+import os
+import platform
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Step(NamedTuple):
+    positions: np.ndarray  # row numbers, for peers that cannot take 64-bit ids
+    ids: np.ndarray
+
+
+@dataclass
+class Workload:
+    """Random 64-bit ids, drawn by a Zipf law truncated to the rows, with ranks permuted."""
+
+    rows: int = 4_000_000
+    dim: int = 64
+    batch: int = 53_248
+    exponent: float = 1.05
+    lr: float = 0.05
+    seed: int = 0
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        ids = np.random.default_rng(self.seed).integers(-(2**63), 2**63, self.rows)
+        assert len(np.unique(ids)) == self.rows
+        return ids
+
+    @cached_property
+    def grads(self) -> np.ndarray:
+        rng = np.random.default_rng(self.seed + 1)
+        return rng.standard_normal((self.batch, self.dim), np.float32)
+
+    def steps(self, count: int) -> list[Step]:
+        rng = np.random.default_rng(self.seed + 2)
+        cumulative = np.cumsum(np.arange(1, self.rows + 1) ** -self.exponent)
+        by_rank = rng.permutation(self.rows)
+        draws = (rng.random(self.batch) * cumulative[-1] for _ in range(count))
+        positions = (by_rank[cumulative.searchsorted(draw)] for draw in draws)
+        return [Step(rows, self.ids[rows]) for rows in positions]
+
+    def first_vectors(self, positions: np.ndarray) -> np.ndarray:
+        """The same start for every contender, so that their results can be compared."""
+        return ((positions[:, None] + np.arange(self.dim)) % 101 / 1000).astype(np.float32)
+
+    def parts(self, size: int = 50_000) -> list[np.ndarray]:
+        return [np.arange(at, min(at + size, self.rows)) for at in range(0, self.rows, size)]
+
+
+def machine() -> str:
+    cpu = platform.processor() or platform.machine()
+    if Path("/proc/cpuinfo").exists():
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        cpu = next((line.split(": ")[1] for line in lines if line.startswith("model name")), cpu)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    return f"{cpu}, {os.cpu_count()} cores, {memory:.0f} GiB, Python {platform.python_version()}"
+
+
+def wait_until_idle() -> None:
+    """Let background compaction finish, so that one contender is not charged for another's."""
+    while True:
+        before = time.process_time()
+        time.sleep(0.25)
+        if time.process_time() - before < 0.02:
+            return
