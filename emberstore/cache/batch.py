@@ -24,11 +24,11 @@ class Batch(NamedTuple):
         count = _group(ids, buckets, distinct, sightings, groups)
         return cls(ids, distinct[:count], sightings[:count], groups)
 
-    def members(self) -> Any:
-        """The positions in `ids`, group after group, each group in input order."""
-        members = np.empty(len(self.ids), np.int32)
-        _sort_by_group(self.groups, self.sightings, np.empty(len(self.distinct), np.int32), members)
-        return members
+    def members(self) -> tuple[Any, Any]:
+        """The positions in `ids`, group after group and each in input order; where groups end."""
+        members, ends = np.empty(len(self.ids), np.int32), np.empty(len(self.distinct), np.int32)
+        _sort_by_group(self.groups, self.sightings, ends, members)
+        return members, ends
 
 
 @kernel

@@ -7,12 +7,12 @@ import numpy as np
 from emberstore._jit import inline, kernel
 from emberstore._record import HEADER, NEW_BIT, Bools, Floats, Ints
 from emberstore.cache import simd
-from emberstore.cache.index import Words
-from emberstore.cache.intrinsics import address, header
+from emberstore.cache.index import AHEAD, Words
+from emberstore.cache.intrinsics import address, header, prefetch
 from emberstore.cache.rule_call import RuleCall, apply_rule
 
 _HEADER_BYTES = HEADER.itemsize
-_ROWS_AHEAD = 8
+_ROWS_AHEAD = 4
 
 
 class Moment(NamedTuple):
@@ -32,6 +32,9 @@ def _vector_address(cells: Floats, slot: Any) -> Any:
 def mark_used(arena: Words, dirty: Bools, slots: Ints, sightings: Ints, moment: Moment) -> None:
     """Note that records changed, and add `sightings` to their counts unless it is empty."""
     for i in range(len(slots)):
+        if i + AHEAD < len(slots) and slots[i + AHEAD] >= 0:
+            prefetch(address(arena, slots[i + AHEAD]))
+            prefetch(address(dirty, slots[i + AHEAD]))
         if slots[i] >= 0:
             record = header(arena, slots[i])
             if len(sightings):
@@ -93,14 +96,14 @@ class Gradients(NamedTuple):
 
     values: Floats
     members: Any  # rows of `values`, group after group
-    sightings: Ints  # the size of each group
+    ends: Any  # where each group ends in `members`
 
 
 @inline
-def _sum_group(grads: Gradients, start: int, size: int, total: int) -> None:
+def _sum_group(grads: Gradients, group: int, total: int) -> None:
     values, members = grads.values, grads.members
-    dim = values.shape[1]
-    for member in range(start, start + size):
+    dim, start = values.shape[1], grads.ends[group - 1] if group else 0
+    for member in range(start, grads.ends[group]):
         if member + 2 * _ROWS_AHEAD < len(members):
             coming = address(values, members[member + 2 * _ROWS_AHEAD])
             simd.prefetch_span(coming, dim * values.itemsize)
@@ -112,31 +115,39 @@ def _sum_group(grads: Gradients, start: int, size: int, total: int) -> None:
 
 @kernel
 def step(
-    cells: Floats, slots: Ints, grads: Gradients, rule: RuleCall, total: Floats, undo: Floats
+    cells: Floats,
+    slots: Ints,
+    grads: Gradients,
+    rule: RuleCall,
+    total: Floats,
+    undo: Floats,
+    start: int,
+    stop: int,
 ) -> int:
-    """Sum each row's gradients and apply the optimizer, to every row or to none.
+    """Sum the gradients of a range of groups and apply the optimizer, saving rows in `undo`.
 
-    Returns -1, or the first group whose gradient or result is not finite. Checking here, and
-    keeping old values in `undo`, reads the gradients once instead of twice.
+    Returns `stop`, or ends early at a group whose gradient or result is not finite. Checking
+    here reads the gradients once instead of twice.
     """
-    width = undo.shape[1]
+    width = cells.shape[1] - _HEADER_BYTES // cells.itemsize
     rule.frame[0].grad = address(total, 0)
-    start = 0
-    for group in range(len(slots)):
-        if group + _ROWS_AHEAD < len(slots) and slots[group + _ROWS_AHEAD] >= 0:
+    for group in range(start, stop):
+        if group + _ROWS_AHEAD < stop and slots[group + _ROWS_AHEAD] >= 0:
             simd.prefetch_span(address(cells, slots[group + _ROWS_AHEAD]), cells.strides[0])
-        _sum_group(grads, start, grads.sightings[group], address(total, 0))
-        start += grads.sightings[group]
-        finite = simd.all_finite(address(total, 0), len(total), cells)
-        if slots[group] >= 0:
-            vector = _vector_address(cells, slots[group])
-            simd.copy(address(undo, group), vector, width, cells)
-            apply_rule(rule, header(cells, slots[group]), 0, vector, cells.itemsize)
+        _sum_group(grads, group, address(total, 0))
+        slot, finite = slots[group], simd.all_finite(address(total, 0), len(total), cells)
+        if slot >= 0:
+            vector = _vector_address(cells, slot)
+            simd.copy(address(undo, group), address(cells, slot), cells.shape[1], cells)
+            apply_rule(rule, header(cells, slot), 0, vector, cells.itemsize)
             finite &= simd.all_finite(vector, width, cells)
         if not finite:
-            for done in range(group + 1):
-                if slots[done] >= 0:
-                    vector = _vector_address(cells, slots[done])
-                    simd.copy(vector, address(undo, done), width, cells)
             return group
-    return -1
+    return stop
+
+
+@kernel
+def restore(cells: Floats, slots: Ints, undo: Floats) -> None:
+    for i in range(len(slots)):
+        if slots[i] >= 0:
+            simd.copy(address(cells, slots[i]), address(undo, i), cells.shape[1], cells)

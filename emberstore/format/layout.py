@@ -21,11 +21,6 @@ class RowLayout:
     state: tuple[tuple[str, int], ...] = ()
 
     @cached_property
-    def width(self) -> int:
-        """Values in a row: the vector's and the state's."""
-        return self.dim + sum(length for _, length in self.state)
-
-    @cached_property
     def record(self) -> np.dtype[np.void]:
         element = np.dtype(self.dtype).newbyteorder("<")
         arrays = [(name, element, (length,)) for name, length in self._arrays]

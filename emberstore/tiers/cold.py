@@ -47,7 +47,7 @@ class ColdTable:
                 ids = ids[~found]
                 if parcel.values is not None:
                     queued.append(parcel.values.take(positions[found]))
-        values = self.disk.get(self.family, Space.RECORD.keys(ids))
+        values = self.disk.get(self.family, Space.RECORD.keys(ids)) if len(ids) else []
         for records in queued:
             values += as_bytes(records)
         return self._decode(values)

@@ -20,7 +20,7 @@ from emberstore.errors import ClosedError, CorruptionError, EmberstoreError, Sto
 from emberstore.tiers.resources import Resources
 
 FILE_BYTES = 64 << 20
-_FILL_CACHE_EVERY = 16
+_FILL_CACHE_EVERY = 61  # a prime, so that no part of the key range is always left out
 _STALL_POLL_SECS = 0.002
 
 
@@ -36,17 +36,18 @@ def _translated(doing: str) -> Iterator[None]:
         raise (CorruptionError if damaged else StorageError)(f"cannot {doing}: {error}") from None
 
 
-def _options(resources: Resources) -> rocksdict.Options:
+def _options(resources: Resources, block_cache: rocksdict.Cache) -> rocksdict.Options:
     table = rocksdict.BlockBasedOptions()
     table.set_format_version(6)  # the first with a checksum on the footer
     table.set_block_size(4096)
     table.set_bloom_filter(10, False)  # an id that is new costs no read
     # Indexes and filters are split into small blocks and live in the cache, so that their memory
     # stops at the budget however large the table grows.
-    table.set_block_cache(rocksdict.Cache(resources.block_cache_bytes))
+    table.set_block_cache(block_cache)
     table.set_cache_index_and_filter_blocks(True)
     table.set_index_type(rocksdict.BlockBasedIndexType.two_level_index_search())
     table.set_partition_filters(True)
+    table.set_metadata_block_size(16 << 10)
     table.set_pin_top_level_index_and_filter(True)
 
     options = rocksdict.Options(raw_mode=True)  # otherwise rocksdict pickles
@@ -60,13 +61,16 @@ def _options(resources: Resources) -> rocksdict.Options:
     options.set_write_buffer_manager(rocksdict.WriteBufferManager(resources.memtable_bytes, False))
     options.set_write_buffer_size(resources.memtable_bytes // 2)
     options.set_arena_block_size(min(1 << 18, resources.memtable_bytes // 32))
+    options.set_memtable_whole_key_filtering(True)  # most reads then skip the skip list
+    options.set_memtable_prefix_bloom_ratio(0.002)
     options.set_allow_concurrent_memtable_write(False)
 
     options.set_compaction_style(rocksdict.DBCompactionStyle.universal())
     universal = rocksdict.UniversalCompactOptions()
     universal.max_size_amplification_percent = 60
     options.set_universal_compaction_options(universal)
-    options.set_level_zero_file_num_compaction_trigger(6)
+    # A read probes one more filter for each sorted run, which costs less than merging it early.
+    options.set_level_zero_file_num_compaction_trigger(12)
     options.set_target_file_size_base(FILE_BYTES)
     options.set_max_background_jobs(resources.threads)
 
@@ -138,7 +142,9 @@ class Database:
 
     def __init__(self, path: Path, resources: Resources, *, read_only: bool = False) -> None:
         self.path = path
-        self._options = _options(resources)
+        self._block_cache = rocksdict.Cache(resources.block_cache_bytes)
+        self._warm_cache_bytes = resources.block_cache_bytes // 2
+        self._options = _options(resources, self._block_cache)
         self._write_options = _write_options()
         self.cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
         access = rocksdict.AccessType
@@ -173,8 +179,11 @@ class Database:
         """One batched read, without the GIL."""
         family = self._families[name]
         # Caching a data block is wasted work, since its row goes to the hot tier. But the same
-        # switch admits index and filter blocks, so a share of the reads keeps it on.
-        fill = next(family.reads) % _FILL_CACHE_EVERY == 0
+        # switch admits index and filter blocks, so once the cache is warm a few reads keep it on.
+        fill = (
+            next(family.reads) % _FILL_CACHE_EVERY == 0
+            or self._block_cache.get_usage() < self._warm_cache_bytes
+        )
         handle: Any = family.filling if fill else family.passing
         with _translated("read rows"):
             values: list[bytes | None] = handle.get(keys)

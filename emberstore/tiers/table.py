@@ -16,9 +16,10 @@ from emberstore.cache.arena import Arena
 from emberstore.cache.batch import Batch
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
+from emberstore.tiers import compute
 from emberstore.tiers.cold import Chunk
 from emberstore.tiers.disk import Disk
-from emberstore.tiers.residency import NO_SLOTS, Residency
+from emberstore.tiers.residency import Residency
 from emberstore.tiers.rules import TableRules
 
 _MAX_REMEMBERED_IDS = 1 << 20
@@ -47,6 +48,7 @@ class TieredTable:
         self.tiers = Residency(state, disk)
         self.rules = TableRules(state.name, state.settings)
         self._dtype = np.dtype(state.settings.dtype)
+        self._workers = disk.workers
         self._last: _Lookup | None = None
 
     def configure(self, settings: TableSettings) -> None:
@@ -59,14 +61,14 @@ class TieredTable:
     def lookup(self, ids: Ints, now: int | None) -> Floats:
         """A training lookup at time `now`, or with None an evaluation."""
         tiers, batch = self.tiers, Batch.of(ids)
-        vectors = np.empty((len(ids), self.state.settings.dim), self._dtype)
         slots, hits = tiers.promote(batch.distinct)
         try:
             self._count_hits(batch, hits)
             if now is not None:
                 self._sight(batch, slots, now)
             self._warm(slots)
-            kernels.gather(tiers.rows.cells(self._dtype), slots, batch.groups, vectors)
+            dim = self.state.settings.dim
+            vectors = compute.gather(self._workers, self._cells, slots, batch, dim)
             if now is not None and len(ids) <= _MAX_REMEMBERED_IDS:
                 complete = len(slots) == 0 or slots.min() >= 0
                 self._last = _Lookup(batch, slots, tiers.rows.removals if complete else None)
@@ -80,18 +82,16 @@ class TieredTable:
         rule = self.rules.prepare(optimizer, step=state.updates + 1)
         batch, slots = self._locate(ids)
         try:
-            total = np.empty(state.settings.dim, self._dtype)
-            undo = np.empty((len(slots), state.settings.layout.width), self._dtype)
-            grouped = kernels.Gradients(grads, batch.members(), batch.sightings)
+            grouped = kernels.Gradients(grads, *batch.members())
             with tiers.health.changing:
-                bad = kernels.step(tiers.rows.cells(self._dtype), slots, grouped, rule, total, undo)
-                if bad < 0:
+                bad = compute.step(self._workers, self._cells, slots, grouped, rule)
+                if bad is None:
                     self._mark_used(tiers.rows, slots, _NO_SIGHTINGS, now)
                     state.updates += 1
                     state.revision += 1
         finally:
             self._trim(slots)
-        if bad >= 0:
+        if bad is not None:
             require_finite(grads, "grads", ids)
             raise ValueError(
                 f"the step for id {batch.distinct[bad]} overflows {self._dtype} or is not a "
@@ -107,9 +107,7 @@ class TieredTable:
                 rows, state = self.rules.blank_rows(new.headers), self.rules.fresh_state()
                 with tiers.health.changing:
                     self._add_rows(rows, slots, new.positions, new.counter_slots, now)
-                    cells = tiers.rows.cells(self._dtype)
-                    kernels.overwrite(cells, slots, batch.groups, vectors, state)
-                    del cells  # a live view would make the arena copy itself to shrink
+                    kernels.overwrite(self._cells, slots, batch.groups, vectors, state)
                     self._mark_used(tiers.rows, slots, _NO_SIGHTINGS, now)
                     self.state.revision += 1
                 self._warm(slots[new.positions])
@@ -145,6 +143,10 @@ class TieredTable:
             fresh["vector"] = rows["vector"]
             fresh["stamp"] = self.state.change << 1  # the next delta must hold every row
             yield Chunk(fresh, counters)
+
+    @property
+    def _cells(self) -> Floats:
+        return self.tiers.rows.cells(self._dtype)
 
     def _locate(self, ids: Ints) -> tuple[Batch, Ints]:
         last = self._last
@@ -235,6 +237,6 @@ class TieredTable:
         cached = max(tiers.rows.size, tiers.counters.size)
         state.heat_clock = policy.advance(state.heat_clock, len(slots), cached)
 
-    def _trim(self, in_use: Ints = NO_SLOTS) -> None:
+    def _trim(self, in_use: Ints) -> None:
         if not self.tiers.health.fault:
             self.tiers.trim(in_use)
