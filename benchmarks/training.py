@@ -1,7 +1,8 @@
 """Lookup plus Adagrad update on the standard workload, beside peers in the same run.
 
-Contenders take turns at the same steps. Each turn is timed with its own compaction running, which
-is left to finish before the next contender starts. Their vectors must agree at the end.
+Contenders take turns at the same steps. Each turn starts with the page cache warm and is timed
+with its own compaction running, which is left to finish before the next contender starts. Their
+vectors must agree at the end.
 """
 
 import argparse
@@ -13,10 +14,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.contenders import Emberstore, LruOverRocksdict, TorchEmbedding
-from benchmarks.workload import Workload, machine, wait_until_idle
+from benchmarks.workload import Workload, machine, wait_until_idle, warm_page_cache
 
 
-def race(contenders: dict, workload: Workload, rounds: int, steps_per_round: int) -> dict:
+def race(
+    contenders: dict, workload: Workload, folder: Path, rounds: int, steps_per_round: int
+) -> dict:
     """Each contender's nanoseconds per id in each round, after a round of warm-up."""
     steps = workload.steps((rounds + 1) * steps_per_round)
     times = {name: [] for name in contenders}
@@ -24,6 +27,7 @@ def race(contenders: dict, workload: Workload, rounds: int, steps_per_round: int
     for start in range(0, len(steps), steps_per_round):
         for name, contender in contenders.items():
             wait_until_idle()
+            warm_page_cache(folder)
             began = time.perf_counter()
             for step in steps[start : start + steps_per_round]:
                 last[name] = contender.step(step)
@@ -66,7 +70,9 @@ def main() -> None:
             for threads in (1, 2):
                 name = f"nn.Embedding(sparse=True), {threads} thread(s)"
                 contenders[name] = TorchEmbedding(workload, threads)
-            report("All rows cached", race(contenders, workload, args.rounds, args.steps), 2.5)
+            report(
+                "All rows cached", race(contenders, workload, folder, args.rounds, args.steps), 2.5
+            )
         if args.only != "cached":
             capacity = workload.rows // 20
             contenders = {
@@ -75,7 +81,9 @@ def main() -> None:
                     workload, folder / "lru", capacity
                 ),
             }
-            report("5% of rows cached", race(contenders, workload, args.rounds, args.steps), 3)
+            report(
+                "5% of rows cached", race(contenders, workload, folder, args.rounds, args.steps), 3
+            )
 
 
 if __name__ == "__main__":

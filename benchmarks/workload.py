@@ -1,5 +1,6 @@
 """The standard workload, and what every benchmark says about the machine."""
 
+import contextlib
 import os
 import platform
 import time
@@ -61,6 +62,15 @@ def machine() -> str:
         cpu = next((line.split(": ")[1] for line in lines if line.startswith("model name")), cpu)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     return f"{cpu}, {os.cpu_count()} cores, {memory:.0f} GiB, Python {platform.python_version()}"
+
+
+def warm_page_cache(folder: Path) -> None:
+    """Read every file, since a system may drop pages that lay unused while a peer ran."""
+    buffer = bytearray(1 << 20)
+    for path in folder.rglob("*.sst"):
+        with contextlib.suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
 
 
 def wait_until_idle() -> None:

@@ -40,8 +40,8 @@ class Resources:
         return self.disk_buffer_bytes * 3 // 8
 
     @property
-    def block_cache_bytes(self) -> int:
-        """RocksDB's indexes and filters, and such data blocks as fit beside them."""
+    def index_bytes(self) -> int:
+        """RocksDB's indexes and filters."""
         return self.disk_buffer_bytes // 2
 
     @property

@@ -2,15 +2,20 @@
 
 The database runs without its log: only a checkpoint is durable. Every rocksdict object keeps the
 database open while it lives, so none leaves this module.
+
+Each file's index and filter are held whole in memory while all of them fit in half their budget,
+which makes a read about a quarter cheaper. Past that the database is "paged": new files have them
+in small blocks, which pass through a cache of fixed size, so memory stops following the table.
 """
 
 import contextlib
 import itertools
 import resource
+import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +24,13 @@ import rocksdict
 from emberstore.errors import ClosedError, CorruptionError, EmberstoreError, StorageError
 from emberstore.tiers.resources import Resources
 
-FILE_BYTES = 64 << 20
+_FILE_BYTES = 64 << 20
+_BLOCK_BYTES = 4096
+_FILTER_BITS = 10
+_INDEX_BYTES_PER_BLOCK = 22
+_PAGED_OPTIONS = (
+    "{cache_index_and_filter_blocks=true;index_type=kTwoLevelIndexSearch;partition_filters=true}"
+)
 _FILL_CACHE_EVERY = 61  # a prime, so that no part of the key range is always left out
 _STALL_POLL_SECS = 0.002
 
@@ -36,19 +47,19 @@ def _translated(doing: str) -> Iterator[None]:
         raise (CorruptionError if damaged else StorageError)(f"cannot {doing}: {error}") from None
 
 
-def _options(resources: Resources, block_cache: rocksdict.Cache) -> rocksdict.Options:
+def _options(
+    resources: Resources, block_cache: rocksdict.Cache, *, paged: bool
+) -> rocksdict.Options:
     table = rocksdict.BlockBasedOptions()
     table.set_format_version(6)  # the first with a checksum on the footer
-    table.set_block_size(4096)
-    table.set_bloom_filter(10, False)  # an id that is new costs no read
-    # Indexes and filters are split into small blocks and live in the cache, so that their memory
-    # stops at the budget however large the table grows.
+    table.set_block_size(_BLOCK_BYTES)
+    table.set_bloom_filter(_FILTER_BITS, False)  # an id that is new costs no read
     table.set_block_cache(block_cache)
-    table.set_cache_index_and_filter_blocks(True)
-    table.set_index_type(rocksdict.BlockBasedIndexType.two_level_index_search())
-    table.set_partition_filters(True)
     table.set_metadata_block_size(16 << 10)
-    table.set_pin_top_level_index_and_filter(True)
+    if paged:  # the same as _PAGED_OPTIONS
+        table.set_cache_index_and_filter_blocks(True)
+        table.set_index_type(rocksdict.BlockBasedIndexType.two_level_index_search())
+        table.set_partition_filters(True)
 
     options = rocksdict.Options(raw_mode=True)  # otherwise rocksdict pickles
     options.create_if_missing(True)
@@ -71,7 +82,7 @@ def _options(resources: Resources, block_cache: rocksdict.Cache) -> rocksdict.Op
     options.set_universal_compaction_options(universal)
     # A read probes one more filter for each sorted run, which costs less than merging it early.
     options.set_level_zero_file_num_compaction_trigger(12)
-    options.set_target_file_size_base(FILE_BYTES)
+    options.set_target_file_size_base(_FILE_BYTES)
     options.set_max_background_jobs(resources.threads)
 
     open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -142,17 +153,26 @@ class Database:
 
     def __init__(self, path: Path, resources: Resources, *, read_only: bool = False) -> None:
         self.path = path
-        self._block_cache = rocksdict.Cache(resources.block_cache_bytes)
-        self._warm_cache_bytes = resources.block_cache_bytes // 2
-        self._options = _options(resources, self._block_cache)
-        self._write_options = _write_options()
         self.cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
-        access = rocksdict.AccessType
+        self._resources = resources
+        self._block_cache = rocksdict.Cache(resources.index_bytes)
+        self._write_options = _write_options()
+        self._reshaping = threading.Lock()  # held while families or their options change
+        self._written_bytes = 0  # since the indexes were last weighed
+        self._open(read_only=read_only, paged=False)
+        if self._indexes_outgrow_memory():
+            self.close()
+            self._open(read_only=read_only, paged=True)
+
+    def _open(self, *, read_only: bool, paged: bool) -> None:
+        self.paged = paged
+        self._options = _options(self._resources, self._block_cache, paged=paged)
+        access, path = rocksdict.AccessType, str(self.path)
         with _translated(f"open {path}"):
-            exists = (path / "CURRENT").exists()
-            names = rocksdict.Rdict.list_cf(str(path), self._options) if exists else []
+            exists = (self.path / "CURRENT").exists()
+            names = rocksdict.Rdict.list_cf(path, self._options) if exists else []
             self._database = rocksdict.Rdict(
-                str(path),
+                path,
                 self._options,
                 dict.fromkeys(names, self._options),  # or the options on disk win
                 access.read_only(False) if read_only else access.read_write(),
@@ -166,12 +186,12 @@ class Database:
         return list(self._families)
 
     def create_family(self, name: str) -> None:
-        with _translated("create a table"):
+        with self._reshaping, _translated("create a table"):
             self._database.create_column_family(name, self._options)
             self._families[name] = _Family(self._database, name)
 
     def drop_family(self, name: str) -> None:
-        with _translated("drop a table"):
+        with self._reshaping, _translated("drop a table"):
             self._database.drop_column_family(name)
             del self._families[name]
 
@@ -180,9 +200,9 @@ class Database:
         family = self._families[name]
         # Caching a data block is wasted work, since its row goes to the hot tier. But the same
         # switch admits index and filter blocks, so once the cache is warm a few reads keep it on.
-        fill = (
+        fill = self.paged and (
             next(family.reads) % _FILL_CACHE_EVERY == 0
-            or self._block_cache.get_usage() < self._warm_cache_bytes
+            or self._block_cache.get_usage() < self._resources.index_bytes // 4
         )
         handle: Any = family.filling if fill else family.passing
         with _translated("read rows"):
@@ -200,18 +220,22 @@ class Database:
     def delete_range(self, name: str, start: bytes, stop: bytes) -> None:
         self._write(name, lambda batch: batch.delete_range(start, stop))
 
-    def _write(self, name: str, fill: Any) -> None:
+    def _write(self, name: str, fill: Callable[[rocksdict.WriteBatch], None]) -> None:
         with _translated("write rows"):
             while True:
                 batch = rocksdict.WriteBatch(raw_mode=True)
                 batch.set_default_column_family(self._families[name].handle)
                 fill(batch)
+                self._written_bytes += batch.size_in_bytes()
                 try:
-                    return self._database.write(batch, self._write_options)
+                    self._database.write(batch, self._write_options)
+                    break
                 except Exception as error:
                     if "Write stall" not in str(error):
                         raise
                 time.sleep(_STALL_POLL_SECS)
+        if self._written_bytes > self._resources.memtable_bytes // 2:
+            self._balance_memory()
 
     def cursor(self, name: str, start: bytes, stop: bytes) -> Cursor:
         options = _read_options(fill_cache=False)
@@ -224,31 +248,55 @@ class Database:
 
     def ingest(self, name: str, chunks: Iterable[tuple[list[bytes], list[bytes]]]) -> None:
         """Load keys and values that ascend across all chunks, bypassing the memtable."""
-        paths: list[Path] = []
-        writer = None
+        chunks, path = iter(chunks), self.path / f"{name}.load"
+        options = rocksdict.IngestExternalFileOptions()
+        options.set_move_files(True)
         try:
-            for keys, values in chunks:
+            while self._write_file(path, chunks):
                 with _translated("load rows"):
-                    if writer is None:
-                        paths.append(self.path / f"{name}-{len(paths)}.load")
-                        writer = rocksdict.SstFileWriter(self._options)
-                        writer.open(str(paths[-1]))
-                    deque(map(writer.__setitem__, keys, values), 0)
-                    if writer.file_size() >= FILE_BYTES:
-                        writer.finish()
-                        writer = None
-            with _translated("load rows"):
-                if writer is not None:
-                    writer.finish()
-                if paths:
-                    options = rocksdict.IngestExternalFileOptions()
-                    options.set_move_files(True)
-                    self._families[name].passing.ingest_external_file(
-                        list(map(str, paths)), options
-                    )
+                    self._families[name].passing.ingest_external_file([str(path)], options)
+                self._balance_memory()
         finally:
-            for path in paths:
-                path.unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
+
+    def _write_file(self, path: Path, chunks: Iterator[tuple[list[bytes], list[bytes]]]) -> bool:
+        writer = None
+        for keys, values in chunks:
+            with _translated("load rows"):
+                if writer is None:
+                    writer = rocksdict.SstFileWriter(self._options)
+                    writer.open(str(path))
+                deque(map(writer.__setitem__, keys, values), 0)
+                if writer.file_size() >= _FILE_BYTES:
+                    break
+        if writer is not None:
+            with _translated("load rows"):
+                writer.finish()
+        return writer is not None
+
+    def _indexes_outgrow_memory(self) -> bool:
+        with _translated("list the database's files"):
+            files = self._database.live_files()
+        blocks = sum(file["size"] for file in files) // _BLOCK_BYTES
+        keys = sum(file["num_entries"] for file in files)
+        size_bytes = blocks * _INDEX_BYTES_PER_BLOCK + keys * _FILTER_BITS // 8
+        # Half, because a compaction holds those of its inputs and its outputs at once.
+        return bool(size_bytes > self._resources.index_bytes // 2)
+
+    def _balance_memory(self) -> None:
+        self._written_bytes = 0
+        with self._reshaping, _translated("tune the database"):
+            families = [family.passing for family in self._families.values()]
+            if not self.paged and self._indexes_outgrow_memory():
+                self.paged = True
+                self._options = _options(self._resources, self._block_cache, paged=True)
+                for family in families:
+                    family.set_options({"block_based_table_factory": _PAGED_OPTIONS})
+            if self.paged:  # the cache gets what the files from before no longer hold
+                whole = "rocksdb.estimate-table-readers-mem"
+                held = sum(family.property_int_value(whole) or 0 for family in families)
+                budget = self._resources.index_bytes
+                self._block_cache.set_capacity(max(budget - held, budget // 2))
 
     def file_bytes(self, name: str) -> int:
         with _translated("measure a table"):
