@@ -13,6 +13,7 @@ from typing import Any
 from emberstore.errors import CorruptionError
 from emberstore.format.files import storage_errors
 from emberstore.format.manifest import Commit, Head, TableState
+from emberstore.tiers import forks
 from emberstore.tiers.cold import Chunk
 from emberstore.tiers.commits import StoreFolder
 from emberstore.tiers.disk import Disk
@@ -32,6 +33,7 @@ class Engine:
         with storage_errors(f"open {path}"):
             self.folder = StoreFolder(path, create=create, read_only=read_only)
             try:
+                forks.before_opening(read_only=read_only)
                 if read_only:
                     self._open_at(self.folder.pin_latest())
                 else:
