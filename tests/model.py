@@ -1,0 +1,121 @@
+"""A table as plain dicts, one id at a time, with no tiers. It shares no code with the library."""
+
+import hashlib
+import math
+from collections import Counter
+
+import numpy as np
+
+import emberstore as es
+
+MASK = 2**64 - 1
+
+
+def mix(x):
+    x &= MASK
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & MASK
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & MASK
+    return x ^ x >> 31
+
+
+def uniform(kind, seed, name, row_id, position):
+    digest = hashlib.sha256(f"{kind}/{seed}/{name}".encode()).digest()
+    key = mix(mix(row_id) ^ int.from_bytes(digest[:8], "little"))
+    return (mix(key + (position + 1) * 0x9E3779B97F4A7C15) >> 11) / 2**53
+
+
+class ModelTable:
+    """Rows start as Uniform(-1, 1). The optimizer is SGD, Adagrad or Adam."""
+
+    def __init__(self, name, dim, dtype, **settings):
+        self.name, self.dim, self.dtype = name, dim, np.dtype(dtype)
+        self.settings = settings
+        self.records = {}  # a counter is a record without "vector"
+        self.updates = 0
+
+    @property
+    def rows(self):
+        return {i: record for i, record in self.records.items() if "vector" in record}
+
+    def contents(self):
+        return {
+            i: {name: np.asarray(value).tolist() for name, value in row.items()}
+            for i, row in self.rows.items()
+        }
+
+    def lookup(self, ids, now=None):
+        for i, sightings in Counter(ids if now is not None else []).items():
+            if i == self.settings["padding_id"]:
+                continue
+            record = self._use(i, now)
+            record["count"] += sightings
+            if "vector" not in record and self._admits(i, record["count"], sightings):
+                draws = [uniform("init", 0, self.name, i, j) for j in range(self.dim)]
+                self._set(record, [-1 + 2 * draw for draw in draws])
+        zeros, rows = np.zeros(self.dim), self.rows
+        vectors = [rows[i]["vector"] if i in rows else zeros for i in ids]
+        return np.array(vectors, self.dtype).reshape(len(ids), self.dim)
+
+    def update(self, ids, grads, now):
+        self.updates += 1
+        sums = {}
+        for i, grad in zip(ids, grads.astype(self.dtype), strict=True):
+            sums[i] = sums[i] + grad if i in sums else grad
+        for i in sums.keys() & self.rows.keys():
+            self._step(self._use(i, now), sums[i])
+
+    def assign(self, ids, vectors, now):
+        for i, vector in zip(ids, vectors, strict=True):
+            if i != self.settings["padding_id"]:
+                self._set(self._use(i, now), vector)
+
+    def delete(self, ids):
+        return sum("vector" in self.records.pop(i, {}) for i in ids)
+
+    def evict(self, now):
+        limit = self.settings["max_cold_secs"]
+        idle = {i: math.floor(now) - record["last_seen"] for i, record in self.records.items()}
+        return self.delete([i for i in idle if limit is not None and idle[i] > limit])
+
+    def reset_optimizer(self, optimizer):
+        self.settings["optimizer"] = optimizer
+        for i, row in self.rows.items():
+            self.records[i] = {"count": row["count"], "last_seen": row["last_seen"]}
+            self._set(self.records[i], row["vector"])
+
+    def _use(self, i, now):
+        record = self.records.setdefault(i, {"count": 0, "last_seen": math.floor(now)})
+        record["last_seen"] = max(record["last_seen"], math.floor(now))
+        return record
+
+    def _admits(self, i, count, sightings):
+        match self.settings["admission"]:
+            case None:
+                return True
+            case es.admit.MinCount(n=n):
+                return count >= n
+            case es.admit.Probability(p=p):
+                numbers = range(count - sightings, count)
+                return any(uniform("admit", 0, self.name, i, n) < p for n in numbers)
+        return False
+
+    def _set(self, record, vector):
+        record["vector"] = np.array(vector, self.dtype)
+        names = {"SGD": [], "Adagrad": ["sum"], "Adam": ["exp_avg", "exp_avg_sq"]}
+        for name in names[type(self.settings["optimizer"]).__name__]:
+            record[name] = np.zeros(self.dim, self.dtype)
+
+    def _step(self, row, g):
+        optimizer, real = self.settings["optimizer"], self.dtype.type
+        match optimizer:
+            case es.optim.SGD(lr=lr):
+                move = real(lr) * g
+            case es.optim.Adagrad(lr=lr, eps=eps):
+                row["sum"] = row["sum"] + g * g
+                move = real(lr) * g / (np.sqrt(row["sum"]) + real(eps))
+            case es.optim.Adam(lr=lr, betas=(b1, b2), eps=eps):
+                row["exp_avg"] = row["exp_avg"] + real(1 - b1) * (g - row["exp_avg"])
+                row["exp_avg_sq"] = real(b2) * row["exp_avg_sq"] + real(1 - b2) * g * g
+                scale = np.sqrt(row["exp_avg_sq"]) * real(1 / math.sqrt(1 - b2**self.updates))
+                move = real(lr / (1 - b1**self.updates)) * row["exp_avg"] / (scale + real(eps))
+        row["vector"] = row["vector"] - move

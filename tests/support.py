@@ -1,0 +1,71 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parent.parent
+EDGE_IDS = [0, -1, -2, -(2**63), 2**63 - 1, 2**53, 2**53 + 1]
+
+
+class Clock:
+    def __init__(self, now=1000.0):
+        self.now = now
+
+    def __call__(self):
+        return self.now
+
+
+def contents(table):
+    """Every column of every row, by id. Floats compare exactly."""
+    rows = table.scan().read_all().to_pylist()
+    by_id = {row.pop("id"): row for row in rows}
+    assert len(by_id) == len(rows) == len(table)
+    return by_id
+
+
+def column(table, name, ids):
+    return table.rows(ids)[name].to_pylist()
+
+
+def vectors_for(ids, dim, dtype=np.float32):
+    """A different vector for each id."""
+    return (np.asarray(ids)[:, None] % 9973 + np.arange(dim) / 8).astype(dtype)
+
+
+def files_in(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def flip_bit(path, offset=None):
+    """Damage a copy and put it in place, so that other links to the file stay whole."""
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2 if offset is None else offset] ^= 4
+    path.unlink()
+    path.write_bytes(data)
+
+
+def python(code, *arguments, **options):
+    """Start another Python process in the project's folder."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, **options)
+
+
+def run_python(code, *arguments, **options):
+    with python(code, *arguments, **options) as process:
+        try:
+            output, _ = process.communicate(timeout=300)
+        finally:
+            process.kill()
+    assert process.returncode == 0, output
+    return output
+
+
+def public_data(name):
+    folder = Path(os.environ.get("EMBERSTORE_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not (folder / name).exists():
+        pytest.skip(f"{name} is not here; set EMBERSTORE_TEST_DATA to a folder that has it")
+    return folder / name

@@ -1,0 +1,108 @@
+"""The hot tier: its index, its memory and its policy."""
+
+from collections import OrderedDict
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+import emberstore as es
+from emberstore._record import HEADER
+from emberstore.cache.arena import Arena
+from emberstore.cache.pages import Pages
+from tests.model import mix
+
+
+def headers(ids):
+    records = np.zeros(len(ids), HEADER)
+    records["id"], records["count"] = ids, np.negative(ids)
+    return records
+
+
+@given(st.integers(1, 300), st.lists(st.tuples(st.booleans(), st.sets(st.integers(0, 199)))))
+def test_an_arena_is_a_set_of_records(capacity, changes):
+    arena, dirty = Arena(HEADER, capacity), {}
+    for turn, (adding, ids) in enumerate(changes):
+        if adding:
+            new = sorted(ids - dirty.keys())
+            arena.append(headers(new), dirty=turn % 2 == 0)
+            dirty |= dict.fromkeys(new, turn % 2 == 0)
+        else:
+            gone = [i for i in ids if dirty.pop(i, None) is not None]
+            arena.remove(arena.find(np.array(gone, np.int64))[0])
+            arena.release_spare()
+        slots, missing = arena.find(np.arange(200))
+        assert np.flatnonzero(slots >= 0).tolist() == sorted(dirty)
+        assert (arena.size, missing) == (len(dirty), 200 - len(dirty))
+        assert arena.take(slots[slots >= 0]).tobytes() == headers(sorted(dirty)).tobytes()
+        assert arena.dirty[slots[slots >= 0]].tolist() == [dirty[i] for i in sorted(dirty)]
+
+
+def test_ids_whose_index_tags_collide_stay_apart(store):
+    first_with_tag = {}
+    for row_id in range(10**6):
+        twin = first_with_tag.setdefault(mix(row_id) >> 32, row_id)
+        if twin != row_id:
+            break
+    table = store.table("t", 1)
+    table.assign([twin], [[1]])
+    assert table.contains([twin, row_id]).tolist() == [True, False]
+    table.assign([row_id], [[2]])
+    assert table.lookup([twin, row_id]).tolist() == [[1], [2]]
+    table.delete([row_id])
+    assert table.lookup([twin, row_id], train=False).tolist() == [[1], [0]]
+
+
+def test_pages_keep_their_contents_when_they_cannot_be_remapped():
+    pages = Pages(100)
+    held = pages.view(100)
+    held[:] = 7
+    pages.resize(1 << 20)
+    assert pages.view(101).tolist() == [7] * 100 + [0]
+
+
+def test_a_size_covers_all_that_the_cache_holds(store):
+    table = store.table("t", 16, capacity="1MiB", optimizer=es.optim.Adam())
+    for batch in (100, 1000, 50_000, 100):
+        table.lookup(np.arange(batch) + 10 * batch)
+        assert table.stats().cache_bytes <= 2**20
+    assert table.stats().cache_bytes > 0.95 * 2**20
+    assert len(store._session.engine().tables["t"].tiers.rows.records) < 1.2 * 2**20 / 224
+
+
+def rereads(table, batches):
+    """Reads from disk by the table, and by an LRU cache of the same capacity."""
+    cache, seen, lru = OrderedDict(), set(), 0
+    for batch in batches:
+        table.lookup(batch)
+        ids = dict.fromkeys(batch.tolist())
+        lru += len(ids.keys() & seen) - len(ids.keys() & cache.keys())
+        seen.update(ids)
+        for row_id in ids:
+            cache[row_id] = None
+            cache.move_to_end(row_id)
+        while len(cache) > table.capacity:
+            cache.popitem(last=False)
+    return table.stats().disk_reads, lru
+
+
+def test_frequency_beats_lru_on_skewed_traffic(store):
+    weights = np.arange(1, 10_001) ** -1.05
+    batches = np.random.default_rng(0).choice(10_000, (600, 256), p=weights / weights.sum())
+    ours, lru = rereads(store.table("t", 1, capacity=1000), batches)
+    assert ours < 0.85 * lru
+
+
+def test_hot_rows_survive_a_scan_and_give_way_when_they_cool(store):
+    table, hot, next_hot = store.table("t", 1, capacity=200), np.arange(100), np.arange(200, 380)
+    for _ in range(10):
+        table.lookup(hot)
+    for start in range(1000, 3000, 50):
+        table.lookup(np.arange(start, start + 50))
+    table.lookup(hot)
+    assert table.stats().disk_reads == 0
+    for part in np.split(next_hot, 6) * 40:
+        table.lookup(part)
+    reads = table.stats().disk_reads
+    table.lookup(next_hot)
+    assert table.stats().disk_reads == reads

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+
+import emberstore as es
+from tests.support import column, contents
+
+
+@pytest.mark.parametrize("capacity", [1, 30, None])
+def test_idle_rows_and_counters_go_from_every_tier_after_a_restart(path, clock, capacity):
+    with es.Store(path, clock=clock) as store:
+        table = store.table("t", 4, capacity=capacity, max_cold_secs=60)
+        store.table("t", admission=es.admit.MinCount(2)).lookup([*range(100), *range(120)])
+        clock.now += 30
+        table.lookup([*range(40), 119, 500])
+    with es.Store(path, clock=clock) as store:
+        table = store["t"]
+        table.lookup(range(30, 50), train=False)
+        clock.now += 30.9
+        assert table.evict() == 0  # 60 whole seconds is not more than 60
+        clock.now += 0.1
+        assert table.evict() == 60
+        assert (sorted(contents(table)), table.stats().waiting) == ([*range(40), 119], 1)
+        table.lookup([50, 110, 500])
+        assert table.contains([50, 110, 500]).tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("use", ["lookup", "update", "assign"])
+def test_a_row_used_before_the_sweep_survives_though_its_disk_copy_is_old(store, clock, use):
+    table = store.table("t", 4, capacity=2, optimizer=es.optim.SGD(1), max_cold_secs=10)
+    table.lookup(range(6))
+    store.commit()
+    clock.now += 1000
+    store.commit()
+    assert len(table) == 6
+    getattr(table, use)(*([[3]] if use == "lookup" else [[3], np.ones((1, 4))]))
+    assert (table.evict(), list(contents(table))) == (5, [3])
+
+
+def test_an_id_that_returns_starts_anew(store, clock):
+    table = store.table("t", 4, capacity=1, optimizer=es.optim.Adam(0.1), max_cold_secs=10)
+    first = table.lookup([1])
+    table.update([1], first + 1)
+    clock.now += 11
+    table.evict()
+    table.lookup([2])
+    assert (table.lookup([1]) == first).all()
+    assert column(table, "exp_avg", [1, 2]) == [[0] * 4] * 2
+    assert column(table, "count", [1, 2]) == [1, 1]
+
+
+def test_a_clock_that_steps_back_makes_no_row_older(store, clock):
+    table = store.table("t", 4, max_cold_secs=10)
+    table.lookup([1])
+    clock.now -= 500
+    table.lookup([1])
+    assert table.evict() == 0
+    clock.now += 510
+    assert (table.evict(), column(table, "last_seen", [1])) == (0, [1000])
+
+
+@pytest.mark.parametrize("sweep", [lambda store: store.commit(), lambda store: store["t"].evict()])
+def test_idle_rows_are_demoted_and_their_memory_is_released(store, clock, sweep):
+    table = store.table("t", 4, demote_after_secs=10)
+    vectors = table.lookup(range(5000))
+    full = table.stats().cache_bytes
+    clock.now += 11
+    table.lookup([1, 2])
+    sweep(store)
+    assert (table.stats().cached_rows, len(table)) == (2, 5000)
+    assert table.stats().cache_bytes < full / 100
+    assert (table.lookup(range(5000)) == vectors).all()
+
+
+def test_a_sweep_of_most_of_a_table_is_logged(store, clock, caplog):
+    table = store.table("t", 4, max_cold_secs=10)
+    table.lookup(range(40_000))
+    clock.now += 11
+    table.lookup(range(0, 40_000, 2))
+    assert (table.evict(), caplog.text) == (20_000, "")
+    assert sorted(contents(table)) == list(range(0, 40_000, 2))
+    clock.now += 11
+    table.evict()
+    assert "deleted 20000 of the 20000 rows of table 't'" in caplog.text
+
+
+def test_the_longest_limit_expires_nothing(store, clock):
+    table = store.table("t", 4, max_cold_secs=2**64 - 1, demote_after_secs=2**64 - 1)
+    table.lookup([1])
+    clock.now = 1e17
+    assert (table.evict(), table.stats().cached_rows) == (0, 1)

@@ -1,0 +1,189 @@
+"""Random calls on a real store and on plain dicts, which must agree to the bit."""
+
+import copy
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+import emberstore as es
+from tests.model import ModelTable
+from tests.support import EDGE_IDS, Clock, contents
+
+POOL = [*EDGE_IDS, *range(1, 14)]
+names = st.sampled_from(["a", "A"])
+batches = st.lists(st.sampled_from(POOL), max_size=24)
+seeds = st.integers(0, 99)
+capacities = st.sampled_from([1, 2, 3, 5, 9, 64, None])
+optimizers = st.sampled_from([es.optim.Adam(0.1), es.optim.Adagrad(0.5), es.optim.SGD(0.25)])
+rules = {
+    "admission": st.sampled_from(
+        [None, es.admit.MinCount(2), es.admit.MinCount(4), es.admit.Probability(0.4)]
+    ),
+    "max_cold_secs": st.sampled_from([10, 0, 100, None]),
+    "demote_after_secs": st.sampled_from([None, 0, 10]),
+}
+shapes = st.sampled_from([(3, "float32"), (1, "float32"), (9, "float64")])
+declarations = st.fixed_dictionaries(
+    {"optimizer": optimizers, "padding_id": st.sampled_from([None, 0]), **rules}
+)
+
+
+class StoreAgainstDicts(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp())
+        self.clock = Clock()
+        self.store = es.Store(self.folder / "store", clock=self.clock)
+        self.models, self.step = {}, None
+        self.durable = ({}, None)  # what a reopen finds
+        self.commits = {}  # what a rollback finds: None is the last explicit commit
+
+    def teardown(self):
+        try:
+            for name in self.models:
+                self.scan(name)
+        finally:
+            self.store.close(commit=False)
+            shutil.rmtree(self.folder)
+
+    def pair(self, name):
+        """The table of that name, or else the other one."""
+        name = name if name in self.models else next(iter(self.models))
+        return self.store[name], self.models[name]
+
+    def floats(self, seed, ids, model):
+        return np.random.default_rng(seed).standard_normal((len(ids), model.dim))
+
+    def state(self):
+        return copy.deepcopy((self.models, self.step))
+
+    @initialize(shape=shapes, capacity=capacities, declared=declarations, ids=batches)
+    def begin(self, shape, capacity, declared, ids):
+        self.create("a", shape, capacity, declared)
+        self.train("a", POOL + ids, 0)
+        self.commit(0, None)
+
+    @rule(name=names, shape=shapes, capacity=capacities, declared=declarations)
+    def create(self, name, shape, capacity, declared):
+        if name in self.models:
+            self.store.drop(name)
+        dim, dtype = shape
+        start = es.init.Uniform(-1, 1)
+        self.store.table(name, dim, dtype=dtype, capacity=capacity, initializer=start, **declared)
+        self.models[name] = ModelTable(name, dim, dtype, **copy.deepcopy(declared))
+
+    @precondition(lambda self: len(self.models) > 1)
+    @rule(name=names)
+    def drop(self, name):
+        self.store.drop(name)
+        del self.models[name]
+
+    @rule(name=names, capacity=capacities, changes=st.fixed_dictionaries({}, optional=rules))
+    def reconfigure(self, name, capacity, changes):
+        table, model = self.pair(name)
+        self.store.table(table.name, capacity=capacity, **changes)
+        model.settings |= changes
+
+    @rule(name=names, optimizer=optimizers)
+    def reset_optimizer(self, name, optimizer):
+        table, model = self.pair(name)
+        self.store.table(table.name, optimizer=optimizer, reset_optimizer=True)
+        model.reset_optimizer(copy.copy(optimizer))
+
+    @rule(name=names, ids=batches, train=st.booleans())
+    def lookup(self, name, ids, train):
+        table, model = self.pair(name)
+        expected = model.lookup(ids, self.clock.now if train else None)
+        np.testing.assert_array_equal(table.lookup(ids, train=train), expected, strict=True)
+
+    @rule(name=names, ids=batches, seed=seeds, lr=st.sampled_from([None, 0.125]))
+    def update(self, name, ids, seed, lr=None):
+        table, model = self.pair(name)
+        if lr:
+            table.optimizer.lr = model.settings["optimizer"].lr = lr
+        table.update(ids, self.floats(seed, ids, model))
+        model.update(ids, self.floats(seed, ids, model), self.clock.now)
+
+    @rule(name=names, ids=batches, seed=seeds)
+    def train(self, name, ids, seed):
+        self.lookup(name, ids, train=True)
+        self.update(name, ids, seed)
+
+    @rule(name=names, ids=batches.filter(len), seed=seeds)
+    def refused_update(self, name, ids, seed):
+        table, model = self.pair(name)
+        grads = self.floats(seed, ids, model)
+        grads[seed % len(ids), -1] = np.nan
+        with pytest.raises(ValueError, match="finite"):
+            table.update(ids, grads)
+
+    @rule(name=names, ids=batches, seed=seeds)
+    def assign(self, name, ids, seed):
+        table, model = self.pair(name)
+        table.assign(ids, self.floats(seed, ids, model))
+        model.assign(ids, self.floats(seed, ids, model), self.clock.now)
+
+    @rule(name=names, ids=st.lists(st.sampled_from(POOL), max_size=6))
+    def delete(self, name, ids):
+        table, model = self.pair(name)
+        assert table.delete(ids) == model.delete(ids)
+
+    @rule(secs=st.sampled_from([0.5, 1, 10, 11, 101, -20]))
+    def move_clock(self, secs):
+        self.clock.now += secs
+
+    @rule(name=names, secs=st.sampled_from([0, 5, 11]))
+    def evict(self, name, secs):
+        self.move_clock(secs)
+        table, model = self.pair(name)
+        assert table.evict() == model.evict(self.clock.now)
+
+    @rule(name=names)
+    def scan(self, name):
+        table, model = self.pair(name)
+        assert contents(table) == model.contents()
+
+    @rule(step=st.none() | seeds, keep=st.sampled_from([None, "best"]))
+    def commit(self, step, keep):
+        self.store.commit(step, keep=keep)
+        self.step = self.step if step is None else step
+        self.durable = self.commits[None] = self.commits[keep] = self.state()
+        assert not self.store.changed_since_commit
+
+    @rule(name=st.sampled_from([None, "best"]))
+    def rollback(self, name):
+        name = name if name in self.commits else None
+        self.store.rollback(name)
+        self.models, self.step = copy.deepcopy(self.commits[name])
+        assert self.store.changed_since_commit == (self.commits[name] is not self.commits[None])
+
+    @rule(commit=st.booleans(), threads=st.sampled_from([1, 3]))
+    def reopen(self, commit, threads):
+        changed = self.store.changed_since_commit
+        self.store.close(commit=commit)
+        self.durable = self.state() if commit else self.durable
+        self.store = es.Store(self.folder / "store", clock=self.clock, threads=threads)
+        self.models, self.step = copy.deepcopy(self.durable)
+        assert not commit or self.store.changed_since_commit == changed
+
+    @invariant()
+    def agrees(self):
+        """Through calls that move no row, so that checking does not hide a fault."""
+        assert (self.store.tables.keys(), self.store.step) == (self.models.keys(), self.step)
+        for name, model in self.models.items():
+            table, stats = self.store[name], self.store[name].stats()
+            assert {row.pop("id"): row for row in table.rows(POOL).to_pylist()} == model.contents()
+            assert table.contains(POOL).tolist() == [i in model.rows for i in POOL]
+            assert (len(table), table.updates) == (len(model.rows), model.updates)
+            assert stats.waiting == len(model.records) - len(model.rows)
+            assert max(stats.cached_rows, stats.cached_counters) <= (table.capacity or len(POOL))
+
+
+TestStoreAgainstDicts = StoreAgainstDicts.TestCase
+TestStoreAgainstDicts.settings = settings(max_examples=120, stateful_step_count=50)
