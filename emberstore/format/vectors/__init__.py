@@ -7,6 +7,7 @@ ids and numbers, so that every format follows the same rules.
 from .errors import VectorFileError
 from .formats import FORMATS, WRITABLE_FORMATS, format_for
 from .reader import VectorReader, read_vectors
+from .writer import write_vectors
 
 __all__ = [
     "FORMATS",
@@ -15,4 +16,5 @@ __all__ = [
     "VectorReader",
     "format_for",
     "read_vectors",
+    "write_vectors",
 ]
