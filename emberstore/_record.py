@@ -4,6 +4,7 @@ A row is a header followed by its vector and optimizer state. A counter, which s
 that waits for admission, is a header alone.
 """
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,3 +45,7 @@ def existed_at(records: Records, snapshot_change: int) -> Bools:
 def select(records: Records, which: Ints | Bools) -> Records:
     """A copy of some records. Indexing would copy them field by field, several times slower."""
     return records.take(np.flatnonzero(which) if which.dtype == np.bool_ else which)
+
+
+def joined(arrays: Sequence[Records]) -> Records:
+    return np.concatenate([array.view(np.uint8) for array in arrays]).view(arrays[0].dtype)

@@ -28,6 +28,14 @@ def unpack(data: bytes) -> Any:
     return msgpack.unpackb(data, strict_map_key=False)
 
 
+def is_valid(data: bytes) -> bool:
+    try:
+        unpack(data)
+    except (TypeError, ValueError, msgpack.UnpackException):
+        return False
+    return True
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()

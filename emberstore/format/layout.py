@@ -50,6 +50,21 @@ def to_arrow(records: Records, schema: pa.Schema) -> pa.RecordBatch:
     )
 
 
+def from_arrow(batch: pa.RecordBatch, dtype: np.dtype[np.void]) -> Records:
+    """Records with the batch's columns, which hold no nulls, and zeros in their other fields."""
+    records = np.zeros(len(batch), dtype)
+    for name in batch.schema.names:
+        records[name] = values_of(batch[name])
+    return records
+
+
+def values_of(column: pa.Array) -> Any:
+    """A view of a column of numbers, or of fixed-size lists as a matrix."""
+    if pa.types.is_fixed_size_list(column.type):
+        return column.flatten().to_numpy().reshape(len(column), column.type.list_size)
+    return column.to_numpy()
+
+
 def _column(values: Any) -> pa.Array:
     flat = pa.array(np.ascontiguousarray(values).reshape(-1))
     return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])

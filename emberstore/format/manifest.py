@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 from emberstore import _checks
 from emberstore.format.files import FileEntry
 from emberstore.format.settings import TableSettings
+from emberstore.format.streams import TableInfo
 
 
 def new_id() -> str:
@@ -23,13 +24,20 @@ class TableState:
     family: str = field(default_factory=new_id)  # its RocksDB column family
     rows: int = 0
     waiting: int = 0  # counters of ids without a row
+    words: int = 0  # entries in its vocabulary
     updates: int = 0
     revision: int = 0  # calls that changed the table
     change: int = 1  # what changed records are stamped with; commits and snapshots raise it
     snapshot_id: str | None = None  # the snapshot that a delta may follow
-    snapshot_change: int = 0  # the highest change number in that snapshot
+    snapshot_change: int = 0  # the highest change number in it; -1 if all rows are rewritten
+    words_change: int = 0  # the change number of the vocabulary
     oldest_seen: int = _checks.INT64_MAX  # no record's last_seen is below this
     heat_clock: float = 0.0
+
+    @property
+    def info(self) -> TableInfo:
+        counts = self.rows, self.waiting, self.words, self.updates
+        return TableInfo(self.name, self.table_id, self.settings, *counts)
 
     def to_data(self) -> dict[str, Any]:
         return vars(self) | {"settings": self.settings.to_data()}
@@ -55,6 +63,7 @@ class Commit:
     world_size: int = 1
     parent: int | None = None  # the commit that this one's state grew from
     step: int | None = None
+    time: int = 0  # by the store's clock
     changed: bool = False  # whether the tables had moved on from the last explicit commit
     tables: tuple[TableState, ...] = ()
     files: tuple[FileEntry, ...] = ()  # the RocksDB checkpoint

@@ -12,8 +12,11 @@ from emberstore.cache.arena import slot_bytes
 from emberstore.errors import ReadOnlyError
 from emberstore.format.manifest import TableState, new_id
 from emberstore.format.settings import TableSettings
+from emberstore.format.streams import Chunk, Meter, TableStream
+from emberstore.tiers import bulk
 from emberstore.tiers.engine import Engine
 from emberstore.tiers.residency import capacity_rows
+from emberstore.tiers.rules import TableRules
 from emberstore.tiers.table import TieredTable
 
 
@@ -30,7 +33,9 @@ def declare(engine: Engine, name: str, given: dict[str, Any], *, reset_optimizer
         settings = TableSettings(**given)
         settings = dataclasses.replace(settings, state=settings.optimizer_state)
         _check_capacity(settings)
-        engine.swap({name: engine.stage(TableState(name, settings))})
+        with engine.staging() as staged:
+            staged.add(TableState(name, settings))
+            staged.install()
         return
 
     stored = table.state.settings
@@ -43,11 +48,9 @@ def declare(engine: Engine, name: str, given: dict[str, Any], *, reset_optimizer
     if settings.padding_id is not None and settings.padding_id != stored.padding_id:
         _check_padding_is_unused(table, settings.padding_id)
     if settings.state != stored.state or (reset_optimizer and stored.state):
-        state = dataclasses.replace(table.state, settings=settings, family=new_id())
-        staged = engine.stage(state, table.restated(settings))
-        for deleted in table.tiers.cold.deletions():
-            staged.tiers.cold.delete(deleted[:0], remembered=deleted)
-        engine.swap({name: staged})
+        with engine.staging() as staged:
+            staged.add(*_with_fresh_state(table, settings))
+            staged.install()
     elif settings != stored:
         if settings.optimizer == stored.optimizer:  # whoever holds it can still set its lr
             object.__setattr__(settings, "optimizer", stored.optimizer)
@@ -76,8 +79,23 @@ def _merged(
     return settings
 
 
+def _with_fresh_state(
+    table: TieredTable, settings: TableSettings
+) -> tuple[TableState, TableStream]:
+    # Every row changes, so the next delta holds the whole table.
+    state = dataclasses.replace(table.state, settings=settings, family=new_id(), snapshot_change=-1)
+    rules, stream = TableRules(state.name, settings), bulk.read(table.tiers, Meter(None, []))
+
+    def restate(chunk: Chunk) -> Chunk:
+        rows = rules.blank_rows(chunk.rows)
+        rows["vector"] = chunk.rows["vector"]
+        return Chunk(rows, chunk.counters)
+
+    return state, stream._replace(chunks=map(restate, stream.chunks))
+
+
 def _check_padding_is_unused(table: TieredTable, padding_id: int) -> None:
-    if any(map(len, table.tiers.peek(np.array([padding_id])))):
+    if table.tiers.peek(np.array([padding_id])).size:
         raise ValueError(
             f"padding_id {padding_id} has a row or a count in table {table.state.name!r}; "
             "delete that id first"

@@ -27,6 +27,7 @@ class Session:
         self.read_only = engine.folder.read_only
         self.scratch = scratch
         self.forked = False
+        self.last_time = engine.origin.time  # so that a close does not depend on the clock
         self._engine = engine
         self._clock = clock
         self._store_lock = threading.RLock()
@@ -41,7 +42,8 @@ class Session:
 
     def now(self) -> int:
         seconds = _checks.real("the clock's time", self._clock(), at_least=-1e18, at_most=1e18)
-        return math.floor(seconds)
+        now = self.last_time = math.floor(seconds)
+        return now
 
     def table_lock(self, name: str) -> threading.RLock:
         """The lock of all tables ever given this name. Call with the whole store held."""

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType, TracebackType
 from typing import Any, Self
@@ -17,13 +17,15 @@ from emberstore import _checks
 from emberstore.admit import Admission
 from emberstore.format import extra as extra_format
 from emberstore.format.files import storage_errors
+from emberstore.format.streams import Progress
 from emberstore.init import Initializer
 from emberstore.optim import Optimizer
+from emberstore.store import snapshots
 from emberstore.store.declare import declare
 from emberstore.store.session import Session
 from emberstore.store.table import Table
 from emberstore.tiers import expiry
-from emberstore.tiers.engine import Engine
+from emberstore.tiers.engine import CommitRequest, Engine
 from emberstore.tiers.resources import Resources
 
 
@@ -138,8 +140,8 @@ class Store:
 
     def drop(self, name: str) -> None:
         """Remove a table. Like any change, this is durable at the next commit."""
-        with self._session.whole(writing=True) as engine:
-            engine.swap({self._handle(engine, name).name: None})
+        with self._session.whole(writing=True) as engine, engine.staging() as staged:
+            staged.install(dropping=[self._handle(engine, name).name])
 
     def commit(
         self, step: int | None = None, extra: Any = None, *, keep: str | None = None
@@ -161,7 +163,7 @@ class Store:
             now = self._session.now()
             for table in engine.tables.values():
                 expiry.demote_idle(table.tiers, now)
-            engine.commit(explicit=True, step=step, extra=packed, keep=keep)
+            engine.commit(CommitRequest(True, now, step, packed, keep))
 
     def rollback(self, name: str | None = None) -> None:
         """Return to the last explicit commit, or to a kept one. Durable at the next commit."""
@@ -179,6 +181,49 @@ class Store:
             self._kept(engine, name)
             engine.release(name)
 
+    def snapshot(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        base: str | os.PathLike[str] | None = None,
+        tables: Iterable[str] | None = None,
+        track: bool = True,
+        progress: Progress | None = None,
+    ) -> None:
+        """Write the present state as Arrow files, in a new folder. Other calls wait meanwhile.
+
+        With `base`, the last snapshot written or restored, it holds only the changes since.
+        `track=False` leaves that base as it is. `progress` is called with (done, total).
+        """
+        folder, track = _checks.path("path", path), _checks.flag("track", track)
+        base_path = None if base is None else _checks.path("base", base)
+        with self._session.whole(writing=base is not None) as engine:
+            snapshots.save(
+                engine,
+                folder,
+                self._session.now(),
+                base_path=base_path,
+                tables=tables,
+                track=track and not self.read_only,
+                progress=progress,
+            )
+
+    def restore(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        tables: Iterable[str] | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        """Replace tables by a snapshot's, all or none, following a delta to its bases.
+
+        With all of the snapshot's tables it also sets `step` and `extra`. Other tables stay.
+        Like any change, this is durable at the next commit.
+        """
+        folder = _checks.path("path", path)
+        with self._session.whole(writing=True) as engine:
+            snapshots.restore(engine, folder, tables=tables, progress=progress)
+
     def close(self, commit: bool = True) -> None:
         """Commit, then release everything. The last explicit commit stays open to `rollback`."""
         session, commit = self._session, _checks.flag("commit", commit)
@@ -189,7 +234,7 @@ class Store:
                 if commit and not (session.closed or session.read_only or session.scratch):
                     engine = session.engine()
                     if engine.has_unsaved_state:
-                        engine.commit(explicit=False, step=None, extra=None, keep=None)
+                        engine.commit(CommitRequest(False, session.last_time))
             finally:
                 session.close()
 

@@ -2,30 +2,18 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from emberstore._record import HEADER, Ints, Records, select
 from emberstore.errors import CorruptionError
+from emberstore.format.streams import Chunk, chunk_records
 from emberstore.tiers.disk import Disk
 from emberstore.tiers.keys import Space, as_bytes
 from emberstore.tiers.rocks import Cursor
 from emberstore.tiers.write_behind import Parcel
 
-_CHUNK_BYTES = 4 << 20
-_MAX_CHUNK_RECORDS = 1 << 14
-
-
-class Chunk(NamedTuple):
-    """Some of a table's records. A stream of chunks is how rows move in bulk."""
-
-    rows: Records
-    counters: Records
-
-
-def chunk_records(record_dtype: np.dtype[np.void]) -> int:
-    return max(1, min(_CHUNK_BYTES // record_dtype.itemsize, _MAX_CHUNK_RECORDS))
+_MAX_PARCEL_BYTES = 8 << 20
 
 
 class ColdTable:
@@ -73,6 +61,10 @@ class ColdTable:
         scan = self._scan(self._cursor(Space.DELETION))
         return (np.frombuffer(b"".join(values), "<i8") for values in scan)
 
+    def forget_deletions(self) -> None:
+        for ids in self.deletions():
+            self._submit(Space.DELETION, ids, None)
+
     def load(self, chunks: Iterable[Chunk]) -> None:
         """Fill an empty table, without the queue, from chunks that follow each other by id."""
         self.disk.database.ingest(self.family, filter(all, map(_encode, chunks)))
@@ -81,7 +73,7 @@ class ColdTable:
     def parcel_records(self) -> int:
         """How many records to hand to `write` at a time, for the queue to keep to its bound."""
         return max(
-            1, min(self.disk.queue.limit_bytes // 4, 2 * _CHUNK_BYTES) // self._dtype.itemsize
+            1, min(self.disk.queue.limit_bytes // 4, _MAX_PARCEL_BYTES) // self._dtype.itemsize
         )
 
     def _submit(self, space: Space, ids: Ints, values: Records | Ints | None) -> None:
@@ -108,7 +100,7 @@ class ColdTable:
             return np.frombuffer(b"".join(matching), dtype)
 
         chunk = Chunk(records_of(self._dtype), records_of(HEADER))
-        if len(chunk.rows) + len(chunk.counters) != len(values):
+        if chunk.size != len(values):
             raise CorruptionError(f"{self.disk.database.path} holds a record of the wrong size")
         return chunk
 
@@ -116,7 +108,7 @@ class ColdTable:
 def _encode(chunk: Chunk) -> tuple[list[bytes], list[bytes]]:
     ids, values = chunk.rows["id"], as_bytes(chunk.rows)
     if len(chunk.counters):
-        ids, values = np.concatenate([ids, chunk.counters["id"]]), values + as_bytes(chunk.counters)
+        ids, values = chunk.ids, values + as_bytes(chunk.counters)
         order = ids.argsort()
         ids, values = ids[order], list(map(values.__getitem__, order.tolist()))
     return Space.RECORD.keys(ids), values

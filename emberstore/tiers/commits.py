@@ -53,30 +53,31 @@ class StoreFolder:
             self.publish(self.prepare_head(Head()))
         self.head = envelope.read(self.path / HEAD, Head.KIND, Head.from_data)
 
-    def pin_latest(self) -> int:
-        """For a reader: the newest commit's number, held so that the writer leaves it alone."""
+    def pin(self, wanted: int | None) -> int:
+        """For a reader: hold a commit, or else the latest, so that the writer leaves it alone."""
         missing = None
         while True:
             self.read_head()
-            number, lock = self.head.latest, None
+            number = wanted if wanted in self.head.live_commits else self.head.latest
+            lock = None
             if number == 0:
                 return number
             with contextlib.suppress(FileNotFoundError):
-                lock = FolderLock.try_take(self._folder(number), shared=True)
-            if lock and (self._folder(number) / _MANIFEST).exists():
+                lock = FolderLock.try_take(self.commit_folder(number), shared=True)
+            if lock and (self.commit_folder(number) / _MANIFEST).exists():
                 self.locks["reader"] = lock
                 return number
             if lock:
                 lock.release()
             if number == missing:  # not a race with clean-up: the head still names it
-                raise CorruptionError(f"{self._folder(number) / _MANIFEST} is missing")
+                raise CorruptionError(f"{self.commit_folder(number) / _MANIFEST} is missing")
             missing = number
 
     def read_commit(self, number: int) -> Commit:
         """A commit's manifest, once its files are known to be there and whole."""
         if number == 0:
             return Commit(self.head.store_id)
-        folder = self._folder(number)
+        folder = self.commit_folder(number)
         commit = envelope.read(folder / _MANIFEST, Commit.KIND, Commit.from_data)
         if (commit.store_id, commit.number) != (self.head.store_id, number):
             raise CorruptionError(f"{folder} holds another commit, or one of another store")
@@ -88,7 +89,7 @@ class StoreFolder:
         return commit
 
     def read_extra(self, commit: Commit) -> bytes | None:
-        return commit.extra.read(self._folder(commit.number)) if commit.extra else None
+        return commit.extra.read(self.commit_folder(commit.number)) if commit.extra else None
 
     def check_out(self, commit: Commit) -> Path:
         """A private folder in which RocksDB can open a commit without touching it."""
@@ -99,7 +100,7 @@ class StoreFolder:
             target = self.path / "work" / new_id()[:8]
             target.mkdir(parents=True)
         for file in commit.files:
-            source = self._folder(commit.number) / "db" / file.name
+            source = self.commit_folder(commit.number) / "db" / file.name
             if self.read_only:
                 (target / file.name).symlink_to(source)
             elif file.crc32 is None:
@@ -112,7 +113,7 @@ class StoreFolder:
         self, commit: Commit, checkpoint: Callable[[Path], None], extra: bytes | Commit
     ) -> Commit:
         """Write a commit's folder. `extra` is a new value, or the commit to take it from."""
-        folder = self._folder(commit.number)
+        folder = self.commit_folder(commit.number)
         shutil.rmtree(folder, ignore_errors=True)
         make_folders(folder)
         try:
@@ -139,7 +140,7 @@ class StoreFolder:
 
     def remove_unused(self, origin: int, work: Path | None) -> None:
         """Remove old or unfinished commits and working copies. What resists waits for next time."""
-        live = {self._folder(number) for number in {*self.head.live_commits, origin}}
+        live = {self.commit_folder(number) for number in {*self.head.live_commits, origin}}
         for folder in self._commit_folders():
             with contextlib.suppress(OSError):
                 lock = None if folder in live else FolderLock.try_take(folder)
@@ -157,7 +158,7 @@ class StoreFolder:
         while self.locks:
             self.locks.popitem()[1].release()
 
-    def _folder(self, number: int) -> Path:
+    def commit_folder(self, number: int) -> Path:
         return self.path / "commits" / f"{number:012}"
 
     def _commit_folders(self) -> list[Path]:
@@ -168,7 +169,7 @@ class StoreFolder:
             write_synced(folder / _EXTRA, extra)
             return FileEntry.of(_EXTRA, extra)
         if extra.extra:
-            link_or_copy(self._folder(extra.number) / _EXTRA, folder / _EXTRA)
+            link_or_copy(self.commit_folder(extra.number) / _EXTRA, folder / _EXTRA)
         return extra.extra
 
     def _holds_store(self, *, may_create: bool) -> bool:

@@ -6,19 +6,27 @@ The caller has sole use of the engine and all its tables for the length of each 
 import contextlib
 import dataclasses
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from emberstore.errors import CorruptionError
 from emberstore.format.files import storage_errors
 from emberstore.format.manifest import Commit, Head, TableState
 from emberstore.tiers import forks
-from emberstore.tiers.cold import Chunk
 from emberstore.tiers.commits import StoreFolder
 from emberstore.tiers.disk import Disk
+from emberstore.tiers.residency import keeping_capacity
 from emberstore.tiers.resources import Resources
+from emberstore.tiers.swap import Staged
 from emberstore.tiers.table import TieredTable
+
+
+class CommitRequest(NamedTuple):
+    explicit: bool
+    time: int
+    step: int | None = None
+    extra: bytes | None = None
+    keep: str | None = None
 
 
 class Engine:
@@ -27,7 +35,16 @@ class Engine:
     step: int | None
     new_extra: bytes | None  # None while `extra` is still the origin's
 
-    def __init__(self, path: Path, resources: Resources, *, create: bool, read_only: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        resources: Resources,
+        *,
+        create: bool,
+        read_only: bool,
+        commit: int | None = None,
+    ) -> None:
+        """Open the latest commit. A reader may choose another."""
         self._resources = resources
         self._disk: Disk | None = None
         with storage_errors(f"open {path}"):
@@ -35,7 +52,7 @@ class Engine:
             try:
                 forks.before_opening(read_only=read_only)
                 if read_only:
-                    self._open_at(self.folder.pin_latest())
+                    self._open_at(self.folder.pin(commit))
                 else:
                     self.folder.read_head()
                     self._open_at(self.folder.head.latest)
@@ -70,43 +87,16 @@ class Engine:
             or self._differs_from_origin(lambda state: state.to_data() | {"heat_clock": 0})
         )
 
-    def stage(self, state: TableState, chunks: Iterable[Chunk] = ()) -> TieredTable:
-        """A table that is not yet part of the store, loaded from chunks in the order of ids."""
-        self.disk.database.create_family(state.family)
-        try:
-            table = TieredTable(state, self.disk)
-            table.tiers.cold.load(chunks)
-        except BaseException:
-            self.discard(state)
-            raise
-        return table
+    def staging(self) -> contextlib.closing[Staged]:
+        return contextlib.closing(Staged(self.disk, self.tables))
 
-    def discard(self, staged: TableState) -> None:
-        with contextlib.suppress(Exception):  # the next open drops any family that no table names
-            self.disk.database.drop_family(staged.family)
-
-    def swap(self, tables: dict[str, TieredTable | None]) -> None:
-        """Put staged tables in place of those of their names. None drops a table."""
-        self.disk.queue.drain()
-        with self.disk.health.changing:
-            for name, table in tables.items():
-                if name in self.tables:
-                    self.discard(self.tables[name].state)
-                if table is None:
-                    self.tables.pop(name, None)
-                else:
-                    self.tables[name] = table
-
-    def commit(
-        self, *, explicit: bool, step: int | None, extra: bytes | None, keep: str | None
-    ) -> None:
+    def commit(self, request: CommitRequest) -> None:
         with storage_errors("commit"):
-            self.publish(*self.prepare(explicit=explicit, step=step, extra=extra, keep=keep))
+            self.publish(*self.prepare(request))
 
-    def prepare(
-        self, *, explicit: bool, step: int | None, extra: bytes | None, keep: str | None
-    ) -> tuple[Commit, Head]:
+    def prepare(self, request: CommitRequest) -> tuple[Commit, Head]:
         """The first phase: all is durable, but the store still opens at the commit before."""
+        explicit, time, step, extra, keep = request
         head, changed = self.folder.head, not explicit and self.changed_since_commit
         for table in self.tables.values():
             table.tiers.flush()
@@ -119,6 +109,7 @@ class Engine:
             head.world_size,
             parent=self.origin.number,
             step=self.step if step is None else step,
+            time=time,
             changed=changed,
             tables=tuple(table.state.copy() for table in self.tables.values()),
         )
@@ -147,15 +138,13 @@ class Engine:
         self._remove_unused()
 
     def rollback(self, number: int) -> None:
-        capacities = {name: table.state.settings.capacity for name, table in self.tables.items()}
+        former = {name: table.state.settings for name, table in self.tables.items()}
         with storage_errors("roll back"):
             self._open_at(number)
         for name, table in self.tables.items():
-            if name in capacities:
-                with contextlib.suppress(ValueError):  # too small for this commit's wider rows
-                    table.configure(
-                        dataclasses.replace(table.state.settings, capacity=capacities[name])
-                    )
+            table.configure(
+                keeping_capacity(table.state.settings, former.get(name, table.state.settings))
+            )
 
     def close(self) -> None:
         self.tables = {}

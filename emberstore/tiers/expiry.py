@@ -5,7 +5,7 @@ import numpy as np
 from emberstore import _checks
 from emberstore._record import Ints, Records, select
 from emberstore.cache.arena import Arena
-from emberstore.tiers.cold import Chunk, chunk_records
+from emberstore.format.streams import Chunk, chunk_records
 from emberstore.tiers.residency import Residency
 
 

@@ -11,20 +11,22 @@ These hold between calls:
 Nothing here but `erase` changes what a user can see.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from emberstore import _checks
-from emberstore._record import HEADER, Ints, Records, existed_at
+from emberstore._record import HEADER, Ints, existed_at, joined
 from emberstore.cache import policy
 from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
-from emberstore.errors import CorruptionError
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
-from emberstore.tiers.cold import Chunk, ColdTable
+from emberstore.format.streams import Chunk, counted
+from emberstore.tiers.cold import ColdTable
 from emberstore.tiers.disk import Disk
+from emberstore.tiers.vocabulary import Vocabulary
 
 MAX_CACHED_COUNTERS = 1 << 20
 NO_SLOTS = np.empty(0, np.int64)
@@ -51,6 +53,16 @@ def capacity_rows(settings: TableSettings) -> int | None:
     return rows
 
 
+def keeping_capacity(settings: TableSettings, former: TableSettings) -> TableSettings:
+    """The settings with the former capacity, unless that is too small for one of their rows."""
+    kept = dataclasses.replace(settings, capacity=former.capacity)
+    try:
+        capacity_rows(kept)
+    except ValueError:
+        return settings
+    return kept
+
+
 class Residency:
     def __init__(self, state: TableState, disk: Disk) -> None:
         self.state = state
@@ -58,6 +70,7 @@ class Residency:
         self.traffic = Traffic()
         record = state.settings.layout.record
         self.cold = ColdTable(disk, state.family, record)
+        self.vocabulary = Vocabulary(disk, state.family)
         self.rows, self.counters = Arena(record, 1), Arena(HEADER, 1)
         self.apply_capacity()
 
@@ -98,7 +111,7 @@ class Residency:
         if self.all_cached:
             return Chunk(rows, counters)
         found = self._read_uncached(ids[row_slots < 0])
-        return Chunk(_joined(rows, found.rows), _joined(counters, found.counters))
+        return Chunk(joined([rows, found.rows]), joined([counters, found.counters]))
 
     def trim(self, in_use: Ints) -> None:
         """Demote the coldest records until both arenas fit, sparing the rows `in_use` if it can."""
@@ -124,30 +137,34 @@ class Residency:
     def stream(self) -> Iterator[Chunk]:
         """Every record as of this call, in the order of their ids and in bounded memory."""
         self.flush()
-        return _counted(self.cold.stream(), self.state.copy())
+        return counted(self.cold.stream(), self.state.info)
 
     def erase(self, doomed: Chunk) -> None:
         """Delete from every tier. Only the headers are read, and they must be current."""
-        if not len(doomed.rows) + len(doomed.counters):
+        if not doomed.size:
             return
-        ids = np.concatenate([records["id"] for records in doomed])
+        ids = doomed.ids
         existed = [existed_at(records, self.state.snapshot_change) for records in doomed]
         with self.health.changing:
             self.cold.delete(ids, remembered=ids[np.concatenate(existed)])
-            for arena in self.arenas:
-                slots = arena.find(ids)[0]
-                arena.remove(slots[slots >= 0])
-                arena.release_spare()
+            self.uncache(ids)
             self.state.rows -= len(doomed.rows)
             self.state.waiting -= len(doomed.counters)
             self.state.revision += 1
+
+    def uncache(self, ids: Ints) -> None:
+        """Drop the cached records of ids that have just been overwritten in the disk tier."""
+        for arena in self.arenas:
+            slots = arena.find(ids)[0]
+            arena.remove(slots[slots >= 0])
+            arena.release_spare()
 
     def _read_uncached(self, ids: Ints) -> Chunk:
         """The disk tier's records for ids that have no cached row."""
         if self.counters.size:
             ids = ids[self.counters.find(ids)[0] < 0]
         found = self.cold.read(ids)
-        self.traffic.disk_reads += len(found.rows) + len(found.counters)
+        self.traffic.disk_reads += found.size
         return found
 
     def _write_back(self, arena: Arena, slots: Ints) -> None:
@@ -157,20 +174,3 @@ class Residency:
             self.cold.write(arena.take(part))
             arena.dirty[part] = False
             self.traffic.disk_writes += len(part)
-
-
-def _joined(first: Records, second: Records) -> Records:
-    return np.concatenate([first.view(np.uint8), second.view(np.uint8)]).view(first.dtype)
-
-
-def _counted(chunks: Iterator[Chunk], state: TableState) -> Iterator[Chunk]:
-    """A last defence: damage that RocksDB missed must not pass for a shorter table."""
-    rows = waiting = 0
-    for chunk in chunks:
-        rows, waiting = rows + len(chunk.rows), waiting + len(chunk.counters)
-        yield chunk
-    if (rows, waiting) != (state.rows, state.waiting):
-        raise CorruptionError(
-            f"table {state.name!r} should have {state.rows} rows and {state.waiting} counters, "
-            f"but its files hold {rows} and {waiting}"
-        )

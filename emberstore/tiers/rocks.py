@@ -15,7 +15,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -212,20 +212,13 @@ class Database:
     def write(self, name: str, keys: Sequence[bytes], values: Sequence[bytes] | None) -> None:
         """Put the values, or with None delete the keys. Waits while compaction is behind."""
 
-        def fill(batch: rocksdict.WriteBatch) -> None:
-            deque(map(batch.delete, keys) if values is None else map(batch.put, keys, values), 0)
-
-        self._write(name, fill)
-
-    def delete_range(self, name: str, start: bytes, stop: bytes) -> None:
-        self._write(name, lambda batch: batch.delete_range(start, stop))
-
-    def _write(self, name: str, fill: Callable[[rocksdict.WriteBatch], None]) -> None:
         with _translated("write rows"):
             while True:
                 batch = rocksdict.WriteBatch(raw_mode=True)
                 batch.set_default_column_family(self._families[name].handle)
-                fill(batch)
+                deque(
+                    map(batch.delete, keys) if values is None else map(batch.put, keys, values), 0
+                )
                 self._written_bytes += batch.size_in_bytes()
                 try:
                     self._database.write(batch, self._write_options)

@@ -4,7 +4,6 @@ Every call has the same steps: group the ids, promote their records, work out al
 refused, make the change, and trim the cache.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +16,6 @@ from emberstore.cache.batch import Batch
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
 from emberstore.tiers import compute
-from emberstore.tiers.cold import Chunk
 from emberstore.tiers.disk import Disk
 from emberstore.tiers.residency import Residency
 from emberstore.tiers.rules import TableRules
@@ -134,15 +132,6 @@ class TieredTable:
         rows = self.tiers.peek(distinct).rows
         order = distinct.argsort()
         return select(rows, order[distinct.searchsorted(rows["id"], sorter=order)].argsort())
-
-    def restated(self, settings: TableSettings) -> Iterator[Chunk]:
-        """Every record, with fresh state for the optimizer of these settings."""
-        rules = TableRules(self.state.name, settings)
-        for rows, counters in self.tiers.stream():
-            fresh = rules.blank_rows(rows)
-            fresh["vector"] = rows["vector"]
-            fresh["stamp"] = self.state.change << 1  # the next delta must hold every row
-            yield Chunk(fresh, counters)
 
     @property
     def _cells(self) -> Floats:

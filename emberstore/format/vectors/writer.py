@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from emberstore.format.files import sync
+
 from . import write_binary, write_text
 from .columns import RESERVED_NAMES
 from .convert import first
@@ -119,7 +121,7 @@ def _check_finite(batch: pa.RecordBatch) -> None:
 
 
 def _publish(draft: Path, path: Path, force: bool) -> None:
-    _sync(draft)
+    sync(draft)
     if force:
         draft.replace(path)
     else:
@@ -128,12 +130,4 @@ def _publish(draft: Path, path: Path, force: bool) -> None:
         except OSError:  # or if the file system has no hard links
             _refuse_existing(path)
             draft.replace(path)
-    _sync(path.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    sync(path.parent)

@@ -1,0 +1,1 @@
+"""Snapshots: a msgpack manifest and Arrow IPC files. See docs/snapshots.md."""

@@ -1,0 +1,145 @@
+"""What a snapshot's manifest says. It is untrusted, so every field is checked as it is read."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import pyarrow as pa
+
+from emberstore import _checks
+from emberstore.errors import CorruptionError, NotAStoreError
+from emberstore.format import envelope, extra
+from emberstore.format.files import FileEntry
+from emberstore.format.manifest import new_id
+from emberstore.format.settings import TableSettings
+from emberstore.format.streams import WORDS_SCHEMA, TableInfo
+
+MANIFEST = "manifest.msgpack"
+UNFINISHED_SUFFIX = ".emberstore-partial"
+MAX_FILE_BYTES = 128 << 20  # a file is checked and read in one piece
+KINDS = ("rows", "counters", "deleted", "words")
+
+
+def schema_of(kind: str, settings: TableSettings) -> pa.Schema:
+    rows = settings.layout.schema
+    return {
+        "rows": rows,
+        "counters": pa.schema([rows.field(name) for name in ("id", "count", "last_seen")]),
+        "deleted": pa.schema([rows.field("id")]),
+        "words": WORDS_SCHEMA,
+    }[kind]
+
+
+@dataclass(frozen=True)
+class ArrowFile(FileEntry):
+    kind: str
+    rows: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.integer("a file's size", self.size, 0, MAX_FILE_BYTES)
+        _checks.integer("a file's rows", self.rows, 0, self.size // 8)
+        if self.kind not in KINDS or self.crc32 is None:
+            raise ValueError(f"{self.name} needs a checksum and one of the kinds {KINDS}")
+
+
+@dataclass(frozen=True)
+class SavedTable:
+    info: TableInfo  # the whole table's, in a delta too
+    whole: bool  # if not, the files hold only the changes since the base
+    files: tuple[ArrowFile, ...]
+
+    def files_of(self, kind: str) -> list[ArrowFile]:
+        return [file for file in self.files if file.kind == kind]
+
+    def to_data(self) -> dict[str, Any]:
+        return vars(self.info) | {
+            "settings": self.info.settings.to_data(),
+            "whole": self.whole,
+            "files": [asdict(file) for file in self.files],
+        }
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        counts = ("rows", "waiting", "words", "updates")
+        info = TableInfo(
+            _checks.name("a table's name", data["name"]),
+            _checks.name("a table's id", data["table_id"]),
+            TableSettings.from_data(data["settings"]),
+            *(_checks.integer(key, data[key], 0, 2**62) for key in counts),
+        )
+        files = tuple(ArrowFile(**file) for file in data["files"])
+        return cls(info, _checks.flag("whole", data["whole"]), files)
+
+
+@dataclass(frozen=True)
+class Base:
+    id: str
+    path: str  # from the folder that holds the delta; only a hint, since the id must match
+
+    def __post_init__(self) -> None:
+        _checks.name("the base's id", self.id)
+        if not isinstance(self.path, str) or not 0 < len(self.path) < 4096 or "\0" in self.path:
+            raise ValueError(f"the base's path is {_checks.show(self.path)}")
+        if Path(self.path).is_absolute():
+            raise ValueError("the base's path must be relative")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    KIND: ClassVar[str] = "emberstore.snapshot"
+
+    store_id: str
+    time: int  # by the store's clock
+    step: int | None
+    id: str = field(default_factory=new_id)
+    base: Base | None = None
+    dropped: tuple[str, ...] = ()  # tables of the chain's earlier snapshots that are gone
+    extra: FileEntry | None = None
+    tables: dict[str, SavedTable] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        if folder.resolve().name.endswith(UNFINISHED_SUFFIX):
+            raise CorruptionError(f"{folder} is a snapshot that was never finished; remove it")
+        if not (folder / MANIFEST).exists() and not any(folder.glob("*.arrow")):
+            raise NotAStoreError(f"there is no snapshot at {folder}")
+        return envelope.read(folder / MANIFEST, cls.KIND, cls.from_data)
+
+    @property
+    def files(self) -> list[FileEntry]:
+        files: list[FileEntry] = [file for table in self.tables.values() for file in table.files]
+        return [*files, self.extra] if self.extra else files
+
+    def to_data(self) -> dict[str, Any]:
+        return vars(self) | {
+            "base": self.base and asdict(self.base),
+            "extra": self.extra and asdict(self.extra),
+            "tables": [table.to_data() for table in self.tables.values()],
+        }
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        tables = [SavedTable.from_data(table) for table in data["tables"]]
+        manifest = cls(
+            store_id=_checks.name("the store's id", data["store_id"]),
+            time=math.floor(_checks.real("time", data["time"], at_least=-1e18, at_most=1e18)),
+            step=None if data["step"] is None else _checks.integer("step", data["step"]),
+            id=_checks.name("id", data["id"]),
+            base=None if data["base"] is None else Base(**data["base"]),
+            dropped=tuple(_checks.name("a dropped table", name) for name in data["dropped"]),
+            extra=None if data["extra"] is None else FileEntry(**data["extra"]),
+            tables={table.info.name: table for table in tables},
+        )
+        if len({*manifest.tables, *manifest.dropped}) < len(tables) + len(manifest.dropped):
+            raise ValueError("it lists a table twice")
+        if len({file.name for file in manifest.files}) < len(manifest.files):
+            raise ValueError("it lists a file twice")
+        if manifest.base is None and not all(table.whole for table in tables):
+            raise ValueError("it holds changes, but names no base")
+        if manifest.extra and (
+            manifest.extra.size > extra.MAX_BYTES or manifest.extra.crc32 is None
+        ):
+            raise ValueError("its extra is over 1 GiB, or has no checksum")
+        return manifest

@@ -1,0 +1,97 @@
+"""Reading one snapshot's files. Each is checked whole before any of it is used."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from emberstore._record import HEADER, Records
+from emberstore.errors import CorruptionError
+from emberstore.format import extra as extra_format
+from emberstore.format.layout import from_arrow, values_of
+from emberstore.format.settings import TableSettings
+from emberstore.format.snapshot.manifest import ArrowFile, Manifest, schema_of
+from emberstore.format.streams import DELETION, chunk_records
+
+
+class Snapshot(NamedTuple):
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: Path) -> "Snapshot":
+        return cls(folder, Manifest.read(folder))
+
+    def extra(self) -> bytes | None:
+        entry = self.manifest.extra
+        if entry is None:
+            return None
+        data = entry.read(self.folder)
+        if not extra_format.is_valid(data):
+            raise CorruptionError(f"{self.folder / entry.name} is not valid msgpack")
+        return data
+
+    def batches(self, table: str, kind: str) -> Iterator[pa.RecordBatch]:
+        """A table's batches of one kind, whose ids ascend throughout."""
+        saved, last_id = self.manifest.tables[table], None
+        for file in saved.files_of(kind):
+            try:
+                for batch in self._read(file, schema_of(kind, saved.info.settings)):
+                    last_id = _check_values(batch, saved.info.settings, kind, last_id)
+                    yield batch
+            except (pa.ArrowException, ValueError) as error:
+                raise CorruptionError(f"{self.folder / file.name} is not valid: {error}") from None
+
+    def records(self, table: str, kind: str) -> Iterator[tuple[Records]]:
+        """Rows, counters or deletions, as a layer for `overlay`."""
+        layout = self.manifest.tables[table].info.settings.layout
+        dtype = {"rows": layout.record, "counters": HEADER, "deleted": DELETION}[kind]
+        size = 2 * chunk_records(dtype)
+        for batch in self.batches(table, kind):
+            for start in range(0, len(batch), size):
+                yield (from_arrow(batch.slice(start, size), dtype),)
+
+    def _read(self, file: ArrowFile, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        data = pa.py_buffer(file.read(self.folder))
+        rows = 0
+        try:
+            reader = pa.ipc.open_file(data)
+            if not reader.schema.equals(schema):
+                raise ValueError(f"its columns should be {schema.names}, in the table's types")
+            for number in range(reader.num_record_batches):
+                batch = reader.get_batch(number)
+                batch.validate(full=True)
+                rows += len(batch)
+                if rows > file.rows:
+                    break
+                if len(batch):
+                    yield batch
+        except OSError as error:  # how Arrow reports a bad message
+            raise ValueError(str(error)) from None
+        if rows != file.rows:
+            raise ValueError(f"it should have {file.rows} rows")
+
+
+def _check_values(
+    batch: pa.RecordBatch, settings: TableSettings, kind: str, last_id: int | None
+) -> int:
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        is_list = pa.types.is_fixed_size_list(column.type)
+        if column.null_count or (is_list and column.flatten().null_count):
+            raise ValueError(f"column {name!r} has nulls")
+        if is_list and not np.isfinite(values_of(column)).all():
+            raise ValueError(f"column {name!r} has a value that is not finite")
+        if name == "count" and not 0 <= values_of(column).min() <= values_of(column).max() < 2**62:
+            raise ValueError("a count is out of range")
+    ids = values_of(batch["id"])
+    if (ids[1:] <= ids[:-1]).any() or (last_id is not None and ids[0] <= last_id):
+        raise ValueError("its ids do not ascend")
+    if (
+        kind in ("rows", "counters")
+        and settings.padding_id is not None
+        and settings.padding_id in ids
+    ):
+        raise ValueError("it holds the padding id")
+    return int(ids[-1])

@@ -1,0 +1,138 @@
+"""Writing a snapshot's files into an empty folder."""
+
+import dataclasses
+import zlib
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from emberstore.format import envelope
+from emberstore.format.files import FileEntry, sync, write_synced
+from emberstore.format.layout import to_arrow
+from emberstore.format.snapshot.manifest import (
+    KINDS,
+    MANIFEST,
+    ArrowFile,
+    Manifest,
+    SavedTable,
+    schema_of,
+)
+from emberstore.format.streams import DELETION, TableStream
+
+FILE_BYTES = 32 << 20
+DELTA_FILE_BYTES = 4 << 20  # reading a chain holds one file of each delta in memory
+_BATCH_BYTES = 1 << 20
+_EXTRA = "extra.msgpack"
+
+
+def write(
+    folder: Path, manifest: Manifest, tables: Iterable[TableStream], extra: bytes | None
+) -> None:
+    """Write and sync everything. `manifest` has all but its tables and extra."""
+    with ThreadPoolExecutor(1, "emberstore-snapshot") as pool:
+        saver = _Saver(folder, pool)
+        saved = {t.info.name: _write_table(number, t, saver) for number, t in enumerate(tables)}
+    entry = None
+    if extra is not None:
+        write_synced(folder / _EXTRA, extra)
+        entry = FileEntry.of(_EXTRA, extra)
+    manifest = dataclasses.replace(manifest, tables=saved, extra=entry)
+    write_synced(folder / MANIFEST, envelope.seal(Manifest.KIND, manifest.to_data()))
+    sync(folder)
+
+
+class _Saver:
+    """Encodes, checksums and syncs one file in the background while the next is gathered."""
+
+    def __init__(self, folder: Path, pool: ThreadPoolExecutor) -> None:
+        self._folder, self._pool = folder, pool
+        self._last: Future[ArrowFile] | None = None
+
+    def __call__(self, name: str, kind: str, table: pa.Table) -> Future[ArrowFile]:
+        if self._last:
+            self._last.result()
+        try:
+            self._last = self._pool.submit(self._save, name, kind, table)
+        except RuntimeError:  # the interpreter is exiting, and starts no more threads
+            self._last = Future()
+            self._last.set_result(self._save(name, kind, table))
+        return self._last
+
+    def _save(self, name: str, kind: str, table: pa.Table) -> ArrowFile:
+        def encode(sink: Any) -> None:
+            with pa.ipc.new_file(sink, table.schema) as writer:
+                writer.write_table(table)
+
+        ruler = pa.MockOutputStream()
+        encode(ruler)
+        data = pa.allocate_buffer(ruler.size())
+        encode(pa.FixedSizeBufferWriter(data))
+        write_synced(self._folder / name, data)
+        return ArrowFile(name, data.size, zlib.crc32(data), kind, len(table))
+
+
+class _Series:
+    """One table's files of one kind."""
+
+    def __init__(
+        self, schema: pa.Schema, file_bytes: int, save: Callable[[int, pa.Table], Future[ArrowFile]]
+    ) -> None:
+        self.schema = schema
+        self.files: list[Future[ArrowFile]] = []
+        self._file_bytes, self._save = file_bytes, save
+        self._batches: list[pa.RecordBatch] = []
+        self._small: list[pa.RecordBatch] = []
+        self._bytes = self._small_bytes = 0
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        if len(batch):
+            self._small.append(batch)
+            self._small_bytes += batch.nbytes
+            # A delta gets a few rows from each chunk, and every batch costs a header.
+            if self._small_bytes >= _BATCH_BYTES or len(self._small) >= 1024:
+                self._end_batch()
+            if self._bytes >= self._file_bytes:
+                self.end_file()
+
+    def end_file(self, *, even_if_empty: bool = False) -> None:
+        self._end_batch()
+        if self._batches or even_if_empty:
+            table = pa.Table.from_batches(self._batches, self.schema)
+            self._batches, self._bytes = [], 0
+            self.files.append(self._save(len(self.files), table))
+
+    def _end_batch(self) -> None:
+        if self._small:
+            small = self._small
+            self._batches.append(small[0] if len(small) == 1 else pa.concat_batches(small))
+            self._bytes += self._small_bytes
+            self._small, self._small_bytes = [], 0
+
+
+def _write_table(number: int, table: TableStream, saver: _Saver) -> SavedTable:
+    def series_of(kind: str) -> _Series:
+        # The number keeps "a" apart from "A" on filesystems that do not.
+        stem = f"{number:03}-{table.info.name}-{kind}"
+        return _Series(
+            schema_of(kind, table.info.settings),
+            FILE_BYTES if table.whole else DELTA_FILE_BYTES,
+            lambda part, contents: saver(f"{stem}-{part:05}.arrow", kind, contents),
+        )
+
+    rows, counters, deleted, words = all_series = [series_of(kind) for kind in KINDS]
+    for chunk in table.chunks:
+        for series, records in zip((rows, counters), chunk, strict=True):
+            if len(records):
+                series.add(to_arrow(records, series.schema))
+    rows.end_file(even_if_empty=table.whole and not rows.files)  # so that the columns are known
+    for ids in table.deletions:
+        deleted.add(to_arrow(ids.view(DELETION), deleted.schema))
+    for batch in table.words:
+        words.add(batch)
+    for series in all_series:
+        series.end_file()
+    files = tuple(file.result() for series in all_series for file in series.files)
+    return SavedTable(table.info, table.whole, files)

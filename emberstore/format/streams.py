@@ -1,0 +1,140 @@
+"""Tables in bulk: streams of records in the order of their ids, and how streams combine.
+
+Scans, snapshots, restores, imports and exports all move rows in this one form.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from emberstore._record import HEADER, Bools, Ints, Records, joined, select
+from emberstore.errors import CorruptionError
+from emberstore.format.settings import TableSettings
+
+Progress = Callable[[int, int], object]  # called with (done, total)
+
+DELETION = np.dtype([("id", "<i8")])
+WORDS_SCHEMA = pa.schema([("id", pa.int64()), ("word", pa.binary())])
+
+_CHUNK_BYTES = 2 << 20
+_MAX_CHUNK_RECORDS = 1 << 14
+
+
+class Chunk(NamedTuple):
+    """Some of a table's records."""
+
+    rows: Records
+    counters: Records
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) + len(self.counters)
+
+    @property
+    def ids(self) -> Ints:
+        return np.concatenate([self.rows["id"], self.counters["id"]])
+
+    def where(self, test: Callable[[Records], Bools]) -> "Chunk":
+        return Chunk(*(select(records, test(records)) for records in self))
+
+
+@dataclass(frozen=True)
+class TableInfo:
+    """What travels with a table besides its records."""
+
+    name: str
+    table_id: str
+    settings: TableSettings
+    rows: int
+    waiting: int
+    words: int
+    updates: int
+
+
+class TableStream(NamedTuple):
+    """A table, or with `whole=False` its changes. Each part is lazy and can be read once."""
+
+    info: TableInfo
+    chunks: Iterable[Chunk]
+    words: Iterable[pa.RecordBatch]
+    deletions: Iterable[Ints] = ()
+    whole: bool = True
+
+
+def chunk_records(record_dtype: np.dtype[np.void]) -> int:
+    return max(1, min(_CHUNK_BYTES // record_dtype.itemsize, _MAX_CHUNK_RECORDS))
+
+
+def counted(chunks: Iterable[Chunk], info: TableInfo) -> Iterator[Chunk]:
+    """A last defence: damage that the checksums missed must not pass for a shorter table."""
+    rows = waiting = 0
+    for chunk in chunks:
+        rows, waiting = rows + len(chunk.rows), waiting + len(chunk.counters)
+        yield chunk
+    if (rows, waiting) != (info.rows, info.waiting):
+        raise CorruptionError(
+            f"table {info.name!r} should have {info.rows} rows and {info.waiting} counters, "
+            f"but its files hold {rows} and {waiting}"
+        )
+
+
+class Meter:
+    """Reports the records that pass, out of all that some tables hold."""
+
+    def __init__(self, progress: Progress | None, tables: Iterable[TableInfo]) -> None:
+        self._progress = progress
+        self._done, self._total = 0, sum(table.rows + table.waiting for table in tables)
+
+    def watch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        for chunk in chunks:
+            yield chunk
+            self._done += chunk.size
+            if self._progress:
+                self._progress(self._done, self._total)
+
+
+def overlay(
+    layers: Sequence[Iterable[Sequence[Records]]], row_dtype: np.dtype[np.void]
+) -> Iterator[Chunk]:
+    """Merge streams of rows, counters and deletions. For each id, the first layer with it wins.
+
+    A layer gives groups of arrays. Each array ascends, and each group comes after the one before.
+    """
+    sources = [iter(layer) for layer in layers]
+    held: list[list[Records]] = [[] for _ in sources]
+    while True:
+        for position, source in enumerate(sources):
+            while not held[position] and (group := next(source, None)) is not None:
+                held[position] = [array for array in group if len(array)]
+        if not any(held):
+            return
+        # Up to here, no layer can have more to say.
+        limit = min(max(array["id"][-1] for array in group) for group in held if group)
+        ready = []
+        for position, group in enumerate(held):
+            cuts = [(array, array["id"].searchsorted(limit, "right")) for array in group]
+            ready += [array[:cut] for array, cut in cuts if cut]
+            held[position] = [array[cut:] for array, cut in cuts if cut < len(array)]
+        winners = _first_of_each_id(ready)
+        yield Chunk(_of_kind(winners, row_dtype), _of_kind(winners, HEADER))
+
+
+def _first_of_each_id(arrays: list[Records]) -> list[Records]:
+    if len(arrays) == 1:
+        return arrays
+    ids = np.concatenate([array["id"] for array in arrays])
+    wins = np.zeros(len(ids), np.bool_)
+    wins[np.unique(ids, return_index=True)[1]] = True
+    masks = np.split(wins, np.cumsum([len(array) for array in arrays[:-1]]))
+    return [a if mask.all() else select(a, mask) for a, mask in zip(arrays, masks, strict=True)]
+
+
+def _of_kind(arrays: list[Records], dtype: np.dtype[np.void]) -> Records:
+    matching = [array for array in arrays if array.itemsize == dtype.itemsize and len(array)]
+    if len(matching) <= 1:
+        return matching[0] if matching else np.empty(0, dtype)
+    records = joined(matching)
+    return select(records, records["id"].argsort(kind="stable"))
