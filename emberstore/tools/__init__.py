@@ -1,0 +1,21 @@
+"""The `emberstore` command, and the function behind each of its subcommands."""
+
+from emberstore.format.vectors import VectorFileError
+from emberstore.tools.exporting import export_table
+from emberstore.tools.importing import Imported, import_table
+from emberstore.tools.inspecting import Inspection, TableReport, inspect
+from emberstore.tools.merging import merge
+from emberstore.tools.verifying import Verification, verify
+
+__all__ = [
+    "Imported",
+    "Inspection",
+    "TableReport",
+    "VectorFileError",
+    "Verification",
+    "export_table",
+    "import_table",
+    "inspect",
+    "merge",
+    "verify",
+]

@@ -1,0 +1,189 @@
+"""The `emberstore` command. Each subcommand calls one public function and prints its result."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import emberstore
+from emberstore import tools
+from emberstore.format.vectors import FORMATS, WRITABLE_FORMATS
+from emberstore.tools import display
+from emberstore.tools.display import progress_bar, say
+
+app = typer.Typer(
+    help="Inspect, check, export and import emberstore's stores and snapshots.",
+    add_completion=False,
+    rich_markup_mode=None,
+)
+
+StoreOrSnapshot = Annotated[Path, Argument(help="A store, a snapshot or a delta.")]
+AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"emberstore {emberstore.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command("inspect")
+def _inspect(
+    path: StoreOrSnapshot,
+    spread: Annotated[bool, Option(help="Read every row, for counts and idle times.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Show tables, settings, rows and sizes, and how counts and idle times are spread."""
+    with progress_bar("Reading") as progress:
+        report = tools.inspect(path, spread=spread, progress=progress)
+    if as_json:
+        display.show_json(report)
+    else:
+        display.show_inspection(report)
+
+
+@app.command("verify")
+def _verify(path: StoreOrSnapshot, as_json: AsJson = False) -> None:
+    """Read everything, and name what is damaged."""
+    with progress_bar("Verifying") as progress:
+        report = tools.verify(path, progress=progress)
+    if as_json:
+        display.show_json(report, ok=report.ok)
+    elif report.ok:
+        say(f"{path} is whole: {report.rows:,} rows read")
+    for problem in () if as_json else report.problems:
+        say(f"damaged: {problem}", error=True)
+    raise typer.Exit(0 if report.ok else 1)
+
+
+@app.command("export")
+def _export(
+    source: StoreOrSnapshot,
+    out: Annotated[Path, Argument(help="The file to write.")],
+    table: Annotated[str | None, Option(help="Needed if there are several.")] = None,
+    format: Annotated[
+        str | None, Option(help=f"One of {', '.join(WRITABLE_FORMATS)}; by default by suffix.")
+    ] = None,
+    min_count: Annotated[int, Option(help="Leave out rows looked up fewer times.")] = 0,
+    dtype: Annotated[str | None, Option(help="float16, float32 or float64.")] = None,
+    with_state: Annotated[
+        bool, Option("--with-state", help="Add counts, times, optimizer state and settings.")
+    ] = False,
+    force: Annotated[bool, Option("--force", help="Overwrite the file if it exists.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write one table to a file. A store is read at its last commit, even while it trains."""
+    choices: dict[str, Any] = {"format": format, "min_count": min_count, "dtype": dtype}
+    try:
+        with progress_bar("Exporting") as progress:
+            rows = tools.export_table(
+                source,
+                out,
+                table=table,
+                with_state=with_state,
+                force=force,
+                progress=progress,
+                **choices,
+            )
+    except FileExistsError:
+        raise ValueError(f"{out} exists; pass --force to overwrite it") from None
+    if as_json:
+        display.show_json({"path": str(out), "rows": rows, "size_bytes": out.stat().st_size})
+    else:
+        say(f"wrote {rows:,} rows to {out} ({display.size(out.stat().st_size)})")
+
+
+@app.command("import")
+def _import(
+    context: typer.Context,
+    file: Annotated[Path, Argument(help="The file to read, which may be gzipped.")],
+    store: Annotated[Path, Argument(help="The store, which is made if need be.")],
+    table: Annotated[str, Option(help="The table, which is made if need be.")],
+    replace: Annotated[bool, Option("--replace", help="Discard the table's rows.")] = False,
+    merge: Annotated[bool, Option("--merge", help="Keep rows that the file lacks.")] = False,
+    with_state: Annotated[
+        bool, Option("--with-state/--no-state", help="Take counts, state and settings too.")
+    ] = True,
+    duplicates: Annotated[str, Option(help="For a repeated key: error, first or last.")] = "error",
+    format: Annotated[str | None, Option(help=f"One of {', '.join(FORMATS)}.")] = None,
+    dtype: Annotated[str | None, Option(help="float32 or float64.")] = None,
+    keys: Annotated[str, Option(help="auto, integer, word, or row to number the rows.")] = "auto",
+    key_column: Annotated[str | None, Option(help="Its name, or its number from 1.")] = None,
+    vector_columns: Annotated[
+        list[str] | None, Option(help="A name or a numbered series; may be repeated.")
+    ] = None,
+    delimiter: Annotated[str | None, Option(help=r"One character, or \t.")] = None,
+    header: Annotated[bool | None, Option(help="Whether a CSV or TSV file has one.")] = None,
+    quoted: Annotated[bool, Option(help="Whether quotes enclose cells.")] = True,
+    spaced_words: Annotated[
+        bool, Option("--spaced-words", help="Words may end in a number: route 66.")
+    ] = False,
+    encoding: Annotated[str | None, Option(help="If the text is not UTF-8.")] = None,
+    skip_lines: Annotated[int, Option(min=0, help="Lines to pass over at the top.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Load a file of vectors into a table and commit: all of it, or none."""
+    arguments = {name: value for name, value in context.params.items() if name != "as_json"}
+    arguments["vector_columns"] = vector_columns or ()
+    arguments["delimiter"] = "\t" if delimiter == r"\t" else delimiter
+    with progress_bar("Importing") as progress:
+        report = tools.import_table(**arguments, progress=progress)
+    if as_json:
+        display.show_json(report)
+        return
+    for note in report.notes:
+        say(f"note: {display.with_flags(note)}", error=True)
+    keyed = "words" if report.words else "integers"
+    say(f"imported {report.rows:,} rows of dim {report.dim}, keyed by {keyed}, into {table!r}")
+
+
+@app.command("merge")
+def _merge(
+    delta: Annotated[Path, Argument(help="The newest snapshot of a chain.")],
+    out: Annotated[Path, Argument(help="A new folder.")],
+    as_json: AsJson = False,
+) -> None:
+    """Write a chain as one full snapshot, on which the next delta still applies."""
+    with progress_bar("Merging") as progress:
+        tools.merge(delta, out, progress=progress)
+    report = tools.inspect(out, spread=False)
+    if as_json:
+        display.show_json(report)
+    else:
+        say(f"wrote {out} ({display.size(report.size_bytes)})")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status: 1 for a failure, 2 for wrong usage."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return int(app(arguments or ["--help"], "emberstore", standalone_mode=False) or 0)
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except BrokenPipeError:  # as in `emberstore inspect | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (emberstore.EmberstoreError, ValueError, TypeError, OSError, MemoryError) as error:
+        cause = str(error)
+        if isinstance(error, OSError) and error.filename:
+            cause = f"{error.filename}: {error.strerror}"
+        say(f"error: {display.with_flags(cause)}", error=True)
+        return 1
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # typer does not export its usage errors
+            raise
+        say(f"error: {error.format_message()} See --help.", error=True)
+        return 2

@@ -1,0 +1,29 @@
+"""A chain of deltas as one full snapshot."""
+
+import dataclasses
+import os
+
+from emberstore import _checks
+from emberstore.format.files import storage_errors
+from emberstore.format.snapshot import writer
+from emberstore.format.snapshot.chain import Chain
+from emberstore.format.streams import Meter, Progress
+from emberstore.tiers.staging import staged_folder
+
+
+def merge(
+    delta: str | os.PathLike[str], out: str | os.PathLike[str], *, progress: Progress | None = None
+) -> None:
+    """Write a delta and its bases as one snapshot, which has the delta's id and stands for it."""
+    source, target = _checks.path("delta", delta), _checks.path("out", out)
+    with storage_errors(f"read {source}"):
+        chain = Chain(source)
+    meter = Meter(progress, [table.info for table in chain.manifest.tables.values()])
+    streams = map(chain.stream, chain.manifest.tables)
+    with staged_folder(target) as draft:
+        writer.write(
+            draft,
+            dataclasses.replace(chain.manifest, base=None),
+            (stream._replace(chunks=meter.watch(stream.chunks)) for stream in streams),
+            chain.snapshots[0].extra(),
+        )

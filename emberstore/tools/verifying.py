@@ -1,0 +1,99 @@
+"""Read all of a store or a snapshot, and name what is damaged."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from emberstore import _checks
+from emberstore.errors import CorruptionError
+from emberstore.format.files import storage_errors
+from emberstore.format.snapshot.chain import Chain
+from emberstore.format.snapshot.reader import Snapshot
+from emberstore.format.streams import Meter, Progress
+from emberstore.store.sources import Source, is_store, open_source
+from emberstore.tiers.commits import StoreFolder
+from emberstore.tiers.engine import Engine
+
+_LOOKUP_EVERY = 64
+
+
+@dataclass
+class Verification:
+    path: str
+    rows: int = 0  # read and found whole, over all of a store's live commits
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    @contextlib.contextmanager
+    def _noting(self, context: str = "") -> Iterator[None]:
+        try:
+            yield
+        except CorruptionError as error:
+            self.problems.append(f"{context}{error}")
+
+
+def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) -> Verification:
+    """Check a snapshot with its bases, or every live commit of a store. Nothing is changed."""
+    folder = _checks.path("path", path)
+    result = Verification(str(folder))
+    with storage_errors(f"read {folder}"), result._noting():
+        (_verify_store if is_store(folder) else _verify_snapshot)(folder, result, progress)
+    return result
+
+
+def _verify_snapshot(folder: Path, result: Verification, progress: Progress | None) -> None:
+    snapshots = [Snapshot.open(folder)]
+    with result._noting():
+        snapshots = Chain(folder).snapshots
+    for snapshot in snapshots:
+        listed = {file.name for file in snapshot.manifest.files}
+        for file in snapshot.manifest.files:
+            with result._noting():
+                file.check(snapshot.folder)
+        for stray in sorted(snapshot.folder.glob("*.arrow")):
+            if stray.name not in listed:  # other programs would read it as part of the snapshot
+                result.problems.append(f"{stray} is not in the manifest")
+    if result.ok:
+        snapshots[0].extra()
+        with open_source(folder) as source:
+            _read_tables(source, result, progress)
+
+
+def _verify_store(folder: Path, result: Verification, progress: Progress | None) -> None:
+    store = StoreFolder(folder, create=False, read_only=True)
+    store.read_head()
+    for number in sorted(store.head.live_commits - {0}):
+        start = len(result.problems)
+        with result._noting(), open_source(folder, number) as source:
+            assert isinstance(source.origin, Engine)
+            number = source.origin.origin.number  # the writer may have moved on
+            with result._noting():
+                source.origin.folder.read_extra(source.origin.origin)
+            _read_tables(source, result, progress)
+        # RocksDB names the links that it read through.
+        for at in range(start, len(result.problems)):
+            real = store.commit_folder(number) / "db"
+            private = r"/\S*emberstore-reader-\w+"
+            result.problems[at] = str(real).join(re.split(private, result.problems[at]))
+
+
+def _read_tables(source: Source, result: Verification, progress: Progress | None) -> None:
+    meter = Meter(progress, source.tables.values())
+    for name in source.tables:
+        with result._noting(f"table {name!r}: "):
+            stream = source.stream(name)
+            tiers = source.origin.tables[name].tiers if isinstance(source.origin, Engine) else None
+            for chunk in meter.watch(stream.chunks):
+                # A scan passes by the filters that lookups depend on.
+                sample = chunk.ids[::_LOOKUP_EVERY].copy()
+                if tiers and tiers.peek(sample).size != len(sample):
+                    raise CorruptionError("a lookup misses rows that a scan finds")
+                result.rows += len(chunk.rows)
+            for _ in (*map(len, stream.words), *map(len, tiers.cold.deletions() if tiers else ())):
+                pass
