@@ -113,6 +113,14 @@ def _sum_group(grads: Gradients, group: int, total: int) -> None:
             simd.add(total, address(values, members[member]), dim, values)
 
 
+@inline
+def _each_is_finite(grads: Gradients, group: int) -> bool:
+    values, finite = grads.values, True
+    for member in range(grads.ends[group - 1] if group else 0, grads.ends[group]):
+        finite &= simd.all_finite(address(values, grads.members[member]), values.shape[1], values)
+    return finite
+
+
 @kernel
 def step(
     cells: Floats,
@@ -141,6 +149,8 @@ def step(
             simd.copy(address(undo, group), address(cells, slot), cells.shape[1], cells)
             apply_rule(rule, header(cells, slot), 0, vector, cells.itemsize)
             finite &= simd.all_finite(vector, width, cells)
+        elif not finite:  # a sum that nobody uses may overflow
+            finite = _each_is_finite(grads, group)
         if not finite:
             return group
     return stop

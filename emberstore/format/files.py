@@ -34,6 +34,10 @@ class FileEntry:
 
     def check_size(self, folder: Path) -> None:
         path = folder / self.name
+        if path.is_symlink():
+            raise CorruptionError(
+                f"{path} is a link, which could lead anywhere; copy the file here"
+            )
         if not path.is_file():
             raise CorruptionError(f"{path} is missing")
         size = path.stat().st_size

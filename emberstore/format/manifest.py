@@ -35,6 +35,11 @@ class TableState:
     heat_clock: float = 0.0
 
     @property
+    def tracks_changes(self) -> bool:
+        """Whether a delta on its last snapshot could hold less than the whole table."""
+        return self.snapshot_id is not None and self.snapshot_change >= 0
+
+    @property
     def info(self) -> TableInfo:
         counts = self.rows, self.waiting, self.words, self.updates
         return TableInfo(self.name, self.table_id, self.settings, *counts)

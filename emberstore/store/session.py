@@ -82,7 +82,10 @@ class Session:
 
     def close(self) -> None:
         _OPEN.discard(self)
-        self._release()
+        try:
+            self._release()
+        finally:
+            self._engine.folder.close()  # even after Ctrl-C, the store can be opened again
 
     def _disown(self) -> None:
         """In a forked child. Freeing a RocksDB handle here would write to the parent's files."""

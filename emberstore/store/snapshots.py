@@ -101,7 +101,7 @@ def _followers(base: Snapshot, states: list[TableState], store_id: str) -> set[s
             )
     if not following and base.manifest.store_id != store_id:
         raise ValueError(f"base must be a snapshot of this store, and {base.folder} is not")
-    return {state.name for state in following if state.snapshot_change >= 0}
+    return {state.name for state in following if state.tracks_changes}
 
 
 def _restored(info: TableInfo, present: TieredTable | None, snapshot_id: str) -> TableState:

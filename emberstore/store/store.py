@@ -46,7 +46,7 @@ class Store:
 
     With no `path` it is a scratch store, removed at close. `clock` gives the time in seconds.
     `disk_buffer` is the one budget for all that the disk tier holds in memory, and `direct_io`
-    keeps its files out of the page cache as well.
+    keeps its files out of the page cache as well. `at` opens a kept commit, not the latest.
     """
 
     def __init__(
@@ -59,9 +59,11 @@ class Store:
         threads: int | None = None,
         direct_io: bool = False,
         disk_buffer: int | str = "256MiB",
+        at: str | None = None,
     ) -> None:
         create, read_only = _checks.flag("create", create), _checks.flag("read_only", read_only)
         resources = Resources.checked(threads, direct_io, disk_buffer)
+        at = None if at is None else _checks.name("at", at)
         if not callable(clock):
             raise TypeError(
                 f"clock must be a function that gives seconds, not {_checks.show(clock)}"
@@ -74,7 +76,9 @@ class Store:
             with storage_errors("make a scratch store"):
                 folder = Path(tempfile.mkdtemp(prefix="emberstore-"))
         try:
-            engine = Engine(folder, resources, create=create, read_only=read_only)
+            engine = Engine(
+                folder, resources, create=create and not at, read_only=read_only, commit=at
+            )
         except BaseException:
             if path is None:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -170,7 +174,9 @@ class Store:
         with self._session.whole(writing=True, healthy=False) as engine:
             with storage_errors("roll back"):
                 engine.folder.read_head()  # a commit that was cut short may have been published
-            number = engine.folder.head.explicit if name is None else self._kept(engine, name)
+            number = engine.folder.head.explicit
+            if name is not None:
+                number = engine.folder.number_of(_checks.name("name", name))
             if number is None:
                 raise ValueError("there is nothing to roll back to: commit() was never called")
             engine.rollback(number)
@@ -178,8 +184,7 @@ class Store:
     def release(self, name: str) -> None:
         """Let go of a kept commit."""
         with self._session.whole(writing=True) as engine:
-            self._kept(engine, name)
-            engine.release(name)
+            engine.release(_checks.name("name", name))
 
     def snapshot(
         self,
@@ -298,10 +303,3 @@ class Store:
         if key not in self._handles:
             self._handles[key] = Table(self._session, *key)
         return self._handles[key]
-
-    @staticmethod
-    def _kept(engine: Engine, name: str) -> int:
-        kept = engine.folder.head.kept
-        if _checks.name("name", name) not in kept:
-            raise ValueError(f"name must be one of the kept commits {list(kept)}, not {name!r}")
-        return kept[name]

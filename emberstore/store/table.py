@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from emberstore.admit import Admission
 from emberstore.errors import ClosedError
 from emberstore.format.layout import to_arrow
 from emberstore.format.settings import TableSettings
+from emberstore.format.streams import Chunk
 from emberstore.init import Initializer
 from emberstore.optim import Optimizer
 from emberstore.store.declare import declare
@@ -110,14 +111,7 @@ class Table:
             schema = _project(table.state.settings.layout.schema, columns)
             chunks = table.tiers.stream()
 
-        def batches() -> Iterator[pa.RecordBatch]:
-            self._session.check_process()
-            for chunk in chunks:
-                if len(chunk.rows):
-                    yield to_arrow(chunk.rows, schema)
-                self._session.check_process()
-
-        return pa.RecordBatchReader.from_batches(schema, batches())
+        return pa.RecordBatchReader.from_batches(schema, _Scan(self._session, chunks, schema))
 
     def rows(self, ids: ArrayLike) -> pa.Table:
         """The rows that these ids have, each once, in order of first appearance."""
@@ -218,6 +212,30 @@ class Table:
                     f"table {self._name!r} was dropped, or rolled back to before it was made"
                 )
             yield table
+
+
+class _Scan:
+    """Unlike a generator, it goes on failing once it has failed, and never looks finished."""
+
+    def __init__(self, session: Session, chunks: Iterator[Chunk], schema: pa.Schema) -> None:
+        self._session, self._chunks, self._schema = session, chunks, schema
+        self._error: BaseException | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> pa.RecordBatch:
+        self._session.check_process()
+        if self._error:
+            raise ClosedError(f"this scan was ended by {self._error!r}; start another")
+        try:
+            for chunk in self._chunks:
+                if len(chunk.rows):
+                    return to_arrow(chunk.rows, self._schema)
+        except BaseException as error:
+            self._error = error
+            raise
+        raise StopIteration
 
 
 def _vectors(table: TieredTable, values: Any, argument: str, shape: tuple[int, ...]) -> Floats:

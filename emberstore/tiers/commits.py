@@ -53,13 +53,20 @@ class StoreFolder:
             self.publish(self.prepare_head(Head()))
         self.head = envelope.read(self.path / HEAD, Head.KIND, Head.from_data)
 
-    def pin(self, wanted: int | None) -> int:
-        """For a reader: hold a commit, or else the latest, so that the writer leaves it alone."""
+    def number_of(self, wanted: int | str | None) -> int:
+        """A kept commit by its name, a live one by its number, or else the latest."""
+        if not isinstance(wanted, str):
+            return wanted if wanted in self.head.live_commits else self.head.latest
+        if wanted not in self.head.kept:
+            raise ValueError(f"no commit is kept as {wanted!r}; there are {list(self.head.kept)}")
+        return self.head.kept[wanted]
+
+    def pin(self, wanted: int | str | None) -> int:
+        """For a reader: hold a commit so that the writer leaves it alone."""
         missing = None
         while True:
             self.read_head()
-            number = wanted if wanted in self.head.live_commits else self.head.latest
-            lock = None
+            number, lock = self.number_of(wanted), None
             if number == 0:
                 return number
             with contextlib.suppress(FileNotFoundError):
@@ -155,8 +162,8 @@ class StoreFolder:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def close(self) -> None:
-        while self.locks:
-            self.locks.popitem()[1].release()
+        for lock in self.locks.values():
+            lock.release()
 
     def commit_folder(self, number: int) -> Path:
         return self.path / "commits" / f"{number:012}"

@@ -42,9 +42,8 @@ class Engine:
         *,
         create: bool,
         read_only: bool,
-        commit: int | None = None,
+        commit: int | str | None = None,
     ) -> None:
-        """Open the latest commit. A reader may choose another."""
         self._resources = resources
         self._disk: Disk | None = None
         with storage_errors(f"open {path}"):
@@ -55,7 +54,7 @@ class Engine:
                     self._open_at(self.folder.pin(commit))
                 else:
                     self.folder.read_head()
-                    self._open_at(self.folder.head.latest)
+                    self._open_at(self.folder.number_of(commit))
             except BaseException:
                 self.close()
                 raise
@@ -130,6 +129,7 @@ class Engine:
         self._remove_unused()
 
     def release(self, name: str) -> None:
+        self.folder.number_of(name)
         kept = {other: n for other, n in self.folder.head.kept.items() if other != name}
         with storage_errors(f"release {name!r}"):
             head = self.folder.prepare_head(dataclasses.replace(self.folder.head, kept=kept))
@@ -138,13 +138,12 @@ class Engine:
         self._remove_unused()
 
     def rollback(self, number: int) -> None:
-        former = {name: table.state.settings for name, table in self.tables.items()}
+        former = {table.state.table_id: table.state.settings for table in self.tables.values()}
         with storage_errors("roll back"):
             self._open_at(number)
-        for name, table in self.tables.items():
-            table.configure(
-                keeping_capacity(table.state.settings, former.get(name, table.state.settings))
-            )
+        for table in self.tables.values():
+            if settings := former.get(table.state.table_id):
+                table.configure(keeping_capacity(table.state.settings, settings))
 
     def close(self) -> None:
         self.tables = {}

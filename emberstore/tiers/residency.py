@@ -143,10 +143,10 @@ class Residency:
         """Delete from every tier. Only the headers are read, and they must be current."""
         if not doomed.size:
             return
-        ids = doomed.ids
-        existed = [existed_at(records, self.state.snapshot_change) for records in doomed]
+        ids, state = doomed.ids, self.state
+        in_snapshot = doomed.where(lambda records: existed_at(records, state.snapshot_change)).ids
         with self.health.changing:
-            self.cold.delete(ids, remembered=ids[np.concatenate(existed)])
+            self.cold.delete(ids, remembered=in_snapshot if state.tracks_changes else ids[:0])
             self.uncache(ids)
             self.state.rows -= len(doomed.rows)
             self.state.waiting -= len(doomed.counters)

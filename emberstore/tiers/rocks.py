@@ -111,13 +111,14 @@ def _write_options() -> Any:
 class Cursor:
     """Part of a family in key order, as of the moment the cursor was made."""
 
-    def __init__(self, iterator: Any, start: bytes) -> None:
+    def __init__(self, iterator: Any, family: object, start: bytes) -> None:
         self._iterator = iterator
+        self._family = family  # the iterator points into it, even once the table is dropped
         self._start: bytes | None = start
 
     def read(self, limit: int) -> list[bytes]:
         """The next values; none at the end."""
-        iterator = self._iterator
+        _family, iterator = self._family, self._iterator
         if iterator is None:
             raise ClosedError("the store was closed or rolled back during this scan")
         values = []
@@ -135,7 +136,7 @@ class Cursor:
         return values
 
     def close(self) -> None:
-        self._iterator = None
+        self._iterator = self._family = None
 
 
 class _Family:
@@ -235,7 +236,8 @@ class Database:
         options.set_iterate_upper_bound(stop)
         options.set_readahead_size(1 << 18)
         with _translated("scan the table"):
-            cursor = Cursor(self._families[name].passing.iter(options), start)
+            family = self._families[name]
+            cursor = Cursor(family.passing.iter(options), family, start)
         self.cursors.add(cursor)
         return cursor
 

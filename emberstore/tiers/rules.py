@@ -64,4 +64,4 @@ def _key(text: str) -> int:
 
 
 def _as_matrix(records: Records, dtype: str) -> Any:
-    return records.view(dtype).reshape(len(records), -1)
+    return records.view(dtype).reshape(len(records), records.itemsize // np.dtype(dtype).itemsize)

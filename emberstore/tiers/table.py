@@ -100,7 +100,7 @@ class TieredTable:
         tiers = self.tiers
         batch, slots = self._locate(ids)
         try:
-            new = self._newcomers(batch, slots, now)
+            new = self._newcomers(batch, self._rowless(batch, slots), now)
             if len(new.positions) or (slots >= 0).any():
                 rows, state = self.rules.blank_rows(new.headers), self.rules.fresh_state()
                 with tiers.health.changing:
@@ -157,16 +157,16 @@ class TieredTable:
 
     def _sight(self, batch: Batch, slots: Ints, now: int) -> None:
         """Count the batch and admit whom the rule allows, filling in their `slots`."""
-        if not len(slots):
-            return
-        if slots.min() >= 0:
+        rowless = self._rowless(batch, slots)
+        if len(rowless):
+            self._admit(batch, slots, self._newcomers(batch, rowless, now), now)
+        elif slots.max(initial=-1) >= 0:
             with self.tiers.health.changing:
                 self._mark_used(self.tiers.rows, slots, batch.sightings, now)
                 self.state.revision += 1
-            return
-        positions, headers, counter_slots = self._newcomers(batch, slots, now)
-        if not len(positions) and slots.max() < 0:
-            return  # only padding
+
+    def _admit(self, batch: Batch, slots: Ints, newcomers: _Newcomers, now: int) -> None:
+        positions, headers, counter_slots = newcomers
         sightings = batch.sightings[positions]
         admitted = self.rules.admitted(headers, sightings)
         rows = self.rules.new_rows(select(headers, admitted), sightings[admitted])
@@ -180,11 +180,12 @@ class TieredTable:
             self._mark_used(self.tiers.rows, slots, batch.sightings, now)
             self.state.revision += 1
 
-    def _newcomers(self, batch: Batch, slots: Ints, now: int) -> _Newcomers:
-        rowless, padding = slots < 0, self.state.settings.padding_id
-        if padding is not None:
-            rowless &= batch.distinct != padding
-        positions = np.flatnonzero(rowless)
+    def _rowless(self, batch: Batch, slots: Ints) -> Ints:
+        """Where in the batch the ids are that could have a row and do not."""
+        positions, padding = (slots < 0).nonzero()[0], self.state.settings.padding_id
+        return positions if padding is None else positions[batch.distinct[positions] != padding]
+
+    def _newcomers(self, batch: Batch, positions: Ints, now: int) -> _Newcomers:
         ids = batch.distinct[positions]
         headers = np.zeros(len(ids), HEADER)
         headers["id"], headers["last_seen"] = ids, now

@@ -32,14 +32,16 @@ class WriteBehind:
         self._database = database
         self._health = health
         self._parcels: deque[Parcel] = deque()
-        self._changed = threading.Condition()
+        # Entered directly: a condition's own `with` is Python code, which Ctrl-C can cut in half.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="emberstore-writer", daemon=True)
         self._thread.start()
 
     def submit(self, parcel: Parcel) -> None:
         """Queue a parcel, first waiting for room."""
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._stopped or self._has_room(parcel))
             self._health.check()
             self._parcels.append(parcel)
@@ -47,17 +49,17 @@ class WriteBehind:
 
     def pending(self, family: str, space: Space) -> list[Parcel]:
         """Newest first. Whatever was submitted and is not listed is in RocksDB."""
-        with self._changed:
+        with self._lock:
             return [p for p in reversed(self._parcels) if p.family == family and p.space == space]
 
     def drain(self) -> None:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._stopped or not self._parcels)
             self._health.check()
 
     def stop(self) -> None:
         """Abandon what is still queued."""
-        with self._changed:
+        with self._lock:
             self._stopped = True
             self._changed.notify_all()
         if self._thread is not threading.current_thread():  # the collector can run on any thread
@@ -78,7 +80,7 @@ class WriteBehind:
             self.stop()
 
     def _write_next(self) -> bool:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._stopped or self._parcels)
             if self._stopped:
                 return False
@@ -87,7 +89,7 @@ class WriteBehind:
             part = slice(start, start + _IDS_PER_WRITE)
             encoded = None if values is None else as_bytes(values[part])
             self._database.write(family, space.keys(ids[part]), encoded)
-        with self._changed:
+        with self._lock:
             self._parcels.popleft()
             self._changed.notify_all()
         return True

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -95,5 +96,5 @@ def _read_tables(source: Source, result: Verification, progress: Progress | None
                 if tiers and tiers.peek(sample).size != len(sample):
                     raise CorruptionError("a lookup misses rows that a scan finds")
                 result.rows += len(chunk.rows)
-            for _ in (*map(len, stream.words), *map(len, tiers.cold.deletions() if tiers else ())):
-                pass
+            deque(stream.words, 0)
+            deque(tiers.cold.deletions() if tiers else (), 0)

@@ -88,9 +88,10 @@ class _Series:
         self._bytes = self._small_bytes = 0
 
     def add(self, batch: pa.RecordBatch) -> None:
-        if len(batch):
-            self._small.append(batch)
-            self._small_bytes += batch.nbytes
+        step = max(1, 2 * _BATCH_BYTES * len(batch) // max(1, batch.nbytes))
+        for start in range(0, len(batch), step):
+            self._small.append(batch.slice(start, step))
+            self._small_bytes += self._small[-1].nbytes
             # A delta gets a few rows from each chunk, and every batch costs a header.
             if self._small_bytes >= _BATCH_BYTES or len(self._small) >= 1024:
                 self._end_batch()
