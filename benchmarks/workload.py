@@ -67,7 +67,7 @@ def machine() -> str:
 def warm_page_cache(folder: Path) -> None:
     """Read every file, since a system may drop pages that lay unused while a peer ran."""
     buffer = bytearray(1 << 20)
-    for path in folder.rglob("*.sst"):
+    for path in (*folder.rglob("*.sst"), *folder.rglob("*.arrow")):
         with contextlib.suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass

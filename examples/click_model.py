@@ -1,6 +1,7 @@
 """Train a factorization machine on a click log, with most of its rows on disk."""
 
 import argparse
+import itertools
 import math
 import sys
 from pathlib import Path
@@ -20,6 +21,7 @@ from reporting import (
 )
 
 import emberstore as es
+from emberstore import tools
 
 FACTORS = 8
 BATCH_SIZE = 256
@@ -105,6 +107,22 @@ def main(arguments: list[str] | None = None) -> None:
         if not np.array_equal(predict(features, bias, held_out), predictions):
             sys.exit("error: the reopened store gives other predictions")
         show("Reopened", f"{options.store} at step {store.step:,}: the same predictions")
+        snapshot = new_snapshot_path(store)
+        store.snapshot(snapshot)
+        show("Snapshot", f"{snapshot}: every row with its optimizer state, as Arrow files")
+
+    parquet = snapshot.with_suffix(".parquet")
+    show(
+        "Export",
+        f"{parquet}: the ids and vectors of {tools.export_table(snapshot, parquet):,} rows",
+    )
+
+
+def new_snapshot_path(store: es.Store) -> Path:
+    """A snapshot never overwrites another, so each run takes the next number."""
+    folder = store.path.with_name(f"{store.path.name}-snapshots")
+    paths = (folder / f"{number:03}" for number in itertools.count(1))
+    return next(path for path in paths if not any(folder.glob(f"{path.name}*")))
 
 
 def parse_options(arguments: list[str] | None) -> argparse.Namespace:

@@ -32,6 +32,7 @@ class ModelTable:
         self.settings = settings
         self.records = {}  # a counter is a record without "vector"
         self.updates = 0
+        self.snapshot = None  # the last one written or restored
 
     @property
     def rows(self):

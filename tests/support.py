@@ -48,6 +48,10 @@ def flip_bit(path, offset=None):
     path.write_bytes(data)
 
 
+def truncate(file):
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+
+
 def python(code, *arguments, **options):
     """Start another Python process in the project's folder."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]

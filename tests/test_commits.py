@@ -209,3 +209,12 @@ def test_a_reader_holds_its_commit_while_the_writer_moves_on(store, path):
         assert commit_count(path) == 2
     store.commit()
     assert commit_count(path) == 1
+
+
+def test_a_table_that_comes_back_has_its_own_capacity(store):
+    table = store.table("t", 4, capacity=10)
+    store.commit()
+    store.drop("t")
+    store.table("t", 4, capacity=None)
+    store.rollback()
+    assert table.capacity == 10

@@ -137,3 +137,41 @@ def test_a_failing_background_write_raises_and_spares_the_last_commit(path):
     assert output.split() == ["True"] * 3
     with es.Store(path) as store:
         assert (store.step, len(contents(store["t"]))) == (1, 100)
+
+
+def test_ctrl_c_at_any_call_leaves_a_whole_store_that_closes_and_reopens(path):
+    """An interrupt is raised at one function's entry after another, the standard library's too."""
+    script = """
+        import faulthandler, itertools, sys, numpy as np, emberstore as es
+        faulthandler.dump_traceback_later(200, exit=True)
+        ids, outcomes = np.arange(300), set()
+        def open_table():
+            store = es.Store(sys.argv[1], threads=2)
+            return store, store.table("t", 1, capacity=8, optimizer=es.optim.SGD(1))
+        store, table = open_table()
+        table.assign(ids, np.zeros((300, 1)))
+        table.update(ids, -np.ones((300, 1)))
+        store.commit()
+        for stop_at in itertools.count():
+            calls = itertools.count()
+            def trace(frame, event, _):
+                if event == "call" and next(calls) == stop_at:
+                    raise KeyboardInterrupt
+            sys.settrace(trace)
+            try:
+                table.update(ids, -np.ones((300, 1)))
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(None)
+            try:
+                store.close()
+                outcomes.add("committed")
+            except es.StorageError:
+                outcomes.add("refused")
+            store, table = open_table()
+            assert (table.lookup(ids, train=False) == table.updates).all()
+        print(*sorted(outcomes))
+    """
+    assert run_python(script, path).split() == ["committed", "refused"]

@@ -7,7 +7,8 @@ import pytest
 
 import emberstore as es
 from emberstore.format import envelope
-from tests.support import files_in, flip_bit, vectors_for
+from emberstore.tiers.keys import Space
+from tests.support import files_in, flip_bit, truncate, vectors_for
 
 IDS = np.arange(20_000)
 
@@ -29,10 +30,6 @@ def copied(whole_store, path):
 def read_everything(path):
     with es.Store(path) as store:
         return store.extra, store["t"].lookup(IDS, train=False)
-
-
-def truncate(file):
-    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
 
 
 @pytest.mark.parametrize("damage", [flip_bit, truncate, lambda file: file.unlink()])
@@ -115,3 +112,25 @@ def test_a_missing_store_is_not_made_unless_asked(path, option):
     with pytest.raises(es.NotAStoreError, match="no store at"):
         es.Store(path, **option)
     assert not path.exists()
+
+
+def test_rows_that_are_missing_without_a_trace_are_noticed(copied):
+    with es.Store(copied) as store:
+        engine = store._session.engine()
+        engine.disk.database.write(
+            engine.tables["t"].state.family, Space.RECORD.keys(IDS[:1]), None
+        )
+        with pytest.raises(es.CorruptionError, match="should have 20000 rows"):
+            store["t"].scan().read_all()
+
+
+def test_a_kept_commit_opens_when_the_latest_is_damaged(copied):
+    with es.Store(copied) as store:
+        store.commit(keep="best")
+        store["t"].delete(IDS[:5])
+        store.commit(2)
+    flip_bit(max(copied.rglob("manifest.*")))
+    for read_only in (True, False):
+        with es.Store(copied, read_only=read_only, at="best") as store:
+            assert (store.step, len(store["t"])) == (1, len(IDS))
+    assert read_everything(copied)[0] == {"offset": 5}

@@ -1,4 +1,4 @@
-"""The disk tier: its queue, its memory budget, direct I/O, and the record of changes."""
+"""The disk tier: its queue, its memory budget and direct I/O."""
 
 import os
 import threading
@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import emberstore as es
-from emberstore._record import changed_since
 from emberstore.tiers.rocks import Database
 from tests.support import vectors_for
 
@@ -88,17 +87,3 @@ def test_direct_io_reaches_the_files(path):
         ]
         assert flags
         assert all(flag & os.O_DIRECT for flag in flags)
-
-
-def test_rows_carry_change_numbers_and_only_a_snapshots_rows_leave_a_deletion(store):
-    table = store.table("t", 1, capacity=2)
-    table.lookup([1, 2, 3, 4, 5])
-    table.delete([5])
-    tiered = store._session.engine().tables["t"]
-    base = tiered.state.snapshot_change = tiered.state.change
-    store.commit()
-    table.lookup([2, 3, 6, 7])
-    table.delete([1, 2, 7])
-    (chunk,) = tiered.tiers.stream()
-    assert chunk.rows["id"][changed_since(chunk.rows, base)].tolist() == [3, 6]
-    assert np.concatenate(list(tiered.tiers.cold.deletions())).tolist() == [1, 2]

@@ -9,21 +9,22 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from scipy.stats import mannwhitneyu
 
 import emberstore as es
+from emberstore import tools
+from tests.support import ROOT, files_in, public_data
 
-REPOSITORY = Path(__file__).resolve().parent.parent
-DATA = Path(os.environ.get("EMBERSTORE_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
-sys.path.insert(0, str(REPOSITORY / "examples"))  # as Python does for a script
+sys.path.insert(0, str(ROOT / "examples"))  # as Python does for a script
 
-import click_log  # noqa: E402
-import click_model  # noqa: E402
-import rating_log  # noqa: E402
-import ratings  # noqa: E402
-import reporting  # noqa: E402
-from log_files import LogError  # noqa: E402
+import click_log
+import click_model
+import rating_log
+import ratings
+import reporting
+from log_files import LogError
 
 Report = dict[str, str]
 Run = Callable[..., Report]
@@ -41,15 +42,9 @@ def run(capsys: pytest.CaptureFixture[str]) -> Run:
 
 
 def run_script(name: str, *arguments: object, cwd: Path) -> subprocess.CompletedProcess[str]:
-    command = [sys.executable, str(REPOSITORY / "examples" / name), *map(str, arguments)]
-    environment = os.environ | {"PYTHONPATH": str(REPOSITORY)}
+    command = [sys.executable, str(ROOT / "examples" / name), *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
-
-
-def public_data(name: str) -> Path:
-    if not (DATA / name).exists():
-        pytest.skip(f"{name} is absent; set EMBERSTORE_TEST_DATA to the folder that holds it")
-    return DATA / name
 
 
 def figures(line: str) -> list[float]:
@@ -62,10 +57,6 @@ def assert_only_the_first_spilled(small: str, whole: str) -> None:
     assert disk_reads > 1000
     rows, cached, _, disk_reads = figures(whole)
     assert (cached, disk_reads) == (rows, 0)
-
-
-def contents(folder: Path) -> dict[Path, bytes]:
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def write(folder: Path, data: str | bytes) -> Path:
@@ -115,6 +106,9 @@ class TestClickModel:
             log = ["--impressions", 40_000]
         small = run(click_model.main, *log, "--cached", 0.01, "--store", tmp_path / "small")
         whole = run(click_model.main, *log, "--cached", 1.0, "--store", tmp_path / "whole")
+        exported = pq.read_table(tmp_path / "small-snapshots/001.parquet")
+        assert exported.equals(pq.read_table(tmp_path / "whole-snapshots/001.parquet"))
+        assert len(exported) == tools.verify(tmp_path / "small-snapshots/001").rows > 1000
         assert small["Digest"] == whole["Digest"]
         assert_only_the_first_spilled(small["Features"], whole["Features"])
         assert figures(small["Held-out AUC"])[0] > least_auc
@@ -149,16 +143,16 @@ class TestClickModel:
         with es.Store(tmp_path) as store:
             store.table("features", dim=9).lookup([1, 2])
             store.commit(extra=extra)
-        before = contents(tmp_path)
+        before = files_in(tmp_path)
         with pytest.raises(SystemExit, match="not this example's store"):
             run(click_model.main, "--impressions", 100, "--store", tmp_path)
-        assert contents(tmp_path) == before
+        assert files_in(tmp_path) == before
 
     def test_leaves_other_files_alone(self, run: Run, tmp_path: Path) -> None:
         notes = write(tmp_path, "notes")
         with pytest.raises(es.NotAStoreError):
             run(click_model.main, "--impressions", 100, "--store", tmp_path)
-        assert contents(tmp_path) == {notes: b"notes"}
+        assert files_in(tmp_path) == {Path(notes.name): b"notes"}
 
 
 class TestRatings:

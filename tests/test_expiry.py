@@ -88,3 +88,14 @@ def test_the_longest_limit_expires_nothing(store, clock):
     table.lookup([1])
     clock.now = 1e17
     assert (table.evict(), table.stats().cached_rows) == (0, 1)
+
+
+@pytest.mark.parametrize("capacity", [1, None])
+def test_rows_that_survive_one_sweep_go_in_a_later_one(store, clock, capacity):
+    table = store.table("t", 4, capacity=capacity, max_cold_secs=10)
+    for start in (0, 10, 20):
+        table.lookup(range(start, start + 10))
+        clock.now += 4
+    for left in (20, 10, 0):
+        assert (table.evict(), len(table)) == (10, left)
+        clock.now += 4

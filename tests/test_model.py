@@ -7,9 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import emberstore as es
 from tests.model import ModelTable
@@ -17,7 +24,10 @@ from tests.support import EDGE_IDS, Clock, contents
 
 POOL = [*EDGE_IDS, *range(1, 14)]
 names = st.sampled_from(["a", "A"])
-batches = st.lists(st.sampled_from(POOL), max_size=24)
+# Large batches overflow the cache. Small ones of the first few ids find padding and cached rows.
+batches = st.lists(st.sampled_from(POOL), min_size=6, max_size=24) | st.lists(
+    st.sampled_from(POOL[:4]), max_size=4
+)
 seeds = st.integers(0, 99)
 capacities = st.sampled_from([1, 2, 3, 5, 9, 64, None])
 optimizers = st.sampled_from([es.optim.Adam(0.1), es.optim.Adagrad(0.5), es.optim.SGD(0.25)])
@@ -42,12 +52,14 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         self.store = es.Store(self.folder / "store", clock=self.clock)
         self.models, self.step = {}, None
         self.durable = ({}, None)  # what a reopen finds
+        self.snapshots = []  # each one's folder, models, step and dropped tables
         self.commits = {}  # what a rollback finds: None is the last explicit commit
 
     def teardown(self):
         try:
             for name in self.models:
                 self.scan(name)
+            self.snapshot(delta=True, track=False)
         finally:
             self.store.close(commit=False)
             shutil.rmtree(self.folder)
@@ -67,6 +79,7 @@ class StoreAgainstDicts(RuleBasedStateMachine):
     def begin(self, shape, capacity, declared, ids):
         self.create("a", shape, capacity, declared)
         self.train("a", POOL + ids, 0)
+        self.snapshot(delta=False, track=True)
         self.commit(0, None)
 
     @rule(name=names, shape=shapes, capacity=capacities, declared=declarations)
@@ -172,6 +185,35 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         self.models, self.step = copy.deepcopy(self.durable)
         assert not commit or self.store.changed_since_commit == changed
 
+    @rule(delta=st.booleans(), track=st.sampled_from([True, True, False]))
+    def snapshot(self, delta, track):
+        bases = {model.snapshot for model in self.models.values()}
+        base = next(iter(bases)) if delta and len(bases) == 1 else None
+        dropped = set()
+        if base is not None:
+            dropped = {*self.snapshots[base][1], *self.snapshots[base][3]} - self.models.keys()
+        folder = self.folder / f"snapshot{len(self.snapshots)}"
+        self.store.snapshot(
+            folder, base=None if base is None else self.snapshots[base][0], track=track
+        )
+        saved = copy.deepcopy(self.models)
+        for model in (*saved.values(), *(self.models.values() if track else ())):
+            model.snapshot = len(self.snapshots)
+        self.snapshots.append((folder, saved, self.step, dropped))
+        with es.Store() as other:
+            other.restore(folder)
+            assert other.tables.keys() == saved.keys()
+            for name, model in saved.items():
+                assert contents(other[name]) == model.contents()
+                assert other[name].stats().waiting == len(model.records) - len(model.rows)
+
+    @rule(back=st.integers(0, 3))
+    def restore(self, back):
+        folder, saved, self.step, dropped = self.snapshots[max(0, len(self.snapshots) - 1 - back)]
+        self.store.restore(folder)
+        self.models = {name: model for name, model in self.models.items() if name not in dropped}
+        self.models |= copy.deepcopy(saved)
+
     @invariant()
     def agrees(self):
         """Through calls that move no row, so that checking does not hide a fault."""
@@ -185,5 +227,13 @@ class StoreAgainstDicts(RuleBasedStateMachine):
             assert max(stats.cached_rows, stats.cached_counters) <= (table.capacity or len(POOL))
 
 
-TestStoreAgainstDicts = StoreAgainstDicts.TestCase
-TestStoreAgainstDicts.settings = settings(max_examples=120, stateful_step_count=50)
+def test_the_store_is_a_dict(monkeypatch):
+    # So that twenty ids span several sweeps, chunks and files.
+    monkeypatch.setattr("emberstore.cache.arena._SWEEP_SLOTS", 4)
+    monkeypatch.setattr("emberstore.format.streams._MAX_CHUNK_RECORDS", 3)
+    for name in ("_BATCH_BYTES", "FILE_BYTES", "DELTA_FILE_BYTES"):
+        monkeypatch.setattr(f"emberstore.format.snapshot.writer.{name}", 200)
+    run_state_machine_as_test(
+        StoreAgainstDicts,
+        settings=settings(max_examples=120, stateful_step_count=50, phases=[Phase.generate]),
+    )

@@ -195,3 +195,19 @@ def test_settings_are_checked_whenever_they_are_set(optimizer):
     with pytest.raises(AttributeError, match="learning_rate"):
         optimizer.learning_rate = 0.1
     assert optimizer.lr == 0.1
+
+
+def test_helper_threads_flush_denormals_only_if_the_caller_does(path):
+    ids, grads = np.arange(50_000), np.full((50_000, 64), 1e-20, np.float32)
+    with es.Store(path, threads=4) as store:
+        table = store.table("t", 64, optimizer=es.optim.Adam())
+        table.lookup(ids)
+        if not torch.set_flush_denormal(True):
+            pytest.skip("this processor cannot flush denormals")
+        try:
+            table.update(ids, grads)
+        finally:
+            torch.set_flush_denormal(False)
+        assert not table.rows(ids)["exp_avg_sq"].combine_chunks().flatten().to_numpy().any()
+        table.update(ids, grads)
+        assert table.rows(ids)["exp_avg_sq"].combine_chunks().flatten().to_numpy().all()

@@ -117,6 +117,13 @@ def test_padding_is_never_counted_stored_or_trained(store):
         store.table("t", padding_id=5)
 
 
+def test_padding_beside_rows_asks_no_admission(store):
+    table = store.table("t", 4, padding_id=0, admission=es.admit.MinCount(2))
+    table.lookup([1, 1])
+    assert table.lookup([0, 1]).any(axis=1).tolist() == [False, True]
+    assert column(table, "count", [0, 1]) == [3]
+
+
 def test_a_scan_is_one_moment_while_training_goes_on(store):
     table, ids = store.table("t", 2, capacity=500), np.arange(40_000)
     table.assign(ids, vectors_for(ids, 2))
@@ -137,8 +144,9 @@ def test_a_scan_that_is_cut_off_says_so(store, end):
     store.commit()
     reader = store["t"].scan()
     getattr(store, end)()
-    with pytest.raises(es.ClosedError, match="during this scan"):
-        reader.read_all()
+    for _ in range(2):  # it must not look finished the second time
+        with pytest.raises(es.ClosedError, match="during this scan"):
+            reader.read_all()
 
 
 def test_rows_come_in_the_order_asked_with_a_scans_columns(store):
@@ -184,3 +192,21 @@ def test_a_dropped_table_is_gone_and_its_name_is_free(store):
     assert len(store.table("t", 2)) == 0
     with pytest.raises(es.ClosedError, match="dropped"):
         old.lookup([1])
+
+
+@pytest.mark.parametrize("change", ["drop", "gain an optimizer"])
+def test_a_scan_outlives_its_table(store, change):
+    table = store.table("t", 4, capacity=10)
+    table.lookup(range(50_000))
+    reader = table.scan()
+    if change == "drop":
+        store.drop("t")
+    else:
+        table.optimizer = es.optim.Adam()
+    assert len(reader.read_all()) == 50_000
+
+
+def test_gradients_that_are_skipped_may_sum_to_infinity(store):
+    table = store.table("t", 1, padding_id=0, optimizer=es.optim.SGD(1))
+    table.update([0, 0], [[3e38], [3e38]])
+    assert table.updates == 1

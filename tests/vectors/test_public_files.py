@@ -1,23 +1,15 @@
 """Files that other programs wrote, against a parse in plain Python."""
 
-import os
 import struct
 from fractions import Fraction
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from emberstore.format.vectors import read_vectors
+from tests.support import public_data
 
 from .support import rows
-
-_DEFAULT_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
-FOLDER = Path(os.environ.get("EMBERSTORE_TEST_DATA", _DEFAULT_DATA)) / "vectors"
-
-pytestmark = pytest.mark.skipif(
-    not FOLDER.is_dir(), reason=f"no public data in {FOLDER}; set EMBERSTORE_TEST_DATA"
-)
 
 
 def nearest_float32(text):
@@ -37,14 +29,16 @@ def nearest_float32(text):
     ],
 )
 def test_text(name, format, key, count, dtype, number):
-    lines = [line.split() for line in (FOLDER / name).read_bytes().splitlines()][-count:]
-    assert read_vectors(FOLDER / name).format == format
+    lines = [line.split() for line in (public_data("vectors") / name).read_bytes().splitlines()][
+        -count:
+    ]
+    assert read_vectors(public_data("vectors") / name).format == format
     expected = [(key(line[0]), list(map(number, line[1:]))) for line in lines]
-    assert rows(FOLDER / name, dtype=dtype) == expected
+    assert rows(public_data("vectors") / name, dtype=dtype) == expected
 
 
 def test_word2vec_binary():
-    path = FOLDER / "euclidean_vectors.bin"
+    path = public_data("vectors") / "euclidean_vectors.bin"
     rest, expected = path.read_bytes().partition(b"\n")[2], []
     while rest:
         word, _, rest = rest.partition(b" ")
