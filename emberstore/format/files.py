@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from emberstore import _checks
 from emberstore.errors import CorruptionError, EmberstoreError, StorageError
 
@@ -44,9 +46,11 @@ class FileEntry:
         if size != self.size:
             raise CorruptionError(f"{path} is damaged: it has {size} bytes, not {self.size}")
 
-    def read(self, folder: Path) -> bytes:
+    def read(self, folder: Path) -> memoryview:
         self.check_size(folder)
-        data = (folder / self.name).read_bytes()
+        data = np.empty(self.size, np.uint8).data  # NumPy asks for huge pages: far fewer faults
+        with (folder / self.name).open("rb") as file:
+            data = data[: file.readinto(data)]
         if zlib.crc32(data) != self.crc32:
             raise CorruptionError(f"{folder / self.name} is damaged: its checksum does not match")
         return data

@@ -96,7 +96,7 @@ class StoreFolder:
         return commit
 
     def read_extra(self, commit: Commit) -> bytes | None:
-        return commit.extra.read(self.commit_folder(commit.number)) if commit.extra else None
+        return bytes(commit.extra.read(self.commit_folder(commit.number))) if commit.extra else None
 
     def check_out(self, commit: Commit) -> Path:
         """A private folder in which RocksDB can open a commit without touching it."""

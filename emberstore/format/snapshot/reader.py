@@ -1,5 +1,6 @@
 """Reading one snapshot's files. Each is checked whole before any of it is used."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import pyarrow as pa
 from emberstore._record import HEADER, Records
 from emberstore.errors import CorruptionError
 from emberstore.format import extra as extra_format
+from emberstore.format.background import Background
 from emberstore.format.layout import from_arrow, values_of
 from emberstore.format.settings import TableSettings
 from emberstore.format.snapshot.manifest import ArrowFile, Manifest, schema_of
@@ -28,7 +30,7 @@ class Snapshot(NamedTuple):
         entry = self.manifest.extra
         if entry is None:
             return None
-        data = entry.read(self.folder)
+        data = bytes(entry.read(self.folder))
         if not extra_format.is_valid(data):
             raise CorruptionError(f"{self.folder / entry.name} is not valid msgpack")
         return data
@@ -36,9 +38,11 @@ class Snapshot(NamedTuple):
     def batches(self, table: str, kind: str) -> Iterator[pa.RecordBatch]:
         """A table's batches of one kind, whose ids ascend throughout."""
         saved, last_id = self.manifest.tables[table], None
-        for file in saved.files_of(kind):
+        schema = schema_of(kind, saved.info.settings)
+        # A long chain has many deltas open at once, so only a whole table is read ahead.
+        for file, data in self._load(saved.files_of(kind), ahead=saved.whole):
             try:
-                for batch in self._read(file, schema_of(kind, saved.info.settings)):
+                for batch in _decode(data, file, schema):
                     last_id = _check_values(batch, saved.info.settings, kind, last_id)
                     yield batch
             except (pa.ArrowException, ValueError) as error:
@@ -53,25 +57,34 @@ class Snapshot(NamedTuple):
             for start in range(0, len(batch), size):
                 yield (from_arrow(batch.slice(start, size), dtype),)
 
-    def _read(self, file: ArrowFile, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        data = pa.py_buffer(file.read(self.folder))
-        rows = 0
-        try:
-            reader = pa.ipc.open_file(data)
-            if not reader.schema.equals(schema):
-                raise ValueError(f"its columns should be {schema.names}, in the table's types")
-            for number in range(reader.num_record_batches):
-                batch = reader.get_batch(number)
-                batch.validate(full=True)
-                rows += len(batch)
-                if rows > file.rows:
-                    break
-                if len(batch):
-                    yield batch
-        except OSError as error:  # how Arrow reports a bad message
-            raise ValueError(str(error)) from None
-        if rows != file.rows:
-            raise ValueError(f"it should have {file.rows} rows")
+    def _load(
+        self, files: list[ArrowFile], *, ahead: bool
+    ) -> Iterator[tuple[ArrowFile, memoryview]]:
+        coming = None
+        for file, following in itertools.zip_longest(files, files[1:]):
+            data = coming.result() if coming else file.read(self.folder)
+            coming = Background(following.read, self.folder) if ahead and following else None
+            yield file, data
+
+
+def _decode(data: memoryview, file: ArrowFile, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    rows = 0
+    try:
+        reader = pa.ipc.open_file(pa.py_buffer(data))
+        if not reader.schema.equals(schema):
+            raise ValueError(f"its columns should be {schema.names}, in the table's types")
+        for number in range(reader.num_record_batches):
+            batch = reader.get_batch(number)
+            batch.validate(full=True)
+            rows += len(batch)
+            if rows > file.rows:
+                break
+            if len(batch):
+                yield batch
+    except OSError as error:  # how Arrow reports a bad message
+        raise ValueError(str(error)) from None
+    if rows != file.rows:
+        raise ValueError(f"it should have {file.rows} rows")
 
 
 def _check_values(

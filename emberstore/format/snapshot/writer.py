@@ -3,13 +3,13 @@
 import dataclasses
 import zlib
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from emberstore.format import envelope
+from emberstore.format.background import Background
 from emberstore.format.files import FileEntry, sync, write_synced
 from emberstore.format.layout import to_arrow
 from emberstore.format.snapshot.manifest import (
@@ -32,9 +32,12 @@ def write(
     folder: Path, manifest: Manifest, tables: Iterable[TableStream], extra: bytes | None
 ) -> None:
     """Write and sync everything. `manifest` has all but its tables and extra."""
-    with ThreadPoolExecutor(1, "emberstore-snapshot") as pool:
-        saver = _Saver(folder, pool)
+    saver = _Saver(folder)
+    try:
         saved = {t.info.name: _write_table(number, t, saver) for number, t in enumerate(tables)}
+    finally:
+        if saver.last:
+            saver.last.wait()  # so that a failed snapshot's folder can be removed
     entry = None
     if extra is not None:
         write_synced(folder / _EXTRA, extra)
@@ -47,19 +50,15 @@ def write(
 class _Saver:
     """Encodes, checksums and syncs one file in the background while the next is gathered."""
 
-    def __init__(self, folder: Path, pool: ThreadPoolExecutor) -> None:
-        self._folder, self._pool = folder, pool
-        self._last: Future[ArrowFile] | None = None
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.last: Background[ArrowFile] | None = None
 
-    def __call__(self, name: str, kind: str, table: pa.Table) -> Future[ArrowFile]:
-        if self._last:
-            self._last.result()
-        try:
-            self._last = self._pool.submit(self._save, name, kind, table)
-        except RuntimeError:  # the interpreter is exiting, and starts no more threads
-            self._last = Future()
-            self._last.set_result(self._save(name, kind, table))
-        return self._last
+    def __call__(self, name: str, kind: str, table: pa.Table) -> Background[ArrowFile]:
+        if self.last:
+            self.last.result()
+        self.last = Background(self._save, name, kind, table)
+        return self.last
 
     def _save(self, name: str, kind: str, table: pa.Table) -> ArrowFile:
         def encode(sink: Any) -> None:
@@ -78,10 +77,13 @@ class _Series:
     """One table's files of one kind."""
 
     def __init__(
-        self, schema: pa.Schema, file_bytes: int, save: Callable[[int, pa.Table], Future[ArrowFile]]
+        self,
+        schema: pa.Schema,
+        file_bytes: int,
+        save: Callable[[int, pa.Table], Background[ArrowFile]],
     ) -> None:
         self.schema = schema
-        self.files: list[Future[ArrowFile]] = []
+        self.files: list[Background[ArrowFile]] = []
         self._file_bytes, self._save = file_bytes, save
         self._batches: list[pa.RecordBatch] = []
         self._small: list[pa.RecordBatch] = []

@@ -1,5 +1,6 @@
 """Writing: check the rows, and make the file appear whole or not at all."""
 
+import contextlib
 import errno
 import os
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from emberstore.format.background import Background
 from emberstore.format.files import sync
 
 from . import write_binary, write_text
@@ -64,7 +66,7 @@ def write_vectors(
         _check_target(path, format, force)
         with tempfile.TemporaryDirectory(".partial", ".emberstore-", path.parent) as scratch:
             draft = Path(scratch, "draft.gz" if _names_gzip(path) else "draft")
-            _WRITERS[format](draft, schema, checked())
+            _WRITERS[format](draft, schema, _syncing(draft, checked()))
             _publish(draft, path, force)
     return rows
 
@@ -118,6 +120,24 @@ def _check_finite(batch: pa.RecordBatch) -> None:
                     f"{values[bad]} as {values.dtype}; correct or delete the row, or write a "
                     "wider dtype"
                 )
+
+
+def _syncing(draft: Path, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Keep the disk busy while the file is written, so that little is left for the last sync."""
+
+    def sync_so_far() -> None:
+        with contextlib.suppress(FileNotFoundError):  # some writers begin in another file
+            sync(draft)
+
+    syncer: Background[None] | None = None
+    for batch in batches:
+        yield batch
+        if not (syncer and syncer.running):
+            if syncer:
+                syncer.result()  # the system reports a failed write to one sync only
+            syncer = Background(sync_so_far)
+    if syncer:
+        syncer.result()
 
 
 def _publish(draft: Path, path: Path, force: bool) -> None:
