@@ -87,7 +87,8 @@ def test_a_death_at_each_file_operation_of_a_commit_leaves_a_whole_store(tmp_pat
 
 
 def test_an_interrupted_change_cannot_be_committed(store, path, monkeypatch):
-    def interrupt(*_):
+    def interrupt(*arguments, step=kernels.step):
+        step(*arguments)
         raise KeyboardInterrupt
 
     table = store.table("t", 4, optimizer=es.optim.SGD(1))
@@ -97,7 +98,7 @@ def test_an_interrupted_change_cannot_be_committed(store, path, monkeypatch):
 
     def interrupted_update():
         with monkeypatch.context() as patch:
-            patch.setattr(kernels, "mark_used", interrupt)
+            patch.setattr(kernels, "step", interrupt)
             with pytest.raises(KeyboardInterrupt):
                 table.update([1, 2], vectors)
 

@@ -49,9 +49,9 @@ class Arena:
         """The records as rows of floats, headers included."""
         return self.words.view(dtype)
 
-    def find(self, ids: Ints) -> tuple[Ints, int]:
+    def find(self, ids: Ints, out: Ints | None = None) -> tuple[Ints, int]:
         """Each id's slot or -1, and how many are missing."""
-        slots = np.empty(len(ids), np.int64)
+        slots = np.empty(len(ids), np.int64) if out is None else out
         return slots, index.find(self._entries, self.words, ids, slots)
 
     def take(self, slots: Ints) -> Records:

@@ -9,6 +9,7 @@ from emberstore._record import HEADER, NEW_BIT, Bools, Floats, Ints
 from emberstore.cache import simd
 from emberstore.cache.index import AHEAD, Words
 from emberstore.cache.intrinsics import address, header, prefetch
+from emberstore.cache.policy import add_use
 from emberstore.cache.rule_call import RuleCall, apply_rule
 
 _HEADER_BYTES = HEADER.itemsize
@@ -21,6 +22,7 @@ class Moment(NamedTuple):
     now: int
     change: int
     snapshot_change: int
+    heat_now: int  # the replacement policy's clock
 
 
 @inline
@@ -28,9 +30,16 @@ def _vector_address(cells: Floats, slot: Any) -> Any:
     return address(cells, slot) + _HEADER_BYTES
 
 
+@inline
+def _mark(record: Any, moment: Moment) -> None:
+    record.last_seen = max(record.last_seen, moment.now)
+    still_new = record.stamp & NEW_BIT if record.stamp >> 1 > moment.snapshot_change else 0
+    record.stamp = moment.change << 1 | still_new
+
+
 @kernel
 def mark_used(arena: Words, dirty: Bools, slots: Ints, sightings: Ints, moment: Moment) -> None:
-    """Note that records changed, and add `sightings` to their counts unless it is empty."""
+    """Note that records were used and changed, and for a lookup add their `sightings` and heat."""
     for i in range(len(slots)):
         if i + AHEAD < len(slots) and slots[i + AHEAD] >= 0:
             prefetch(address(arena, slots[i + AHEAD]))
@@ -39,9 +48,8 @@ def mark_used(arena: Words, dirty: Bools, slots: Ints, sightings: Ints, moment: 
             record = header(arena, slots[i])
             if len(sightings):
                 record["count"] += sightings[i]
-            record.last_seen = max(record.last_seen, moment.now)
-            still_new = record.stamp & NEW_BIT if record.stamp >> 1 > moment.snapshot_change else 0
-            record.stamp = moment.change << 1 | still_new
+                add_use(record, moment.heat_now)
+            _mark(record, moment)
             dirty[slots[i]] = True
 
 
@@ -121,32 +129,39 @@ def _each_is_finite(grads: Gradients, group: int) -> bool:
     return finite
 
 
+class Step(NamedTuple):
+    """One update, as all the threads that share it see it."""
+
+    cells: Floats
+    dirty: Bools
+    slots: Ints
+    grads: Gradients
+    moment: Moment
+    undo: Floats  # a copy of each row from before its step
+
+
 @kernel
-def step(
-    cells: Floats,
-    slots: Ints,
-    grads: Gradients,
-    rule: RuleCall,
-    total: Floats,
-    undo: Floats,
-    start: int,
-    stop: int,
-) -> int:
+def step(update: Step, rule: RuleCall, total: Floats, start: int, stop: int) -> int:
     """Sum the gradients of a range of groups and apply the optimizer, saving rows in `undo`.
 
     Returns `stop`, or ends early at a group whose gradient or result is not finite. Checking
     here reads the gradients once instead of twice.
     """
+    cells, dirty, slots, grads, moment, undo = update
     width = cells.shape[1] - _HEADER_BYTES // cells.itemsize
     rule.frame[0].grad = address(total, 0)
     for group in range(start, stop):
         if group + _ROWS_AHEAD < stop and slots[group + _ROWS_AHEAD] >= 0:
             simd.prefetch_span(address(cells, slots[group + _ROWS_AHEAD]), cells.strides[0])
+            prefetch(address(dirty, slots[group + _ROWS_AHEAD]))
         _sum_group(grads, group, address(total, 0))
         slot, finite = slots[group], simd.all_finite(address(total, 0), len(total), cells)
         if slot >= 0:
             vector = _vector_address(cells, slot)
             simd.copy(address(undo, group), address(cells, slot), cells.shape[1], cells)
+            _mark(header(cells, slot), moment)
+            if not dirty[slot]:  # mostly set by the lookup, and threads share these cache lines
+                dirty[slot] = True
             apply_rule(rule, header(cells, slot), 0, vector, cells.itemsize)
             finite &= simd.all_finite(vector, width, cells)
         elif not finite:  # a sum that nobody uses may overflow

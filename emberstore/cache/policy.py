@@ -61,13 +61,17 @@ def _lead(heat: Any, now: int) -> Any:
     return lead if lead <= _MAX_LEAD else _COLDEST  # too high to be real: it has wrapped around
 
 
+@inline
+def add_use(record: Any, now: int) -> None:
+    lead = _lead(record.heat, now)
+    record.heat = now + max(lead, 0) + _GAIN[min(abs(lead), _MAX_LEAD - 1)]
+
+
 @kernel
 def _warm(arena: Words, slots: Ints, now: int) -> None:
     for slot in slots:
         if slot >= 0:
-            record = header(arena, slot)
-            lead = _lead(record.heat, now)
-            record.heat = now + max(lead, 0) + _GAIN[min(abs(lead), _MAX_LEAD - 1)]
+            add_use(header(arena, slot), now)
 
 
 @kernel

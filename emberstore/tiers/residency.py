@@ -24,6 +24,7 @@ from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Chunk, counted
+from emberstore.tiers import compute
 from emberstore.tiers.cold import ColdTable
 from emberstore.tiers.disk import Disk
 from emberstore.tiers.vocabulary import Vocabulary
@@ -93,7 +94,7 @@ class Residency:
 
         Returns the slots of their rows, -1 where there is none, and how many were cached before.
         """
-        slots, misses = self.rows.find(ids)
+        slots, misses = compute.find(self.cold.disk.workers, self.rows, ids)
         if misses and not self.all_cached:
             missing = np.flatnonzero(slots < 0)
             found = self._read_uncached(ids[missing])

@@ -62,9 +62,11 @@ class TieredTable:
         slots, hits = tiers.promote(batch.distinct)
         try:
             self._count_hits(batch, hits)
-            if now is not None:
+            if now is None:
+                self._warm(slots)
+            else:
                 self._sight(batch, slots, now)
-            self._warm(slots)
+                self._advance_heat_clock(len(slots))
             dim = self.state.settings.dim
             vectors = compute.gather(self._workers, self._cells, slots, batch, dim)
             if now is not None and len(ids) <= _MAX_REMEMBERED_IDS:
@@ -82,9 +84,10 @@ class TieredTable:
         try:
             grouped = kernels.Gradients(grads, *batch.members())
             with tiers.health.changing:
-                bad = compute.step(self._workers, self._cells, slots, grouped, rule)
+                bad = compute.step(
+                    self._workers, tiers.rows, slots, grouped, rule, self._moment(now)
+                )
                 if bad is None:
-                    self._mark_used(tiers.rows, slots, _NO_SIGHTINGS, now)
                     state.updates += 1
                     state.revision += 1
         finally:
@@ -203,7 +206,6 @@ class TieredTable:
         self.state.waiting += int(first_time.sum())
         self.state.oldest_seen = min(self.state.oldest_seen, now)
         self._mark_used(counters, slots, sightings, now)
-        policy.warm(counters, slots, self.state.heat_clock)
 
     def _add_rows(
         self, rows: Records, slots: Ints, positions: Ints, counter_slots: Ints, now: int
@@ -218,14 +220,19 @@ class TieredTable:
             self.state.oldest_seen = min(self.state.oldest_seen, now)
 
     def _mark_used(self, arena: Arena, slots: Ints, sightings: Ints, now: int) -> None:
-        moment = kernels.Moment(now, self.state.change, self.state.snapshot_change)
-        kernels.mark_used(arena.words, arena.dirty, slots, sightings, moment)
+        compute.mark_used(self._workers, arena, slots, sightings, self._moment(now))
+
+    def _moment(self, now: int) -> kernels.Moment:
+        state = self.state
+        return kernels.Moment(now, state.change, state.snapshot_change, int(state.heat_clock))
 
     def _warm(self, slots: Ints) -> None:
-        tiers, state = self.tiers, self.state
-        policy.warm(tiers.rows, slots, state.heat_clock)
-        cached = max(tiers.rows.size, tiers.counters.size)
-        state.heat_clock = policy.advance(state.heat_clock, len(slots), cached)
+        policy.warm(self.tiers.rows, slots, self.state.heat_clock)
+        self._advance_heat_clock(len(slots))
+
+    def _advance_heat_clock(self, ids_used: int) -> None:
+        cached = max(self.tiers.rows.size, self.tiers.counters.size)
+        self.state.heat_clock = policy.advance(self.state.heat_clock, ids_used, cached)
 
     def _trim(self, in_use: Ints) -> None:
         if not self.tiers.health.fault:
