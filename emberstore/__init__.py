@@ -1,6 +1,7 @@
 """Embedding tables too large for memory: a compiled hot cache over RocksDB."""
 
-from emberstore import admit, init, optim
+from emberstore import admit, init, optim, random
+from emberstore._custom import DELETE
 from emberstore._hashing import hash_ids
 from emberstore.errors import (
     ClosedError,
@@ -19,6 +20,7 @@ from emberstore.store.table import Table
 __version__ = "0.1.0"
 
 __all__ = [
+    "DELETE",
     "ClosedError",
     "CorruptionError",
     "EmberstoreError",
@@ -34,4 +36,5 @@ __all__ = [
     "hash_ids",
     "init",
     "optim",
+    "random",
 ]

@@ -29,32 +29,45 @@ def as_ids(ids: Any, argument: str = "ids") -> tuple[Ints, tuple[int, ...]]:
 
 
 def as_vectors(
-    values: Any, argument: str, ids_shape: tuple[int, ...], dim: int, dtype: np.dtype[Any]
+    values: Any,
+    argument: str,
+    ids_shape: tuple[int, ...],
+    dim: int,
+    dtype: np.dtype[Any],
+    *,
+    of_bags: bool = False,
 ) -> Floats:
     """One contiguous row of `dtype` for each id. Values too large for it become infinite."""
-    array = _as_array(values, argument)
-    if array.dtype.kind not in "fiu":
-        raise TypeError(f"{argument} must be real numbers, not {array.dtype}")
+    array = as_reals(values, argument, dtype)
     shape = (*ids_shape, dim)
     if array.shape != shape and not array.shape == ids_shape == (0,):
+        owners = f"{ids_shape[0]} bags" if of_bags else f"ids of shape {ids_shape}"
         raise ValueError(
-            f"{argument} has shape {array.shape}, but ids of shape {ids_shape} in a table of "
-            f"dim {dim} need {shape}"
+            f"{argument} has shape {array.shape}, but {owners} in a table of dim {dim} need {shape}"
         )
+    return array.reshape(-1, dim)
+
+
+def as_reals(values: Any, argument: str, dtype: np.dtype[Any]) -> Floats:
+    array = _as_array(values, argument)
+    if array.dtype.kind not in ("fiub" if argument == "weights" else "fiu"):
+        raise TypeError(f"{argument} must be real numbers, not {array.dtype}")
     if array.dtype != dtype:
         with np.errstate(over="ignore"):
             array = array.astype(dtype, order="C")
-    vectors: Floats = np.require(array, requirements=["C", "A"]).reshape(-1, dim)
-    return vectors
+    reals: Floats = np.require(array, requirements=["C", "A"])
+    return reals
 
 
-def require_finite(vectors: Floats, argument: str, ids: Ints) -> None:
+def require_finite(vectors: Floats, argument: str, ids: Ints | None) -> None:
+    """Without `ids`, the vectors belong to bags."""
     finite = np.isfinite(vectors)
     if not finite.all():
         row, column = np.unravel_index(finite.argmin(), finite.shape)
+        owner = f"bag {row}" if ids is None else f"id {ids[row]} at position {row}"
         raise ValueError(
-            f"{argument} must be finite as {vectors.dtype}, but the one for id {ids[row]} at "
-            f"position {row} holds {vectors[row, column]}; nothing was changed"
+            f"{argument} must be finite as {vectors.dtype}, but the one for {owner} "
+            f"holds {vectors[row, column]}; nothing was changed"
         )
 
 

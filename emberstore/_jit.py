@@ -45,3 +45,13 @@ def kernel(function: Function) -> Function:
 def inline(function: Function) -> Function:
     """A helper that is compiled into the kernels and rules that call it."""
     return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
+
+
+def compile_for_user(function: Callable[..., Any]) -> Any:
+    """A user's function, with its indexes checked. Where bounds are constant that is free."""
+    return numba.njit(forceinline=True, boundscheck=True, **_OPTIONS)(function)
+
+
+def compile_uncached(decorator: Callable[..., Any], function: Any) -> Any:
+    """For code that holds a user's function, whose globals numba's cache would not watch."""
+    return decorator(**_OPTIONS)(function)

@@ -1,18 +1,8 @@
 """What initializers, optimizers and admission rules share.
 
 A rule is a dataclass of settings and one function, `apply`, that is compiled and called once for
-each row. The function names the arguments it wants, in any order, from these:
-
-    vector     the row's values, to be written in place
-    grad       the row's summed gradient (optimizers)
-    id         the row's id
-    count      its sightings so far, this batch included
-    last_seen  the second it was last used
-    sightings  its sightings in this batch (admission)
-    step       the number of this update, from 1 (optimizers)
-    key        64 random bits that depend on the seed, the table's name, the id and the kind of rule
-
-and from the names of its own state arrays and `parameters`.
+each row. The function names the arguments it wants, in any order: some of `INPUTS`, its own state
+arrays and its `parameters`. See docs/custom-rules.md.
 """
 
 import dataclasses
@@ -23,7 +13,20 @@ from typing import Any, ClassVar, Self
 from emberstore import _checks
 from emberstore.errors import VersionError
 
+_ALL_KINDS = ("init", "admit", "optim", "transform")
+INPUTS = {  # and the kinds of rule that get each
+    "vector": ("init", "optim", "transform"),
+    "grad": ("optim",),
+    "step": ("optim",),
+    "sightings": ("admit",),
+    **dict.fromkeys(("id", "count", "last_seen", "now", "key", "dim"), _ALL_KINDS),
+}
+
 _BUILT_IN: dict[tuple[str, str], type["Rule"]] = {}
+
+
+def built_in_rules(kind: str) -> dict[str, type["Rule"]]:
+    return {name: rule for (of_kind, name), rule in _BUILT_IN.items() if of_kind == kind}
 
 
 def setting(check: Callable[[str, Any], Any], default: Any = dataclasses.MISSING) -> Any:
@@ -41,7 +44,9 @@ class Rule:
     apply: ClassVar[Callable[..., Any]]
 
     def __init_subclass__(cls) -> None:
-        if cls.__module__.startswith("emberstore.") and hasattr(cls, "apply"):
+        if cls.__module__.startswith("emberstore.") and (
+            hasattr(cls, "apply") or cls.__name__ == "Custom"
+        ):
             _BUILT_IN[cls.kind, cls.__name__] = cls
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -58,7 +63,7 @@ class Rule:
     @classmethod
     def _copy_of(cls, argument: str, rule: object) -> Self:
         if not isinstance(rule, cls) or type(rule) not in _BUILT_IN.values():
-            names = [name for kind, name in _BUILT_IN if kind == cls.kind]
+            names = built_in_rules(cls.kind)
             raise TypeError(
                 f"{argument} must be a rule from emberstore.{cls.kind} ({', '.join(names)}), "
                 f"not {_checks.show(rule)}"
@@ -66,7 +71,8 @@ class Rule:
         return dataclasses.replace(rule)
 
     def _to_data(self) -> dict[str, Any]:
-        return {"rule": type(self).__name__, **vars(self)}
+        values = {k: dict(v) if isinstance(v, dict) else v for k, v in vars(self).items()}
+        return {"rule": type(self).__name__, **values}
 
     @classmethod
     def _from_data(cls, data: dict[str, Any]) -> Self:

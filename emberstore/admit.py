@@ -8,9 +8,10 @@ from functools import partial
 from typing import ClassVar
 
 from emberstore import _checks, random
+from emberstore._custom import CustomRule
 from emberstore._rule import Rule, number, setting
 
-__all__ = ["Admission", "MinCount", "Never", "Probability"]
+__all__ = ["Admission", "Custom", "MinCount", "Never", "Probability"]
 
 
 @dataclass
@@ -50,3 +51,8 @@ class Never(Admission):
     @staticmethod
     def apply() -> bool:
         return False
+
+
+@dataclass
+class Custom(CustomRule, Admission):
+    """Your own function, which returns whether an id without a row gets one now."""

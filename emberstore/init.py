@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from emberstore import random
+from emberstore._custom import CustomRule
 from emberstore._record import Floats
 from emberstore._rule import Rule, number
 
-__all__ = ["Constant", "Initializer", "Normal", "TruncatedNormal", "Uniform"]
+__all__ = ["Constant", "Custom", "Initializer", "Normal", "TruncatedNormal", "Uniform"]
 
 
 @dataclass
@@ -67,3 +68,8 @@ class Constant(Initializer):
     def apply(vector: Floats, value: float) -> None:
         for j in range(len(vector)):
             vector[j] = value
+
+
+@dataclass
+class Custom(CustomRule, Initializer):
+    """Your own function, which fills `vector`. It starts as zeros."""

@@ -5,16 +5,18 @@ has the optimizer, the formula and the names are PyTorch's.
 """
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
 from emberstore import _checks
+from emberstore._custom import CustomRule, named
 from emberstore._record import Floats
 from emberstore._rule import Rule, number, setting
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Ftrl", "Optimizer", "RowwiseAdagrad"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Custom", "Ftrl", "Optimizer", "RowwiseAdagrad"]
 
 
 @dataclass
@@ -25,11 +27,11 @@ class Optimizer(Rule):
 
     lr: float = number(1e-3, at_least=0)
 
-    def state(self, dim: int) -> dict[str, int]:
+    def state_lengths(self, dim: int) -> dict[str, int]:
         """The arrays kept with each row: their names and lengths."""
         return {}
 
-    def initial_state(self) -> dict[str, float]:
+    def initial_values(self) -> dict[str, float]:
         """What fills a new row's state arrays, where it is not zero."""
         return {}
 
@@ -56,7 +58,7 @@ class _Accumulating(Optimizer):
     weight_decay: float = number(0.0, at_least=0)
     initial_accumulator_value: float = number(0.0, at_least=0, below=1e38)
 
-    def initial_state(self) -> dict[str, float]:
+    def initial_values(self) -> dict[str, float]:
         return {"sum": self.initial_accumulator_value}
 
     def parameters(self, step: int) -> dict[str, float]:
@@ -68,7 +70,7 @@ class _Accumulating(Optimizer):
 class Adagrad(_Accumulating):
     """g += weight_decay * w;  sum += g**2;  w -= lr * g / (sqrt(sum) + eps)"""
 
-    def state(self, dim: int) -> dict[str, int]:
+    def state_lengths(self, dim: int) -> dict[str, int]:
         return {"sum": dim}
 
     @staticmethod
@@ -85,7 +87,7 @@ class Adagrad(_Accumulating):
 class RowwiseAdagrad(_Accumulating):
     """Adagrad with one accumulator for the whole row: sum += mean(g**2)"""
 
-    def state(self, dim: int) -> dict[str, int]:
+    def state_lengths(self, dim: int) -> dict[str, int]:
         return {"sum": 1}
 
     @staticmethod
@@ -121,7 +123,7 @@ class Adam(Optimizer):
     eps: float = number(1e-8, at_least=0)
     weight_decay: float = number(0.0, at_least=0)
 
-    def state(self, dim: int) -> dict[str, int]:
+    def state_lengths(self, dim: int) -> dict[str, int]:
         return {"exp_avg": dim, "exp_avg_sq": dim}
 
     def parameters(self, step: int) -> dict[str, float]:
@@ -183,7 +185,7 @@ class Ftrl(Optimizer):
     l1: float = number(0.0, at_least=0)
     l2: float = number(0.0, at_least=0)
 
-    def state(self, dim: int) -> dict[str, int]:
+    def state_lengths(self, dim: int) -> dict[str, int]:
         return {"z": dim, "n": dim}
 
     @staticmethod
@@ -206,3 +208,47 @@ class Ftrl(Optimizer):
                 vector[j] = 0
             else:
                 vector[j] = (np.copysign(l1, z[j]) - z[j]) / ((beta + root) / lr + l2)
+
+
+def _length(argument: str, value: object) -> int | str:
+    return (
+        "dim"
+        if isinstance(value, str) and value == "dim"
+        else _checks.integer(f'{argument}, unless "dim",', value, 1)
+    )
+
+
+@dataclass
+class Custom(CustomRule, Optimizer):
+    """Your own function, which steps `vector` by `grad`.
+
+    `state` names the arrays kept with each row, each with its length or "dim". They start as
+    zeros, or as `initial_state` says.
+    """
+
+    _: KW_ONLY
+    lr: float = number(1e-3, at_least=0)
+    state: dict[str, int | str] = field(default_factory=dict, metadata={"check": named(_length)})
+    initial_state: dict[str, float] = field(
+        default_factory=dict,
+        metadata={"check": named(partial(_checks.real, above=-1e38, below=1e38))},
+    )
+
+    def __post_init__(self) -> None:
+        if unknown := self.initial_state.keys() - self.state.keys():
+            raise ValueError(f"initial_state must name arrays of state, not {min(unknown)!r}")
+        super().__post_init__()
+
+    def _own_arguments(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        return tuple(self.state), ("lr", *self.params)
+
+    def state_lengths(self, dim: int) -> dict[str, int]:
+        return {
+            name: dim if length == "dim" else int(length) for name, length in self.state.items()
+        }
+
+    def initial_values(self) -> dict[str, float]:
+        return self.initial_state
+
+    def parameters(self, step: int) -> dict[str, float]:
+        return {"lr": self.lr, **self.params}

@@ -31,13 +31,16 @@ class Arena:
     words: index.Words  # the same memory as `records`, in the form that kernels take
     dirty: Bools
 
-    def __init__(self, record_dtype: np.dtype[np.void], capacity: int) -> None:
+    def __init__(
+        self, record_dtype: np.dtype[np.void], capacity: int, huge_pages: bool = True
+    ) -> None:
         self.dtype = record_dtype
         self.capacity = capacity
         self.size = 0
         self.removals = 0
         self.hand = 0  # where the replacement policy looks next
-        self._record_pages, self._dirty_pages = Pages(0), Pages(0)
+        self._huge_pages = huge_pages
+        self.pages, self._dirty_pages = Pages(0, huge_pages), Pages(0, huge_pages)
         self._make_views(0)
         self._rebuild_index(_ENTRIES_PER_RECORD)
 
@@ -107,17 +110,18 @@ class Arena:
 
     def _resize(self, slots: int) -> None:
         del self.records, self.words, self.dirty
-        self._record_pages.resize(slots * self.dtype.itemsize)
+        self.pages.resize(slots * self.dtype.itemsize)
         self._dirty_pages.resize(slots)
         self._make_views(slots)
 
     def _make_views(self, slots: int) -> None:
-        memory = self._record_pages.view(slots * self.dtype.itemsize)
+        memory = self.pages.view(slots * self.dtype.itemsize)
         self.records = memory.view(self.dtype)
         self.words = memory.view(np.int64).reshape(slots, self.dtype.itemsize // 8)
         self.dirty = self._dirty_pages.view(slots).view(np.bool_)
 
     def _rebuild_index(self, entries: int) -> None:
         size_bytes = entries * index.ENTRY_BYTES
-        self._entries = Pages(size_bytes).view(size_bytes).view(np.uint32).reshape(entries, 2)
+        memory = Pages(size_bytes, self._huge_pages).view(size_bytes)
+        self._entries = memory.view(np.uint32).reshape(entries, 2)
         index.insert(self._entries, self.words, 0, self.size)

@@ -13,7 +13,7 @@ from emberstore.cache.policy import add_use
 from emberstore.cache.rule_call import RuleCall, apply_rule
 
 _HEADER_BYTES = HEADER.itemsize
-_ROWS_AHEAD = 4
+ROWS_AHEAD = 4
 
 
 class Moment(NamedTuple):
@@ -26,7 +26,7 @@ class Moment(NamedTuple):
 
 
 @inline
-def _vector_address(cells: Floats, slot: Any) -> Any:
+def vector_address(cells: Floats, slot: Any) -> Any:
     return address(cells, slot) + _HEADER_BYTES
 
 
@@ -57,16 +57,15 @@ def mark_used(arena: Words, dirty: Bools, slots: Ints, sightings: Ints, moment: 
 def gather(cells: Floats, slots: Ints, groups: Any, vectors: Floats) -> None:
     dim = vectors.shape[1]
     for i in range(len(groups)):
-        if i + 2 * _ROWS_AHEAD < len(groups):
-            coming = slots[np.uint32(groups[i + 2 * _ROWS_AHEAD])]
+        if i + 2 * ROWS_AHEAD < len(groups):
+            coming = slots[np.uint32(groups[i + 2 * ROWS_AHEAD])]
             if coming >= 0:
-                simd.prefetch_span(_vector_address(cells, coming), dim * cells.itemsize)
+                simd.prefetch_span(vector_address(cells, coming), dim * cells.itemsize)
         slot = slots[np.uint32(groups[i])]
         if slot >= 0:
-            simd.copy(address(vectors, i), _vector_address(cells, slot), dim, cells)
+            simd.copy(address(vectors, i), vector_address(cells, slot), dim, cells)
         else:
-            for j in range(dim):
-                vectors[i, j] = 0
+            simd.clear(address(vectors, i), dim, cells)
 
 
 @kernel
@@ -76,25 +75,31 @@ def overwrite(cells: Floats, slots: Ints, groups: Any, vectors: Floats, state: F
     for i in range(len(groups)):
         slot = slots[groups[i]]
         if slot >= 0:
-            vector = _vector_address(cells, slot)
+            vector = vector_address(cells, slot)
             simd.copy(vector, address(vectors, i), dim, cells)
             if len(state):
                 simd.copy(vector + dim * cells.itemsize, address(state, 0), len(state), cells)
 
 
 @kernel
-def admit(headers: Words, sightings: Ints, rule: RuleCall, admitted: Bools) -> None:
+def admit(headers: Words, sightings: Ints, rule: RuleCall, admitted: Bools) -> int:
+    """Returns the first id on which the rule failed, or -1."""
     for i in range(len(sightings)):
-        admitted[i] = apply_rule(rule, header(headers, i), sightings[i], 0, 0) > 0
+        answer = apply_rule(rule, header(headers, i), sightings[i], 0, 0)
+        if answer < 0:
+            return i
+        admitted[i] = answer > 0
+    return -1
 
 
 @kernel
-def initialize(cells: Floats, sightings: Ints, dim: int, rule: RuleCall) -> int:
-    """Give each row its first vector. Returns the first that is not finite, or -1."""
+def apply_each(cells: Floats, rule: RuleCall, answers: Any) -> int:
+    """Call a rule on each row. Returns the first that it failed on or left not finite, or -1."""
+    width = cells.shape[1] - _HEADER_BYTES // cells.itemsize
     for i in range(len(cells)):
-        vector = _vector_address(cells, i)
-        apply_rule(rule, header(cells, i), sightings[i], vector, cells.itemsize)
-        if not simd.all_finite(vector, dim, cells):
+        vector = vector_address(cells, i)
+        answers[i] = apply_rule(rule, header(cells, i), 0, vector, cells.itemsize)
+        if answers[i] < 0 or not simd.all_finite(vector, width, cells):
             return i
     return -1
 
@@ -105,6 +110,7 @@ class Gradients(NamedTuple):
     values: Floats
     members: Any  # rows of `values`, group after group
     ends: Any  # where each group ends in `members`
+    scales: Floats  # a factor for each of `members`, or none at all
 
 
 @inline
@@ -112,10 +118,15 @@ def _sum_group(grads: Gradients, group: int, total: int) -> None:
     values, members = grads.values, grads.members
     dim, start = values.shape[1], grads.ends[group - 1] if group else 0
     for member in range(start, grads.ends[group]):
-        if member + 2 * _ROWS_AHEAD < len(members):
-            coming = address(values, members[member + 2 * _ROWS_AHEAD])
+        if member + 2 * ROWS_AHEAD < len(members):
+            coming = address(values, members[member + 2 * ROWS_AHEAD])
             simd.prefetch_span(coming, dim * values.itemsize)
-        if member == start:
+        if len(grads.scales):
+            if member == start:
+                simd.clear(total, dim, values)
+            source = address(values, members[member])
+            simd.add_scaled(total, source, grads.scales[member], dim, values)
+        elif member == start:
             simd.copy(total, address(values, members[member]), dim, values)
         else:
             simd.add(total, address(values, members[member]), dim, values)
@@ -144,26 +155,27 @@ class Step(NamedTuple):
 def step(update: Step, rule: RuleCall, total: Floats, start: int, stop: int) -> int:
     """Sum the gradients of a range of groups and apply the optimizer, saving rows in `undo`.
 
-    Returns `stop`, or ends early at a group whose gradient or result is not finite. Checking
-    here reads the gradients once instead of twice.
+    Returns `stop`, or ends early where the rule fails or a gradient or result is not finite.
+    Checking here reads the gradients once instead of twice.
     """
     cells, dirty, slots, grads, moment, undo = update
     width = cells.shape[1] - _HEADER_BYTES // cells.itemsize
     rule.frame[0].grad = address(total, 0)
     for group in range(start, stop):
-        if group + _ROWS_AHEAD < stop and slots[group + _ROWS_AHEAD] >= 0:
-            simd.prefetch_span(address(cells, slots[group + _ROWS_AHEAD]), cells.strides[0])
-            prefetch(address(dirty, slots[group + _ROWS_AHEAD]))
+        if group + ROWS_AHEAD < stop and slots[group + ROWS_AHEAD] >= 0:
+            simd.prefetch_span(address(cells, slots[group + ROWS_AHEAD]), cells.strides[0])
+            prefetch(address(dirty, slots[group + ROWS_AHEAD]))
         _sum_group(grads, group, address(total, 0))
         slot, finite = slots[group], simd.all_finite(address(total, 0), len(total), cells)
         if slot >= 0:
-            vector = _vector_address(cells, slot)
+            vector = vector_address(cells, slot)
             simd.copy(address(undo, group), address(cells, slot), cells.shape[1], cells)
-            _mark(header(cells, slot), moment)
             if not dirty[slot]:  # mostly set by the lookup, and threads share these cache lines
                 dirty[slot] = True
-            apply_rule(rule, header(cells, slot), 0, vector, cells.itemsize)
+            if finite:
+                finite = apply_rule(rule, header(cells, slot), 0, vector, cells.itemsize) >= 0
             finite &= simd.all_finite(vector, width, cells)
+            _mark(header(cells, slot), moment)
         elif not finite:  # a sum that nobody uses may overflow
             finite = _each_is_finite(grads, group)
         if not finite:

@@ -3,13 +3,14 @@
 A kernel fills in the frame for a row and calls the rule by address, so kernels are compiled once,
 not once for each rule. A rule's Python function is wrapped to read the arguments it names out of
 the frame. The wrapper is specialized on the row's shape, so the rule's loops have constant bounds.
-A rule returns 1 for yes, and 0 for no or when it has nothing to say.
+A rule returns 1 for yes, 0 for no or when it has nothing to say, and a negative number if it fails.
 """
 
+import ctypes
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Iterable
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -19,10 +20,9 @@ from numba import types
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
-from emberstore._jit import compile_cached, inline
-from emberstore._rule import Rule
+from emberstore._custom import is_c_function
+from emberstore._jit import compile_cached, compile_for_user, compile_uncached, inline
 from emberstore.cache.intrinsics import address, call
-from emberstore.optim import Optimizer
 from emberstore.random import mix
 
 _SCALARS = {
@@ -30,13 +30,17 @@ _SCALARS = {
     "count": types.int64,
     "last_seen": types.int64,
     "sightings": types.int64,
+    "now": types.int64,
     "step": types.int64,
     "key": types.uint64,
     "dim": types.int64,
+    "item_bytes": types.int64,
 }
 _POINTERS = ("vector", "state", "grad", "parameters")
-FRAME = np.dtype(
-    [(name, str(kind)) for name, kind in _SCALARS.items()] + [(name, "int64") for name in _POINTERS]
+FRAME = np.dtype(  # C rules declare this struct, so fields may only be added at its end
+    [(name, str(kind)) for name, kind in _SCALARS.items()]
+    + [(name, "int64") for name in _POINTERS]
+    + [("failed", "int64")]
 )
 
 
@@ -57,15 +61,45 @@ class RuleCall(NamedTuple):
     table_key: int
 
 
-def prepare(rule: Rule, shape: Shape, table_key: int, step: int = 0) -> RuleCall:
-    parameters = rule.parameters(step)
-    # An optimizer's arithmetic stays in the table's dtype, as PyTorch's does.
-    parameter_type = shape.dtype if isinstance(rule, Optimizer) else "float64"
-    compiled = _compile(type(rule).apply, shape, tuple(parameters), parameter_type)
-    values = np.array(list(parameters.values()), np.float64)
-    frame = np.zeros(1, FRAME)
-    frame[0] = (0, 0, 0, 0, step, 0, shape.dim, 0, 0, 0, values.ctypes.data)
-    return RuleCall(compiled.address, frame, values, table_key)
+class Compiled(NamedTuple):
+    """A function and all that it is specialized on."""
+
+    function: Any
+    shape: Shape
+    parameters: tuple[str, ...]
+    parameter_type: str
+    built_in: bool
+
+    def call(self, values: Iterable[float], table_key: int, now: int, step: int = 0) -> RuleCall:
+        if is_c_function(self.function):
+            function = ctypes.cast(self.function, ctypes.c_void_p).value or 0
+        else:
+            function = _compile(self).address
+        numbers, frame = np.array([*values], np.float64), np.zeros(1, FRAME)
+        item_bytes = 4 if self.shape.dtype == "float32" else 8
+        frame[0] = (
+            0,
+            0,
+            0,
+            0,
+            now,
+            step,
+            0,
+            self.shape.dim,
+            item_bytes,
+            0,
+            0,
+            0,
+            numbers.ctypes.data,
+            0,
+        )
+        return RuleCall(function, frame, numbers, table_key)
+
+    def raise_again(self, failed: RuleCall) -> None:
+        """An exception cannot cross a C call, so run the function once more on the same row."""
+        if not is_c_function(self.function):
+            run = _specialized(_run, compile_for_user(self.function), _arguments_of(self))
+            compile_uncached(numba.njit, run)(failed.frame.ctypes.data)
 
 
 @inline
@@ -76,7 +110,9 @@ def apply_rule(rule: RuleCall, record: Any, sightings: int, vector: int, item_by
     frame["count"], frame.sightings = record["count"] + sightings, sightings
     frame.key = mix(mix(record.id) ^ np.uint64(rule.table_key))
     frame.vector, frame.state = vector, vector + frame.dim * item_bytes
-    return call(rule.function, address(rule.frame, 0))
+    answer = call(rule.function, address(rule.frame, 0))
+    frame.failed = min(answer, 0)
+    return answer
 
 
 class _Argument(NamedTuple):
@@ -88,7 +124,8 @@ class _Argument(NamedTuple):
     length: int = 0  # of an array
 
 
-def _available(shape: Shape, parameters: tuple[str, ...], kind: str) -> dict[str, _Argument]:
+def _arguments_of(compiled: Compiled) -> tuple[_Argument, ...]:
+    function, shape, parameters, kind, _ = compiled
     element = getattr(types, shape.dtype)
     arguments = {name: _Argument(name) for name in _SCALARS}
     arguments |= {name: _Argument(name, element, 0, shape.dim) for name in ("vector", "grad")}
@@ -99,35 +136,55 @@ def _available(shape: Shape, parameters: tuple[str, ...], kind: str) -> dict[str
         offset += length
     for offset, name in enumerate(parameters):
         arguments[name] = _Argument("parameters", getattr(types, kind), offset)
-    return arguments
+    names = inspect.signature(function, follow_wrapped=False).parameters
+    if missing := names.keys() - arguments.keys():
+        raise ValueError(f"{function.__name__} takes {min(missing)!r}, which is not in its params")
+    return tuple(arguments[name] for name in names)
 
 
 @functools.cache
-def _compile(
-    function: Callable[..., Any], shape: Shape, parameters: tuple[str, ...], parameter_type: str
-) -> Any:
-    available = _available(shape, parameters, parameter_type)
-    arguments = tuple(available[name] for name in inspect.signature(function).parameters)
-    return _compile_wrapper(function, arguments)
+def _compile(compiled: Compiled) -> Any:
+    return _compile_wrapper(compiled.function, _arguments_of(compiled), compiled.built_in)
 
 
 @functools.cache
-def _compile_wrapper(function: Callable[..., Any], arguments: tuple[_Argument, ...]) -> Any:
-    # A closure would put its contents, which differ in each process, into numba's cache key.
-    # Globals stay out of it, and a name for each variant gives each a cache file of its own.
-    names = {"_function": inline(function), "_arguments": _reader(arguments)}
-    wrapper = FunctionType(_wrapper.__code__, globals() | names)
+def _compile_wrapper(function: Any, arguments: tuple[_Argument, ...], built_in: bool) -> Any:
+    as_c = functools.partial(numba.cfunc, types.int32(types.voidptr))
+    if not built_in:
+        return compile_uncached(as_c, _specialized(_guarded, compile_for_user(function), arguments))
+    wrapper = _specialized(_run, inline(function), arguments)
+    # A name for each variant gives each a cache file of its own.
     variant = f"{function.__module__}.{function.__qualname__}{arguments}"
     wrapper.__qualname__ = f"rule_{hashlib.sha256(variant.encode()).hexdigest()[:16]}"
-    return compile_cached(functools.partial(numba.cfunc, types.int32(types.voidptr)), wrapper)
+    return compile_cached(as_c, wrapper)
+
+
+def _specialized(template: Any, function: Any, arguments: tuple[_Argument, ...]) -> FunctionType:
+    # A closure would put its contents, which differ in each process, into numba's cache key.
+    names = {"_function": function, "_arguments": _reader(arguments)}
+    return FunctionType(template.__code__, globals() | names)
 
 
 _function: Any = None
 _arguments: Any = None
 
 
-def _wrapper(frame: Any) -> int:
-    return 1 if _function(*_arguments(frame)) else 0
+@inline
+def _as_answer(result: Any) -> Any:
+    if result is None:
+        return 0
+    return result + 0
+
+
+def _run(frame: Any) -> Any:
+    return _as_answer(_function(*_arguments(frame)))
+
+
+def _guarded(frame: Any) -> Any:
+    try:
+        return _as_answer(_function(*_arguments(frame)))
+    except Exception:
+        return -1
 
 
 def _reader(arguments: tuple[_Argument, ...]) -> Any:
@@ -162,10 +219,13 @@ def _reader(arguments: tuple[_Argument, ...]) -> Any:
     result = types.Tuple([type_of(argument) for argument in arguments])
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        items = [read(context, builder, values[0], argument) for argument in arguments]
+        frame = values[0]
+        if signature.args[0] == types.int64:
+            frame = builder.inttoptr(frame, context.get_value_type(types.voidptr))
+        items = [read(context, builder, frame, argument) for argument in arguments]
         return context.make_tuple(builder, result, items)
 
     def read_arguments(_: Any, frame: Any) -> Any:
-        return result(frame), generate
+        return result(types.voidptr if frame == types.voidptr else types.int64), generate
 
     return intrinsic(read_arguments)

@@ -35,6 +35,12 @@ class _Lanes:
     def load(self, row: Any) -> Any:
         return self.builder.load(self._pointer(row), align=self.item_bytes)
 
+    def repeated(self, value: Any) -> Any:
+        lanes = self.type(None)
+        for lane in range(self.count):
+            lanes = self.builder.insert_element(lanes, value, _INT64(lane))
+        return lanes
+
     def store(self, row: Any, values: Any) -> None:
         self.builder.store(values, self._pointer(row), align=self.item_bytes)
 
@@ -77,6 +83,35 @@ def add(_: Any, target: Any, source: Any, length: Any, like: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64, types.int64, like), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def add_scaled(_: Any, target: Any, source: Any, factor: Any, length: Any, like: Any) -> Any:
+    """`add_scaled(target, source, factor, length, like)`: target += factor * source"""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        to, origin, scale, count, _ = arguments
+
+        def body(lanes: _Lanes) -> None:
+            product = builder.fmul(lanes.repeated(scale), lanes.load(origin))
+            lanes.store(to, builder.fadd(lanes.load(to), product))
+
+        _each(context, builder, like, count, body)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, like.dtype, types.int64, like), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def clear(_: Any, target: Any, length: Any, like: Any) -> Any:
+    """`clear(target, length, like)`"""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        to, count, _ = arguments
+        _each(context, builder, like, count, lambda lanes: lanes.store(to, lanes.type(None)))
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, like), generate
 
 
 @intrinsic  # type: ignore[untyped-decorator]

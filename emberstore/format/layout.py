@@ -44,6 +44,11 @@ class RowLayout:
         return rows
 
 
+def headers_of(records: Records) -> Records:
+    headers: Records = _bytes_of(records)[:, : HEADER.itemsize].copy().view(HEADER).reshape(-1)
+    return headers
+
+
 def to_arrow(records: Records, schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(
         [_column(records[name]) for name in schema.names], schema=schema

@@ -1,5 +1,6 @@
 """A table's settings. The same checks serve arguments and what is read from a manifest."""
 
+import contextlib
 import dataclasses
 import math
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from emberstore import _checks
+from emberstore._custom import CustomRule
 from emberstore._rule import Rule
 from emberstore.admit import Admission
 from emberstore.format.layout import RowLayout
@@ -18,7 +20,7 @@ from emberstore.optim import Optimizer
 MAX_DIM = 8192
 _MAX_STATE_VALUES = 8 * MAX_DIM
 
-_RULE_TYPES: dict[str, type[Rule]] = {
+RULE_TYPES: dict[str, type[Rule]] = {
     "initializer": Initializer,
     "optimizer": Optimizer,
     "admission": Admission,
@@ -55,16 +57,27 @@ class TableSettings:
     @property
     def optimizer_state(self) -> tuple[tuple[str, int], ...]:
         """The state that the optimizer needs."""
-        return tuple(self.optimizer.state(self.dim).items()) if self.optimizer else ()
+        return tuple(self.optimizer.state_lengths(self.dim).items()) if self.optimizer else ()
+
+    def with_functions_of(self, other: "TableSettings") -> Self:
+        """These settings, with any function that they only name taken from the other's rules."""
+        found: dict[str, Any] = {}
+        for key in RULE_TYPES:
+            ours, theirs = getattr(self, key), getattr(other, key)
+            both_custom = isinstance(ours, CustomRule) and isinstance(theirs, CustomRule)
+            if both_custom and ours.name == theirs.name and ours.function is None:
+                with contextlib.suppress(TypeError):  # it takes other arguments now
+                    found[key] = dataclasses.replace(ours, function=theirs.function)
+        return dataclasses.replace(self, **found)
 
     def to_data(self) -> dict[str, Any]:
         values = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
-        return values | {name: values[name]._to_data() for name in _RULE_TYPES if values[name]}
+        return values | {name: values[name]._to_data() for name in RULE_TYPES if values[name]}
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
         rules: dict[str, Any] = {
-            name: base._from_data(data[name]) for name, base in _RULE_TYPES.items() if data[name]
+            name: base._from_data(data[name]) for name, base in RULE_TYPES.items() if data[name]
         }
         settings = cls(**data | rules)
         if settings.optimizer and settings.optimizer_state != settings.state:
@@ -122,5 +135,5 @@ _CHECKS: dict[str, Any] = {
     "max_cold_secs": _seconds,
     "seed": _checks.row_id,
     "state": _state,
-    **{name: base._copy_of for name, base in _RULE_TYPES.items()},
+    **{name: base._copy_of for name, base in RULE_TYPES.items()},
 }

@@ -42,7 +42,7 @@ def declare(engine: Engine, name: str, given: dict[str, Any], *, reset_optimizer
     settings = _merged(name, stored, given, reset_optimizer=reset_optimizer)
     if "capacity" in given or settings.state != stored.state:
         _check_capacity(settings)
-    changed = dataclasses.replace(settings, capacity=stored.capacity) != stored
+    changed = dataclasses.replace(settings, capacity=stored.capacity).to_data() != stored.to_data()
     if engine.folder.read_only and (changed or reset_optimizer):
         raise ReadOnlyError(f"a read-only store can change only the capacity of table {name!r}")
     if settings.padding_id is not None and settings.padding_id != stored.padding_id:

@@ -15,7 +15,7 @@ from emberstore.format.snapshot.reader import Snapshot
 from emberstore.format.streams import Meter, Progress, TableInfo
 from emberstore.tiers import bulk
 from emberstore.tiers.engine import Engine
-from emberstore.tiers.residency import keeping_capacity
+from emberstore.tiers.residency import carried_over
 from emberstore.tiers.staging import staged_folder
 from emberstore.tiers.table import TieredTable
 
@@ -108,7 +108,7 @@ def _restored(info: TableInfo, present: TieredTable | None, snapshot_id: str) ->
     """A table that is already here keeps its capacity, and its identity for those who hold it."""
     return TableState(
         info.name,
-        keeping_capacity(info.settings, present.state.settings) if present else info.settings,
+        carried_over(info.settings, present.state.settings) if present else info.settings,
         present.state.table_id if present else new_id(),
         rows=info.rows,
         waiting=info.waiting,

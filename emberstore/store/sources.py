@@ -42,7 +42,7 @@ def open_source(path: Path, commit: int | None = None) -> Iterator[Source]:
         infos = {name: table.info for name, table in chain.manifest.tables.items()}
         yield Source(chain, chain.manifest.step, chain.manifest.time, infos, chain.stream)
         return
-    resources = Resources.checked(None, False, "256MiB")
+    resources = Resources.checked()
     engine = Engine(path, resources, create=False, read_only=True, commit=commit)
     try:
         yield Source(

@@ -24,6 +24,9 @@ class TableStats:
     cache_bytes: int  # cached rows with their state and index
     counter_bytes: int  # cached counters with their index
     disk_bytes: int  # the table's RocksDB files
+    reserved_bytes: int  # the block set aside for rows; memory is taken as it fills
+    huge_pages: bool  # whether that block is on huge pages
+    threads: int  # the store's
 
     @property
     def hit_rate(self) -> float:
@@ -42,5 +45,8 @@ class TableStats:
             cache_bytes=tiers.rows.used_bytes,
             counter_bytes=tiers.counters.used_bytes,
             disk_bytes=tiers.cold.disk.database.file_bytes(state.family),
+            reserved_bytes=tiers.rows.pages.size_bytes,
+            huge_pages=tiers.rows.pages.on_huge_pages,
+            threads=tiers.cold.disk.resources.threads,
             **asdict(tiers.traffic),
         )

@@ -21,6 +21,7 @@ from emberstore.format.streams import Progress
 from emberstore.init import Initializer
 from emberstore.optim import Optimizer
 from emberstore.store import snapshots
+from emberstore.store.config import read_config
 from emberstore.store.declare import declare
 from emberstore.store.session import Session
 from emberstore.store.table import Table
@@ -59,10 +60,11 @@ class Store:
         threads: int | None = None,
         direct_io: bool = False,
         disk_buffer: int | str = "256MiB",
+        huge_pages: bool = True,
         at: str | None = None,
     ) -> None:
         create, read_only = _checks.flag("create", create), _checks.flag("read_only", read_only)
-        resources = Resources.checked(threads, direct_io, disk_buffer)
+        resources = Resources.checked(threads, direct_io, disk_buffer, huge_pages)
         at = None if at is None else _checks.name("at", at)
         if not callable(clock):
             raise TypeError(
@@ -85,6 +87,24 @@ class Store:
             raise
         self._session = Session(engine, clock, scratch=path is None)
         self._handles: dict[tuple[str, str], Table] = {}
+
+    @classmethod
+    def from_config(cls, file: str | os.PathLike[str], **overrides: Any) -> Self:
+        """Open the store and declare the tables that a TOML file describes.
+
+        `overrides` are arguments of `Store`, such as `clock`, and win over the file's.
+        """
+        config = read_config(_checks.path("file", file))
+        store = cls(**config.store | overrides)
+        try:
+            for name, settings in config.tables.items():
+                if store.read_only:  # a reader serves the stored rules, and chooses only this
+                    settings = {k: v for k, v in settings.items() if k in ("dim", "capacity")}
+                store.table(name, **settings)
+        except BaseException:
+            store.close(commit=False)
+            raise
+        return store
 
     def table(
         self,

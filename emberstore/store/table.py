@@ -3,28 +3,33 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from emberstore import _checks
+from emberstore import _checks, _custom
 from emberstore._arrays import as_ids, as_vectors, require_finite
+from emberstore._ragged import Ragged, as_bags, as_matrix, is_list_array
 from emberstore._record import Bools, Floats
 from emberstore.admit import Admission
+from emberstore.cache.bags import MODES, Bags
 from emberstore.errors import ClosedError
 from emberstore.format.layout import to_arrow
+from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
-from emberstore.format.streams import Chunk
+from emberstore.format.streams import Meter, Progress
 from emberstore.init import Initializer
 from emberstore.optim import Optimizer
 from emberstore.store.declare import declare
+from emberstore.store.scan import Scan, project
 from emberstore.store.session import Session
 from emberstore.store.stats import TableStats
 from emberstore.tiers import expiry
 from emberstore.tiers.table import TieredTable
+from emberstore.tiers.transform import Transformed, transform
 
 logger = logging.getLogger("emberstore")
 
@@ -47,7 +52,7 @@ class Table:
         Training, the default unless the store is read-only, counts the ids, makes rows for those
         that are admitted and marks them as used. `train=False` changes no row, count or time.
         """
-        train = not self._session.read_only if train is None else _checks.flag("train", train)
+        train = self._training(train)
         flat, shape = as_ids(ids)
         with self._using(writing=train) as table:
             vectors = table.lookup(flat, self._session.now() if train else None)
@@ -60,12 +65,72 @@ class Table:
         """
         flat, shape = as_ids(ids)
         with self._using(writing=True) as table:
-            if table.state.settings.optimizer is None:
-                raise ValueError(
-                    f"table {self._name!r} has no optimizer; give it one with "
-                    f"store.table({self._name!r}, optimizer=...)"
-                )
             table.update(flat, _vectors(table, grads, "grads", shape), self._session.now())
+
+    def pool(
+        self,
+        ids: ArrayLike,
+        offsets: ArrayLike | None = None,
+        *,
+        mode: str,
+        weights: ArrayLike | None = None,
+        train: bool | None = None,
+    ) -> Floats:
+        """One vector for each bag `ids[offsets[b]:offsets[b + 1]]`, or each list of an Arrow array.
+
+        `mode` is "sum", "mean" or "sqrtn". Every entry but padding counts in the divisor, which
+        with weights is their sum, or the root of the sum of their squares. An empty bag is zeros.
+        """
+        return self._pool(as_bags(ids, offsets, weights), mode, train)
+
+    def update_pooled(
+        self,
+        ids: ArrayLike,
+        offsets: ArrayLike | None = None,
+        grads: ArrayLike | None = None,
+        *,
+        mode: str,
+        weights: ArrayLike | None = None,
+    ) -> None:
+        """As `update`, given the gradient of `pool`'s result. Arrow lists need no offsets."""
+        if grads is None and is_list_array(ids):
+            offsets, grads = None, offsets
+        self._update_pooled(as_bags(ids, offsets, weights), grads, mode)
+
+    def matmul(self, sparse: Any, *, train: bool | None = None) -> Floats:
+        """A sparse matrix, whose column numbers are ids, times the table.
+
+        It is SciPy's COO or CSR, or a tuple `(indptr, indices, values)`.
+        """
+        return self._pool(as_matrix(sparse), "sum", train)
+
+    def update_matmul(self, sparse: Any, grads: ArrayLike) -> None:
+        """As `update`, given the gradient of `matmul`'s result."""
+        self._update_pooled(as_matrix(sparse), grads, "sum")
+
+    def transform(
+        self,
+        function: Any,
+        *,
+        params: Mapping[str, float] | None = None,
+        progress: Progress | None = None,
+    ) -> Transformed:
+        """Compile a function and run it on every row, which it may rewrite or `es.DELETE`.
+
+        If it fails on any row, no row changes. Rows are not marked as used.
+        """
+        function = _custom.checked_function("function", function)
+        values = _custom.named(_checks.real)("params", params or {})
+        with self._using(writing=True) as table, self._session.engine().staging() as staged:
+            state, name = table.state, getattr(function, "__name__", "the function")
+            _custom.check_compiles(
+                function, "transform", tuple(dict(state.settings.state)), (*values,)
+            )
+            rule = table.rules.prepare_function(
+                function, name, "transform", values, self._session.now()
+            )
+            scratch = staged.add(TableState(state.name, state.settings)).tiers.cold
+            return transform(table.tiers, scratch, rule, Meter(progress, [state.info]))
 
     def assign(self, ids: ArrayLike, vectors: ArrayLike) -> None:
         """Set rows, bypassing admission. Counts stay, and optimizer state starts afresh.
@@ -108,10 +173,10 @@ class Table:
     def scan(self, columns: Sequence[str] | None = None) -> pa.RecordBatchReader:
         """Every row as of this call, in any order and bounded memory. Training may go on."""
         with self._using() as table:
-            schema = _project(table.state.settings.layout.schema, columns)
+            schema = project(table.state.settings.layout.schema, columns)
             chunks = table.tiers.stream()
 
-        return pa.RecordBatchReader.from_batches(schema, _Scan(self._session, chunks, schema))
+        return pa.RecordBatchReader.from_batches(schema, Scan(self._session, chunks, schema))
 
     def rows(self, ids: ArrayLike) -> pa.Table:
         """The rows that these ids have, each once, in order of first appearance."""
@@ -202,6 +267,22 @@ class Table:
         with self._using() as table:
             return table.state.settings
 
+    def _training(self, train: bool | None) -> bool:
+        return not self._session.read_only if train is None else _checks.flag("train", train)
+
+    def _pool(self, ragged: Ragged, mode: str, train: bool | None) -> Floats:
+        train = self._training(train)
+        with self._using(writing=train) as table:
+            bags = _bags(table, ragged, mode)
+            return table.lookup(ragged.ids, self._session.now() if train else None, bags)
+
+    def _update_pooled(self, ragged: Ragged, grads: Any, mode: str) -> None:
+        with self._using(writing=True) as table:
+            bags, settings = _bags(table, ragged, mode), table.state.settings
+            shape, dtype = bags.divisors.shape, bags.divisors.dtype
+            values = as_vectors(grads, "grads", shape, settings.dim, dtype, of_bags=True)
+            table.update(ragged.ids, values, self._session.now(), bags)
+
     @contextlib.contextmanager
     def _using(self, *, writing: bool = False) -> Iterator[TieredTable]:
         self._session.check_process()
@@ -214,41 +295,17 @@ class Table:
             yield table
 
 
-class _Scan:
-    """Unlike a generator, it goes on failing once it has failed, and never looks finished."""
-
-    def __init__(self, session: Session, chunks: Iterator[Chunk], schema: pa.Schema) -> None:
-        self._session, self._chunks, self._schema = session, chunks, schema
-        self._error: BaseException | None = None
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> pa.RecordBatch:
-        self._session.check_process()
-        if self._error:
-            raise ClosedError(f"this scan was ended by {self._error!r}; start another")
-        try:
-            for chunk in self._chunks:
-                if len(chunk.rows):
-                    return to_arrow(chunk.rows, self._schema)
-        except BaseException as error:
-            self._error = error
-            raise
-        raise StopIteration
-
-
 def _vectors(table: TieredTable, values: Any, argument: str, shape: tuple[int, ...]) -> Floats:
     settings = table.state.settings
     return as_vectors(values, argument, shape, settings.dim, np.dtype(settings.dtype))
 
 
-def _project(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
-    if columns is None:
-        return schema
-    if isinstance(columns, str):
-        raise TypeError(f"columns must be a list of names, such as [{columns!r}]")
-    names = list(columns)
-    if not names or not all(name in schema.names for name in names):
-        raise ValueError(f"columns must be some of {schema.names}, not {_checks.show(names)}")
-    return pa.schema([schema.field(name) for name in names])
+def _bags(table: TieredTable, ragged: Ragged, mode: str) -> Bags:
+    if mode not in MODES:
+        raise ValueError(f"mode must be one of {', '.join(MODES)}, not {_checks.show(mode)}")
+    settings = table.state.settings
+    weights = ragged.weights_in(np.dtype(settings.dtype))
+    bags = Bags.of(ragged.ids, ragged.offsets, weights, mode, settings.padding_id)
+    if not (finite := np.isfinite(bags.divisors)).all():
+        raise ValueError(f"the weights of bag {finite.argmin()} overflow {settings.dtype}")
+    return bags

@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 
 from emberstore.tiers.health import Health
+from emberstore.tiers.pacing import Pacer
 from emberstore.tiers.resources import Resources
 from emberstore.tiers.rocks import Database
 from emberstore.tiers.workers import Workers
@@ -16,11 +17,21 @@ class Disk:
     def __init__(self, path: Path, resources: Resources, *, read_only: bool) -> None:
         self.health = Health()
         self.database = Database(path, resources, read_only=read_only)
-        self.queue = WriteBehind(self.database, resources.queue_bytes, self.health)
+        self.resources = resources
+        self._pacer = Pacer(self.database, resources, self.health)
+        self.queue = WriteBehind(self.database, resources.queue_bytes, self.health, self._pacer)
         self.workers = Workers(resources.threads, "emberstore-worker")
         self._readers = Workers(resources.readers, "emberstore-reader")
         # Below this, waking a thread costs more than the reads that it takes over.
         self._min_keys_per_read = 4 if resources.direct_io else 64
+
+    def take_turn(self) -> None:
+        """Before a call's work: wait for a free thread, and use no more than are free."""
+        if self.resources.paced:
+            self.workers.threads = self._pacer.wait_for_places()
+            self._readers.threads = (
+                self.resources.readers * self.workers.threads // self.resources.threads
+            )
 
     def get(self, family: str, keys: list[bytes]) -> list[bytes]:
         """The values that RocksDB has for these keys, in any order, read on several threads."""

@@ -15,7 +15,7 @@ from emberstore.format.manifest import Commit, Head, TableState
 from emberstore.tiers import forks
 from emberstore.tiers.commits import StoreFolder
 from emberstore.tiers.disk import Disk
-from emberstore.tiers.residency import keeping_capacity
+from emberstore.tiers.residency import carried_over
 from emberstore.tiers.resources import Resources
 from emberstore.tiers.swap import Staged
 from emberstore.tiers.table import TieredTable
@@ -143,7 +143,7 @@ class Engine:
             self._open_at(number)
         for table in self.tables.values():
             if settings := former.get(table.state.table_id):
-                table.configure(keeping_capacity(table.state.settings, settings))
+                table.configure(carried_over(table.state.settings, settings))
 
     def close(self) -> None:
         self.tables = {}

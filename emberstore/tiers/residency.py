@@ -54,12 +54,13 @@ def capacity_rows(settings: TableSettings) -> int | None:
     return rows
 
 
-def keeping_capacity(settings: TableSettings, former: TableSettings) -> TableSettings:
-    """The settings with the former capacity, unless that is too small for one of their rows."""
+def carried_over(settings: TableSettings, former: TableSettings) -> TableSettings:
+    """Settings read from disk, with what this process gave the table: functions and capacity."""
+    settings = settings.with_functions_of(former)
     kept = dataclasses.replace(settings, capacity=former.capacity)
     try:
         capacity_rows(kept)
-    except ValueError:
+    except ValueError:  # too small for one of these rows
         return settings
     return kept
 
@@ -72,7 +73,9 @@ class Residency:
         record = state.settings.layout.record
         self.cold = ColdTable(disk, state.family, record)
         self.vocabulary = Vocabulary(disk, state.family)
-        self.rows, self.counters = Arena(record, 1), Arena(HEADER, 1)
+        self.rows, self.counters = (
+            Arena(d, 1, disk.resources.huge_pages) for d in (record, HEADER)
+        )
         self.apply_capacity()
 
     @property
@@ -94,6 +97,7 @@ class Residency:
 
         Returns the slots of their rows, -1 where there is none, and how many were cached before.
         """
+        self.cold.disk.take_turn()
         slots, misses = compute.find(self.cold.disk.workers, self.rows, ids)
         if misses and not self.all_cached:
             missing = np.flatnonzero(slots < 0)

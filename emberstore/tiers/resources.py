@@ -16,19 +16,31 @@ class Resources:
     threads: int
     direct_io: bool
     disk_buffer_bytes: int
+    huge_pages: bool
+    paced: bool  # whether `threads` was chosen, and is a tighter bound than the machine's
 
     @classmethod
-    def checked(cls, threads: int | None, direct_io: bool, disk_buffer: int | str) -> Self:
+    def checked(
+        cls,
+        threads: int | None = None,
+        direct_io: bool = False,
+        disk_buffer: int | str = "256MiB",
+        huge_pages: bool = True,
+    ) -> Self:
         if isinstance(disk_buffer, str):
             size = _checks.size_bytes("disk_buffer", disk_buffer)
         else:
             size = _checks.integer("disk_buffer", disk_buffer)
         if not 1 << 20 <= size <= 1 << 42:
             raise ValueError(f"disk_buffer must be from 1MiB to 4TiB, not {disk_buffer!r}")
+        direct_io, huge_pages = (
+            _checks.flag("direct_io", direct_io),
+            _checks.flag("huge_pages", huge_pages),
+        )
         if threads is None:
-            threads = min(_available_cores(), 8)
+            return cls(min(_available_cores(), 8), direct_io, size, huge_pages, paced=False)
         threads = _checks.integer("threads", threads, 1, 1024)
-        return cls(threads, _checks.flag("direct_io", direct_io), size)
+        return cls(threads, direct_io, size, huge_pages, paced=threads < _available_cores())
 
     @property
     def queue_bytes(self) -> int:

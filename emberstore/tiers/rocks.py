@@ -293,6 +293,12 @@ class Database:
                 budget = self._resources.index_bytes
                 self._block_cache.set_capacity(max(budget - held, budget // 2))
 
+    def running_jobs(self) -> int:
+        """The flushes and compactions that are on a thread now."""
+        with _translated("count RocksDB's work"):
+            names = ("rocksdb.num-running-flushes", "rocksdb.num-running-compactions")
+            return sum(self._database.property_int_value(name) or 0 for name in names)
+
     def file_bytes(self, name: str) -> int:
         with _translated("measure a table"):
             family = self._families[name].passing

@@ -12,6 +12,7 @@ from emberstore._arrays import require_finite
 from emberstore._record import HEADER, NEW_BIT, Bools, Floats, Ints, Records, select
 from emberstore.cache import kernels, policy
 from emberstore.cache.arena import Arena
+from emberstore.cache.bags import Bags
 from emberstore.cache.batch import Batch
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
@@ -56,8 +57,11 @@ class TieredTable:
             self.rules = TableRules(self.state.name, settings)
         self.tiers.apply_capacity()
 
-    def lookup(self, ids: Ints, now: int | None) -> Floats:
-        """A training lookup at time `now`, or with None an evaluation."""
+    def lookup(self, ids: Ints, now: int | None, bags: Bags | None = None) -> Floats:
+        """A vector for each id or each bag: training at time `now`, or with None evaluating."""
+        if now is not None:
+            self.rules.require_function("initializer")
+            self.rules.require_function("admission")
         tiers, batch = self.tiers, Batch.of(ids)
         slots, hits = tiers.promote(batch.distinct)
         try:
@@ -68,7 +72,10 @@ class TieredTable:
                 self._sight(batch, slots, now)
                 self._advance_heat_clock(len(slots))
             dim = self.state.settings.dim
-            vectors = compute.gather(self._workers, self._cells, slots, batch, dim)
+            if bags is None:
+                vectors = compute.gather(self._workers, self._cells, slots, batch, dim)
+            else:
+                vectors = compute.pool(self._workers, self._cells, slots, batch, bags, dim)
             if now is not None and len(ids) <= _MAX_REMEMBERED_IDS:
                 complete = len(slots) == 0 or slots.min() >= 0
                 self._last = _Lookup(batch, slots, tiers.rows.removals if complete else None)
@@ -76,28 +83,36 @@ class TieredTable:
             self._trim(slots)
         return vectors
 
-    def update(self, ids: Ints, grads: Floats, now: int) -> None:
+    def update(self, ids: Ints, grads: Floats, now: int, bags: Bags | None = None) -> None:
+        """Step the rows, given a gradient for each id or each bag."""
         tiers, state, optimizer = self.tiers, self.state, self.state.settings.optimizer
-        assert optimizer is not None
-        rule = self.rules.prepare(optimizer, step=state.updates + 1)
+        if optimizer is None:
+            raise ValueError(
+                f"table {state.name!r} has no optimizer; give it one with "
+                f"store.table({state.name!r}, optimizer=...)"
+            )
+        self.rules.require_function("optimizer")
+        rule, moment = self.rules.prepare(optimizer, now, state.updates + 1), self._moment(now)
+        if bags is not None:  # the step would not come across an empty bag's
+            require_finite(grads, "grads", None)
         batch, slots = self._locate(ids)
         try:
-            grouped = kernels.Gradients(grads, *batch.members())
+            if bags is None:
+                grouped = kernels.Gradients(grads, *batch.members(), np.empty(0, self._dtype))
+            else:
+                grouped = bags.gradients(batch, grads)
             with tiers.health.changing:
-                bad = compute.step(
-                    self._workers, tiers.rows, slots, grouped, rule, self._moment(now)
+                refusal = compute.step(
+                    self._workers, tiers.rows, batch, slots, grouped, rule, moment
                 )
-                if bad is None:
+                if refusal is None:
                     state.updates += 1
                     state.revision += 1
         finally:
             self._trim(slots)
-        if bad is not None:
+        if refusal:
             require_finite(grads, "grads", ids)
-            raise ValueError(
-                f"the step for id {batch.distinct[bad]} overflows {self._dtype} or is not a "
-                "number; nothing was changed. Lower the learning rate or clip the gradients"
-            )
+            raise refusal
 
     def assign(self, ids: Ints, vectors: Floats, now: int) -> None:
         tiers = self.tiers
@@ -148,6 +163,7 @@ class TieredTable:
             self._warm(slots)
             return batch, slots
         if last.valid_at == self.tiers.rows.removals:
+            self.tiers.cold.disk.take_turn()
             return last.batch, last.slots
         return last.batch, self.tiers.promote(last.batch.distinct)[0]
 
@@ -171,8 +187,8 @@ class TieredTable:
     def _admit(self, batch: Batch, slots: Ints, newcomers: _Newcomers, now: int) -> None:
         positions, headers, counter_slots = newcomers
         sightings = batch.sightings[positions]
-        admitted = self.rules.admitted(headers, sightings)
-        rows = self.rules.new_rows(select(headers, admitted), sightings[admitted])
+        admitted = self.rules.admitted(headers, sightings, now)
+        rows = self.rules.new_rows(select(headers, admitted), sightings[admitted], now)
         with self.tiers.health.changing:
             if not admitted.all():
                 waiting = ~admitted

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from emberstore._record import Ints, Records
 from emberstore.tiers.health import Health
 from emberstore.tiers.keys import Space, as_bytes
+from emberstore.tiers.pacing import Pacer
 from emberstore.tiers.rocks import Database
 
 _MAX_PARCELS = 32  # a read searches each one
@@ -27,10 +28,11 @@ class Parcel(NamedTuple):
 
 
 class WriteBehind:
-    def __init__(self, database: Database, limit_bytes: int, health: Health) -> None:
+    def __init__(self, database: Database, limit_bytes: int, health: Health, pacer: Pacer) -> None:
         self.limit_bytes = limit_bytes
         self._database = database
         self._health = health
+        self._pacer = pacer
         self._parcels: deque[Parcel] = deque()
         # Entered directly: a condition's own `with` is Python code, which Ctrl-C can cut in half.
         self._lock = threading.RLock()
@@ -45,6 +47,7 @@ class WriteBehind:
             self._changed.wait_for(lambda: self._stopped or self._has_room(parcel))
             self._health.check()
             self._parcels.append(parcel)
+            self._pacer.writing = True
             self._changed.notify_all()
 
     def pending(self, family: str, space: Space) -> list[Parcel]:
@@ -60,7 +63,7 @@ class WriteBehind:
     def stop(self) -> None:
         """Abandon what is still queued."""
         with self._lock:
-            self._stopped = True
+            self._stopped = self._pacer.stopped = True
             self._changed.notify_all()
         if self._thread is not threading.current_thread():  # the collector can run on any thread
             self._thread.join()
@@ -86,10 +89,12 @@ class WriteBehind:
                 return False
             family, space, ids, values = self._parcels[0]
         for start in range(0, len(ids), _IDS_PER_WRITE):
+            self._pacer.wait_for_places(as_writer=True)
             part = slice(start, start + _IDS_PER_WRITE)
             encoded = None if values is None else as_bytes(values[part])
             self._database.write(family, space.keys(ids[part]), encoded)
         with self._lock:
             self._parcels.popleft()
+            self._pacer.writing = bool(self._parcels)
             self._changed.notify_all()
         return True

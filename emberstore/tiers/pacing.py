@@ -1,0 +1,30 @@
+"""Keeping all of a store's busy threads, RocksDB's included, within `threads`.
+
+RocksDB cannot be told to pause, so it goes first: the writer and the callers wait for a free
+place, and a call uses only as many helpers as there are places left.
+"""
+
+import time
+
+from emberstore.tiers.health import Health
+from emberstore.tiers.resources import Resources
+from emberstore.tiers.rocks import Database
+
+_POLL_SECS = 0.001
+
+
+class Pacer:
+    def __init__(self, database: Database, resources: Resources, health: Health) -> None:
+        self.writing = False
+        self.stopped = False
+        self._database, self._resources, self._health = database, resources, health
+
+    def wait_for_places(self, *, as_writer: bool = False) -> int:
+        """Wait until a thread may run, and return how many may."""
+        threads = self._resources.threads
+        while self._resources.paced and not (self.stopped or self._health.fault):
+            busy = self._database.running_jobs() + (self.writing and not as_writer)
+            if busy < threads:
+                return threads - busy
+            time.sleep(_POLL_SECS)
+        return threads

@@ -1,0 +1,49 @@
+"""A user's function over every row of a table: applied to all of them, or to none."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from emberstore._custom import DELETE
+from emberstore._record import HEADER, Records, joined, select
+from emberstore.cache import kernels
+from emberstore.format.layout import headers_of
+from emberstore.format.streams import Chunk, Meter
+from emberstore.tiers import bulk
+from emberstore.tiers.cold import ColdTable
+from emberstore.tiers.residency import Residency
+from emberstore.tiers.rules import Prepared, as_matrix
+
+
+class Transformed(NamedTuple):
+    changed: int
+    deleted: int
+
+
+def transform(tiers: Residency, scratch: ColdTable, rule: Prepared, meter: Meter) -> Transformed:
+    """The outcome goes to `scratch` first: a changed row whole, a deleted one as its header."""
+    scratch.load(_outcomes(tiers, rule, meter))
+    changed = deleted = 0
+    nothing = np.empty(0, HEADER)
+    with tiers.health.changing:
+        for rows, doomed in scratch.stream():
+            tiers.erase(Chunk(doomed, nothing))
+            if len(rows):
+                bulk.put_rows(tiers, joined([rows]), Chunk(rows, nothing))
+            changed, deleted = changed + len(rows), deleted + len(doomed)
+    return Transformed(changed, deleted)
+
+
+def _outcomes(tiers: Residency, rule: Prepared, meter: Meter) -> Iterator[Chunk]:
+    for before, _ in bulk.read(tiers, meter).chunks:
+        after: Records = joined([before])
+        answers = np.empty(len(after), np.int32)
+        if (
+            kernels.apply_each(as_matrix(after, tiers.state.settings.dtype), rule.call, answers)
+            >= 0
+        ):
+            raise rule.refusal()
+        doomed = answers == DELETE
+        differs = (as_matrix(after, "int64") != as_matrix(before, "int64")).any(axis=1)
+        yield Chunk(select(after, differs & ~doomed), headers_of(select(before, doomed)))
