@@ -12,10 +12,12 @@ from benchmarks.workload import Step, Workload
 
 
 class Emberstore:
-    def __init__(self, workload: Workload, folder: Path, capacity: int, **options) -> None:
+    def __init__(
+        self, workload: Workload, folder: Path, capacity: int, optimizer=None, **options
+    ) -> None:
         self.workload = workload
         self.store = es.Store(folder, **options)
-        optimizer = es.optim.Adagrad(lr=workload.lr)
+        optimizer = optimizer or es.optim.Adagrad(lr=workload.lr)
         self.table = self.store.table("t", workload.dim, capacity=capacity, optimizer=optimizer)
         for part in workload.parts():
             self.table.assign(workload.ids[part], workload.first_vectors(part))

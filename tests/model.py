@@ -65,6 +65,32 @@ class ModelTable:
         for i in sums.keys() & self.rows.keys():
             self._step(self._use(i, now), sums[i])
 
+    def divisor(self, bag, weights, mode):
+        weights = [
+            float(w) for i, w in zip(bag, weights, strict=True) if i != self.settings["padding_id"]
+        ]
+        sizes = {"sum": 1, "mean": sum(weights), "sqrtn": math.sqrt(sum(w * w for w in weights))}
+        return self.dtype.type(sizes[mode])
+
+    def pool(self, bags, weights, mode, now=None):
+        vectors = iter(self.lookup([i for bag in bags for i in bag], now))
+        pooled = np.zeros((len(bags), self.dim), self.dtype)
+        for row, bag, bag_weights in zip(pooled, bags, weights, strict=True):
+            for weight in bag_weights:
+                row += self.dtype.type(weight) * next(vectors)
+            divisor = self.divisor(bag, bag_weights, mode)
+            row[:] = row / divisor if divisor else 0
+        return pooled
+
+    def update_pooled(self, bags, weights, mode, grads, now):
+        spread = [
+            (self.dtype.type(weight) / divisor if divisor else 0) * grad
+            for bag, bag_weights, grad in zip(bags, weights, grads.astype(self.dtype), strict=True)
+            for divisor in [self.divisor(bag, bag_weights, mode)]
+            for weight in bag_weights
+        ]
+        self.update([i for bag in bags for i in bag], np.array(spread), now)
+
     def assign(self, ids, vectors, now):
         for i, vector in zip(ids, vectors, strict=True):
             if i != self.settings["padding_id"]:

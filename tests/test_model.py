@@ -28,6 +28,7 @@ names = st.sampled_from(["a", "A"])
 batches = st.lists(st.sampled_from(POOL), min_size=6, max_size=24) | st.lists(
     st.sampled_from(POOL[:4]), max_size=4
 )
+modes = st.sampled_from(["sum", "mean", "sqrtn", "matmul"])
 seeds = st.integers(0, 99)
 capacities = st.sampled_from([1, 2, 3, 5, 9, 64, None])
 optimizers = st.sampled_from([es.optim.Adam(0.1), es.optim.Adagrad(0.5), es.optim.SGD(0.25)])
@@ -42,6 +43,14 @@ shapes = st.sampled_from([(3, "float32"), (1, "float32"), (9, "float64")])
 declarations = st.fixed_dictionaries(
     {"optimizer": optimizers, "padding_id": st.sampled_from([None, 0]), **rules}
 )
+
+
+def prune_and_flip(vector, count, rare):
+    if count == rare:
+        return es.DELETE
+    if vector[0] > 0:
+        vector[0] *= -1
+    return None
 
 
 class StoreAgainstDicts(RuleBasedStateMachine):
@@ -127,6 +136,39 @@ class StoreAgainstDicts(RuleBasedStateMachine):
     def train(self, name, ids, seed):
         self.lookup(name, ids, train=True)
         self.update(name, ids, seed)
+
+    @rule(
+        name=names, bags=st.lists(batches, max_size=3), seed=seeds, train=st.booleans(), mode=modes
+    )
+    def train_on_bags(self, name, bags, seed, train, mode):
+        (table, model), rng = self.pair(name), np.random.default_rng(seed)
+        weighted = seed % 2 or mode == "matmul"
+        weights = [
+            rng.integers(-2, 6, len(bag)) / 4 if weighted else [1] * len(bag) for bag in bags
+        ]
+        ids, offsets = [i for bag in bags for i in bag], np.cumsum([0, *map(len, bags)])
+        flat, grads = (
+            np.concatenate([[], *weights]) if weighted else None,
+            self.floats(seed, bags, model),
+        )
+        if mode == "matmul":
+            mode, pooled = "sum", table.matmul((offsets, ids, flat), train=train)
+            table.update_matmul((offsets, ids, flat), grads)
+        else:
+            pooled = table.pool(ids, offsets, mode=mode, weights=flat, train=train)
+            table.update_pooled(ids, offsets, grads, mode=mode, weights=flat)
+        expected = model.pool(bags, weights, mode, self.clock.now if train else None)
+        np.testing.assert_array_equal(pooled, expected, strict=True)
+        model.update_pooled(bags, weights, mode, grads, self.clock.now)
+
+    @rule(name=names, rare=st.integers(0, 3))
+    def transform(self, name, rare):
+        table, model = self.pair(name)
+        deleted = model.delete([i for i, row in model.rows.items() if row["count"] == rare])
+        changed = [row for row in model.rows.values() if row["vector"][0] > 0]
+        for row in changed:
+            row["vector"][0] *= -1
+        assert table.transform(prune_and_flip, params={"rare": rare}) == (len(changed), deleted)
 
     @rule(name=names, ids=batches.filter(len), seed=seeds)
     def refused_update(self, name, ids, seed):
@@ -235,5 +277,5 @@ def test_the_store_is_a_dict(monkeypatch):
         monkeypatch.setattr(f"emberstore.format.snapshot.writer.{name}", 200)
     run_state_machine_as_test(
         StoreAgainstDicts,
-        settings=settings(max_examples=120, stateful_step_count=50, phases=[Phase.generate]),
+        settings=settings(max_examples=150, stateful_step_count=50, phases=[Phase.generate]),
     )

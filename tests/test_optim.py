@@ -19,7 +19,11 @@ LIKE_TORCH = [
     ("AdamW", {}),
     ("AdamW", {"lr": 0.05, "weight_decay": 0.3}),
 ]
-EVERY = [getattr(es.optim, name)(lr=0.1) for name in es.optim.__all__ if name != "Optimizer"]
+EVERY = [
+    getattr(es.optim, name)(lr=0.1)
+    for name in es.optim.__all__
+    if name not in ("Custom", "Optimizer")
+]
 
 
 def started(store, optimizer, dtype="float64"):
