@@ -291,3 +291,29 @@ def test_a_merged_chain_stands_for_its_last_delta(store, chain):
     store.snapshot(chain / "4", base=chain / "merged3")
     assert tools.inspect(chain / "4").bases == (str(chain / "merged3"),)
     assert restored(chain / "4") == {"t": contents(store["t"])}
+
+
+def test_a_damaged_merged_copy_does_not_harm_a_whole_chain(store, chain):
+    tools.merge(chain / "1", chain / "merged")
+    next((chain / "merged").glob("*.arrow")).unlink()
+    assert restored(chain / "2") == {"t": contents(store["t"])}
+
+
+def test_a_drop_is_recorded_past_a_delta_of_other_tables_but_not_in_a_full_snapshot(store, chain):
+    store.table("a", 1)
+    store.snapshot(chain / "3", base=chain / "2", tables=["a"])
+    store.drop("t")
+    store.snapshot(chain / "4", base=chain / "3")
+    tools.merge(chain / "4", chain / "merged")
+    with es.Store() as replica:
+        for name, tables in (("2", ["t"]), ("3", ["a", "t"]), ("merged", ["a", "t"]), ("4", ["a"])):
+            replica.restore(chain / name)
+            assert sorted(replica.tables) == tables
+
+
+def test_verify_checks_the_part_of_a_chain_that_it_finds(chain):
+    shutil.rmtree(chain / "0")
+    (file,) = chain.glob("1/*rows*")
+    file.unlink()
+    gap, missing = tools.verify(chain / "2").problems
+    assert ("chain/0" in gap, missing) == (True, f"{file} is missing")

@@ -303,3 +303,37 @@ def test_python_dash_m_runs_the_command(tmp_path):
     )
     assert (first.returncode, json.loads(first.stdout)["rows"], first.stderr) == (0, 1, b"")
     assert (second.returncode, second.stdout, second.stderr.count(b"\n")) == (1, b"", 1)
+
+
+def test_an_import_keeps_the_commit_that_training_resumes_from(trained, store, command, tmp_path):
+    committed = contents(trained)
+    trained.lookup([99])
+    store.close()
+    (tmp_path / "in.txt").write_text("cat 1 1\n")
+    command("import in.txt store --table words")
+    with es.Store("store") as reopened:
+        assert (len(reopened["words"]), reopened.changed_since_commit) == (1, True)
+        reopened.rollback()
+        assert contents(reopened["t"]) == committed
+
+
+def test_merging_into_a_vocabulary_keeps_it_and_asks_what_numbers_are(command, tmp_path):
+    (tmp_path / "a.txt").write_text("cat 1 1\n2024 2 2\n")
+    (tmp_path / "b.txt").write_text("2024 7.5 7\n")
+    command("import a.txt store --table t")
+    with es.Store("store") as store:
+        store["t"].delete(es.hash_ids(["cat", "2024"]))
+    assert "--keys word" in command("import b.txt store --table t --merge", 1)
+    command("import b.txt store --table t --merge --keys word")
+    table = tools.inspect("store").tables["t"]
+    assert (table.rows, table.words) == (1, 2)
+
+
+@pytest.mark.parametrize("marker", ["NaN", "#N/A", "null"])
+def test_a_missing_key_does_not_turn_ids_into_words(command, tmp_path, marker):
+    (tmp_path / "keys=a.csv").write_text(f"id,v0,v1\n1,2,3\n{marker},3,4\n")
+    (tmp_path / "empty").mkdir()
+    assert "keys=a.csv, line 3" in command("import keys=a.csv empty --table t", 1)
+    (tmp_path / "keys=a.csv").write_text("id,v0,v1\n1,2,3\n1,3,4\n")
+    command("import keys=a.csv empty --table t", 1)
+    assert not any((tmp_path / "empty").iterdir())

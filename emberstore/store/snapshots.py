@@ -37,11 +37,13 @@ def save(
         with storage_errors(f"read {base_path}"):
             base = Snapshot.open(base_path)
         deltas = _followers(base, [tiers.state for tiers in chosen], manifest.store_id)
-        dropped = {*base.manifest.tables, *base.manifest.dropped} - engine.tables.keys()
+        earlier = {*base.manifest.tables, *base.manifest.dropped, *base.manifest.left_out}
+        absent = tuple(sorted(earlier - {tiers.state.name for tiers in chosen}))
         manifest = dataclasses.replace(
             manifest,
             base=base_of(path, base),
-            dropped=tuple(sorted(dropped)) if tables is None else (),
+            dropped=absent if tables is None else (),
+            left_out=() if tables is None else absent,
         )
     meter = Meter(progress, [tiers.state.info for tiers in chosen])
     streams = (bulk.read(t, meter, changes_only=t.state.name in deltas) for t in chosen)
@@ -97,7 +99,8 @@ def _followers(base: Snapshot, states: list[TableState], store_id: str) -> set[s
             raise ValueError(
                 f"base must be the last snapshot that table {state.name!r} wrote or restored, and "
                 f"{base.folder} (id {base.manifest.id}) is not: {last}. A crash or a rollback "
-                "forgets snapshots made after the commit. Write a full snapshot"
+                "forgets snapshots made after the commit, and untracked or read-only ones are "
+                "never remembered. Write a full snapshot"
             )
     if not following and base.manifest.store_id != store_id:
         raise ValueError(f"base must be a snapshot of this store, and {base.folder} is not")

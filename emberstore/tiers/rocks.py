@@ -10,6 +10,8 @@ in small blocks, which pass through a cache of fixed size, so memory stops follo
 
 import contextlib
 import itertools
+import os
+import re
 import resource
 import threading
 import time
@@ -44,7 +46,9 @@ def _translated(doing: str) -> Iterator[None]:
         if isinstance(error, EmberstoreError | MemoryError):
             raise
         damaged = any(sign in str(error) for sign in ("Corruption", "No such file"))
-        raise (CorruptionError if damaged else StorageError)(f"cannot {doing}: {error}") from None
+        # A reader goes through links in a temporary folder, whose name would help nobody.
+        cause = re.sub(r"/\S+\.sst", lambda path: os.path.realpath(path[0]), str(error))
+        raise (CorruptionError if damaged else StorageError)(f"cannot {doing}: {cause}") from None
 
 
 def _options(

@@ -18,7 +18,7 @@ _OPTIONS = (
     "delimiter|dtype|duplicates|encoding|format|header|key_column|keys|merge|quoted|replace|"
     "skip_lines|spaced_words|table|vector_columns|with_state"
 )
-_ARGUMENT = re.compile(rf'\b({_OPTIONS})=("[^"]*"|True|False)?')
+_ARGUMENT = re.compile(rf'(?<= )({_OPTIONS})=("[^"]*"|True|False)?(?![\w/])')
 
 
 def say(text: str, *, error: bool = False) -> None:

@@ -22,6 +22,7 @@ from emberstore.format.streams import WORDS_SCHEMA, Chunk, Meter, Progress
 from emberstore.format.vectors import VectorFileError, VectorReader, read_vectors
 from emberstore.store.store import Store
 from emberstore.tiers import bulk
+from emberstore.tiers.commits import HEAD
 from emberstore.tiers.engine import Engine
 from emberstore.tiers.table import TieredTable
 
@@ -83,15 +84,24 @@ def _writable(store: Store | str | os.PathLike[str]) -> Iterator[Store]:
     if isinstance(store, Store):
         yield store
         return
-    is_new = not _checks.path("store", store).exists()
-    with Store(store) as opened:
+    folder = _checks.path("store", store)
+    existed = folder.exists()
+    was_empty = not (folder.is_dir() and any(folder.iterdir()))
+    with Store(folder) as opened:
+        # If training has moved on from its last explicit commit, that commit is what it resumes
+        # from. The import is then left to the commit of `close`, which does not replace it.
+        explicit = (
+            not opened.changed_since_commit or opened._session.engine().folder.head.explicit is None
+        )
         try:
             yield opened
         except BaseException:
-            if is_new and not any(opened.path.glob("commits/*")):
-                shutil.rmtree(opened.path, ignore_errors=True)
+            if was_empty and not any(folder.glob("commits/*")):
+                (folder / HEAD).unlink()
+                shutil.rmtree(folder / "work" if existed else folder, ignore_errors=True)
             raise
-        opened.commit()
+        if explicit:
+            opened.commit()
 
 
 def _import(engine: Engine, request: _Request, now: int) -> Imported:
@@ -108,15 +118,22 @@ def _import(engine: Engine, request: _Request, now: int) -> Imported:
     state = _new_state(request, reader, live)
     columns = [n for n in state.settings.layout.schema.names if n in reader.schema.names]
     columns = columns if request.with_state else ["vector"]
-    merging = live is not None and not request.replace and (live.state.rows or live.state.waiting)
+    kept = live.state if live and not request.replace else None
+    guessed_integers = options.get("keys", "auto") == "auto" and not reader.has_words
+    if kept and kept.words and guessed_integers and reader.position_unit == "line":
+        raise ValueError(
+            f"table {request.name!r} is keyed by words, and the file's keys are all numbers; "
+            'pass keys="word" or keys="integer" to say which they are'
+        )
 
     # The file goes into a table of its own first, so that a fault on its last line costs nothing.
     with engine.staging() as staged:
         loaded, skipped = staged.add(state), 0
         for batch in reader.batches(options["progress"]):
             skipped += len(batch) - _load_batch(loaded, batch, columns, now, request, reader)
-        if live and merging:
+        if live and kept and (kept.rows or kept.waiting or kept.words):
             _merge_into(live, loaded, keep_counts="count" not in columns)
+            kept.updates = state.updates
         else:
             staged.install()
     notes = [f"{skipped} rows were repeated keys or the padding id"] if skipped else []
@@ -161,7 +178,7 @@ def _new_state(request: _Request, reader: VectorReader, live: TieredTable | None
         rows=0,
         waiting=0,
         words=0,
-        updates=updates if described else old.updates,
+        updates=updates if described and (request.replace or not old.rows) else old.updates,
         snapshot_change=-1,
         words_change=old.change,
     )

@@ -20,10 +20,11 @@ def merge(
         chain = Chain(source)
     meter = Meter(progress, [table.info for table in chain.manifest.tables.values()])
     streams = map(chain.stream, chain.manifest.tables)
+    absent = (*chain.manifest.dropped, *chain.manifest.left_out)
     with staged_folder(target) as draft:
         writer.write(
             draft,
-            dataclasses.replace(chain.manifest, base=None),
+            dataclasses.replace(chain.manifest, base=None, dropped=(), left_out=absent),
             (stream._replace(chunks=meter.watch(stream.chunks)) for stream in streams),
             chain.snapshots[0].extra(),
         )

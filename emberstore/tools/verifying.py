@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,7 +11,6 @@ from emberstore import _checks
 from emberstore.errors import CorruptionError
 from emberstore.format.files import storage_errors
 from emberstore.format.snapshot.chain import Chain
-from emberstore.format.snapshot.reader import Snapshot
 from emberstore.format.streams import Meter, Progress
 from emberstore.store.sources import Source, is_store, open_source
 from emberstore.tiers.commits import StoreFolder
@@ -49,10 +47,10 @@ def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) ->
 
 
 def _verify_snapshot(folder: Path, result: Verification, progress: Progress | None) -> None:
-    snapshots = [Snapshot.open(folder)]
-    with result._noting():
-        snapshots = Chain(folder).snapshots
-    for snapshot in snapshots:
+    chain = Chain(folder, allow_gap=True)
+    if chain.gap:
+        result.problems.append(str(chain.gap))
+    for snapshot in chain.snapshots:
         listed = {file.name for file in snapshot.manifest.files}
         for file in snapshot.manifest.files:
             with result._noting():
@@ -61,7 +59,7 @@ def _verify_snapshot(folder: Path, result: Verification, progress: Progress | No
             if stray.name not in listed:  # other programs would read it as part of the snapshot
                 result.problems.append(f"{stray} is not in the manifest")
     if result.ok:
-        snapshots[0].extra()
+        chain.snapshots[0].extra()
         with open_source(folder) as source:
             _read_tables(source, result, progress)
 
@@ -70,18 +68,11 @@ def _verify_store(folder: Path, result: Verification, progress: Progress | None)
     store = StoreFolder(folder, create=False, read_only=True)
     store.read_head()
     for number in sorted(store.head.live_commits - {0}):
-        start = len(result.problems)
         with result._noting(), open_source(folder, number) as source:
             assert isinstance(source.origin, Engine)
-            number = source.origin.origin.number  # the writer may have moved on
             with result._noting():
                 source.origin.folder.read_extra(source.origin.origin)
             _read_tables(source, result, progress)
-        # RocksDB names the links that it read through.
-        for at in range(start, len(result.problems)):
-            real = store.commit_folder(number) / "db"
-            private = r"/\S*emberstore-reader-\w+"
-            result.problems[at] = str(real).join(re.split(private, result.problems[at]))
 
 
 def _read_tables(source: Source, result: Verification, progress: Progress | None) -> None:

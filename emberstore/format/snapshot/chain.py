@@ -20,16 +20,36 @@ def base_of(folder: Path, base: Snapshot) -> Base:
 
 
 class Chain:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, allow_gap: bool = False) -> None:
+        """With `allow_gap`, a missing base ends the chain and is noted in `gap`."""
         self.snapshots = [Snapshot.open(folder)]  # newest first
         self.manifest = self.snapshots[0].manifest
+        self.gap: CorruptionError | None = None
         self._neighbours: dict[Path, dict[str, Snapshot]] = {}
+        try:
+            self._follow_bases()
+        except CorruptionError as error:
+            if not self._end_at_merged_copy():
+                if not allow_gap:
+                    raise
+                self.gap = error
+
+    def _follow_bases(self) -> None:
         seen = {self.manifest.id}
         while base := (delta := self.snapshots[-1]).manifest.base:
             if base.id in seen:
                 raise CorruptionError(f"{delta.folder / MANIFEST} leads back to itself")
             seen.add(base.id)
             self.snapshots.append(self._find(delta, base))
+
+    def _end_at_merged_copy(self) -> bool:
+        """A chain's start may have been deleted once it was merged."""
+        for position, base in enumerate(self.snapshots[1:], 1):
+            merged = self._snapshots_in(base.folder.resolve().parent).get(base.manifest.id)
+            if merged and not merged.manifest.base:
+                self.snapshots[position:] = [merged]
+                return True
+        return False
 
     def stream(self, name: str) -> TableStream:
         info, history = self.manifest.tables[name].info, self._history(name)
@@ -73,9 +93,7 @@ class Chain:
                 problem = f"cannot be read: {error}"
         if found and found.manifest.id != base.id:
             found, problem = None, "is another snapshot"
-        if found is None or found.manifest.base:
-            beside = self._snapshots_in(parent).get(base.id)
-            found = beside if beside and not (found and beside.manifest.base) else found
+        found = found or self._snapshots_in(parent).get(base.id)
         if found is None:
             raise CorruptionError(
                 f"{delta.folder} is a delta, and its base {_checks.show(str(expected))} {problem}; "

@@ -96,6 +96,7 @@ class Manifest:
     id: str = field(default_factory=new_id)
     base: Base | None = None
     dropped: tuple[str, ...] = ()  # tables of the chain's earlier snapshots that are gone
+    left_out: tuple[str, ...] = ()  # their other tables, which a later delta may find gone
     extra: FileEntry | None = None
     tables: dict[str, SavedTable] = field(default_factory=dict)
 
@@ -129,6 +130,7 @@ class Manifest:
             id=_checks.name("id", data["id"]),
             base=None if data["base"] is None else Base(**data["base"]),
             dropped=tuple(_checks.name("a dropped table", name) for name in data["dropped"]),
+            left_out=tuple(_checks.name("a table", name) for name in data["left_out"]),
             extra=None if data["extra"] is None else FileEntry(**data["extra"]),
             tables={table.info.name: table for table in tables},
         )

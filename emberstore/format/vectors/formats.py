@@ -47,8 +47,9 @@ def format_for(path: str | os.PathLike[str], format: str | None = None) -> str:
     if format is None:
         format = _by_suffix(Path(path))
         if format is None:
+            usable = [suffix for suffix, name in _SUFFIXES.items() if name in WRITABLE_FORMATS]
             raise VectorFileError(
-                f"{path}: the suffix names no format; use one of {', '.join(_SUFFIXES)}, "
+                f"{path}: the suffix names no format; use one of {', '.join(usable)}, "
                 "or pass format="
             )
     if format not in FORMATS:

@@ -21,7 +21,7 @@ Progress = Callable[[int, int], object]
 
 # Keys that do not show a file to be keyed by words: numbers, and what spreadsheets make of them.
 _THOUSANDS = r"-?[0-9]{1,3}(([ ,.']|\xc2\xa0|\xe2\x80\xaf)[0-9]{3})+"  # no-break spaces, in UTF-8
-_NOT_A_WORD = f"{convert.NUMBER}|{_THOUSANDS}|(?i:total|sum)"
+_NOT_A_WORD = f"{convert.NUMBER}|{_THOUSANDS}|(?i:total|sum|#?n/?a|nan|null|none)"
 
 _OPENERS: dict[str, Callable[[Path, Options], Source]] = {
     "parquet": arrow.open_parquet,
