@@ -3,19 +3,15 @@
 import ctypes
 import dataclasses
 import functools
-import inspect
-import linecache
 import re
+import zlib
 from collections.abc import Callable, Mapping
-from types import FunctionType
+from types import FunctionType, MappingProxyType
 from typing import Any
 
-import numba
 from numba import types
-from numba.core.errors import NumbaError
 
-from emberstore import _checks
-from emberstore._jit import compile_for_user
+from emberstore import _checks, _functions
 from emberstore._record import HEADER
 from emberstore._rule import INPUTS, Rule, setting
 
@@ -40,13 +36,13 @@ def checked_function(argument: str, function: Any) -> Any:
             f"{argument} must be a plain Python function, or a C function from ctypes.CDLL, "
             f"not {_checks.show(function)}"
         )
-    return function
+    return function if is_c_function(function) else _functions.frozen(function)
 
 
-def named(check: Callable[[str, Any], Any]) -> Callable[[str, Any], dict[str, Any]]:
+def named(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Mapping[str, Any]]:
     """A check of a mapping whose keys become the names of a function's arguments."""
 
-    def check_all(argument: str, values: Any) -> dict[str, Any]:
+    def check_all(argument: str, values: Any) -> Mapping[str, Any]:
         if not isinstance(values, Mapping):
             raise TypeError(f"{argument} must be a dict, not {_checks.show(values)}")
         taken = {*HEADER.names, *INPUTS, "lr", "word", "position"}  # type: ignore[misc]
@@ -55,7 +51,7 @@ def named(check: Callable[[str, Any], Any]) -> Callable[[str, Any], dict[str, An
                 raise ValueError(
                     f"{argument} must have identifiers other than {sorted(taken)}, not {name!r}"
                 )
-        return {name: check(f"{argument}[{name!r}]", value) for name, value in values.items()}
+        return MappingProxyType({n: check(f"{argument}[{n!r}]", v) for n, v in values.items()})
 
     return check_all
 
@@ -67,16 +63,20 @@ class CustomRule(Rule):
     function: Any = setting(lambda name, value: value and checked_function(name, value))
     _: dataclasses.KW_ONLY
     name: str = setting(lambda argument, value: value and _checks.name(argument, value), "")
-    params: dict[str, float] = dataclasses.field(
+    params: Mapping[str, float] = dataclasses.field(
         default_factory=dict, metadata={"check": named(_checks.real)}
     )
 
     def __post_init__(self) -> None:
         if not self.name:
-            function = checked_function("Custom's function", self.function)
-            self.name = re.sub(r"[^0-9A-Za-z_]", "", getattr(function, "__name__", "")) or "rule"
+            vars(self)["name"] = _name_of(checked_function("Custom's function", self.function))
         if self.function is not None:
             check_compiles(self.function, self.kind, *self._own_arguments())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) and name != "lr":  # the rest was checked against the function
+            raise AttributeError(f"a custom rule's {name} is fixed; give the table a new rule")
+        super().__setattr__(name, value)
 
     def _own_arguments(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The names of the state arrays and of the parameters."""
@@ -89,29 +89,37 @@ class CustomRule(Rule):
         return super()._to_data() | {"function": None}
 
 
+def _name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "rule")
+    if name == "<lambda>":  # or any lambda could stand in for any other
+        code = function.__code__
+        constants = [c for c in code.co_consts if isinstance(c, int | float)]
+        return f"lambda_{zlib.crc32(code.co_code + repr(constants).encode()):08x}"
+    return re.sub(r"[^0-9A-Za-z_]", "_", name)[:128]
+
+
 @functools.lru_cache(maxsize=256)
 def _check_python(
     function: FunctionType, kind: str, state: tuple[str, ...], parameters: tuple[str, ...]
 ) -> None:
-    array = types.float32[::1]
-    offered = {name: types.int64 for name, kinds in INPUTS.items() if kind in kinds}
-    offered |= {name: array for name in ("vector", "grad") if name in offered}
-    offered |= {"key": types.uint64} | dict.fromkeys(state, array)
-    offered |= dict.fromkeys(parameters, types.float32 if kind == "optim" else types.float64)
-    code = function.__code__
-    where = f"{function.__name__} ({code.co_filename}, line {code.co_firstlineno})"
-    arguments = inspect.signature(function, follow_wrapped=False).parameters
-    for name, argument in arguments.items():
-        if name not in offered or argument.kind != argument.POSITIONAL_OR_KEYWORD:
-            raise TypeError(f"{where} takes {argument}, but may take only {', '.join(offered)}")
-    compiled = compile_for_user(function)
+    def offered(real: Any) -> dict[str, Any]:
+        special = {"vector": real[::1], "grad": real[::1], "key": types.uint64}
+        return (
+            {name: special.get(name, types.int64) for name in INPUTS if kind in INPUTS[name]}
+            | dict.fromkeys(state, real[::1])
+            | dict.fromkeys(parameters, real if kind == "optim" else types.float64)
+        )
+
     try:
-        compiled.compile(tuple(offered[name] for name in arguments))
-    except (NumbaError, numba.core.errors.UnsupportedBytecodeError) as error:
-        raise TypeError(_explain(function, error)) from error
-    answer = compiled.nopython_signatures[-1].return_type
+        answer = _functions.return_type(function, offered(types.float32))
+    except TypeError as error:  # the table's dtype is not known yet, and may be the other
+        try:
+            answer = _functions.return_type(function, offered(types.float64))
+        except TypeError:
+            raise error from error.__cause__
     allowed, words = _ANSWERS[kind]
     if not isinstance(getattr(answer, "type", answer) if kind == "transform" else answer, allowed):
+        where = _functions.place_of(function)
         raise TypeError(f"{where} must return {words}, but it returns {answer}")
 
 
@@ -122,18 +130,3 @@ def check_compiles(
         raise ValueError(f"{min(shared)!r} names both a state array and a parameter")
     if not is_c_function(function):
         _check_python(function, kind, state, parameters)
-
-
-def _explain(function: FunctionType, error: Exception) -> str:
-    """Numba's first sentence, at the last line of the user's file that it mentions."""
-    text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
-    file, line = function.__code__.co_filename, function.__code__.co_firstlineno
-    location = getattr(error, "loc", None)
-    if mentions := re.findall(rf"{re.escape(file)} \((\d+)\)", text):
-        line = int(mentions[-1])
-    elif location is not None and location.filename == file:
-        line = location.line
-    lines = (part.strip() for part in text.splitlines())
-    cause = next((part for part in lines if part and not part.startswith("Failed in")), "")
-    source = linecache.getline(file, line).strip()
-    return f"{function.__name__} does not compile: {file}, line {line}: `{source}`: {cause}"

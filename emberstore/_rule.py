@@ -7,7 +7,7 @@ arrays and its `parameters`. See docs/custom-rules.md.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 from emberstore import _checks
@@ -71,7 +71,7 @@ class Rule:
         return dataclasses.replace(rule)
 
     def _to_data(self) -> dict[str, Any]:
-        values = {k: dict(v) if isinstance(v, dict) else v for k, v in vars(self).items()}
+        values = {k: dict(v) if isinstance(v, Mapping) else v for k, v in vars(self).items()}
         return {"rule": type(self).__name__, **values}
 
     @classmethod

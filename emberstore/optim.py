@@ -5,6 +5,7 @@ has the optimizer, the formula and the names are PyTorch's.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import ClassVar
@@ -228,8 +229,8 @@ class Custom(CustomRule, Optimizer):
 
     _: KW_ONLY
     lr: float = number(1e-3, at_least=0)
-    state: dict[str, int | str] = field(default_factory=dict, metadata={"check": named(_length)})
-    initial_state: dict[str, float] = field(
+    state: Mapping[str, int | str] = field(default_factory=dict, metadata={"check": named(_length)})
+    initial_state: Mapping[str, float] = field(
         default_factory=dict,
         metadata={"check": named(partial(_checks.real, above=-1e38, below=1e38))},
     )
@@ -248,7 +249,7 @@ class Custom(CustomRule, Optimizer):
         }
 
     def initial_values(self) -> dict[str, float]:
-        return self.initial_state
+        return dict(self.initial_state)
 
     def parameters(self, step: int) -> dict[str, float]:
         return {"lr": self.lr, **self.params}

@@ -233,3 +233,80 @@ def test_a_transform_reaches_every_tier_and_a_delta_holds_only_its_changes(store
     assert contents(table) == expected
     with pytest.raises(TypeError, match=r"nothing, or es\.DELETE"):
         table.transform(lambda count: count > 5)
+
+
+def rebinds(vector, grad, m, lr):
+    grad = 2 * grad  # this one is only read, so it may be
+    m = 0.9 * m + grad
+    vector -= lr * m
+
+
+def mixes_lengths(vector, grad, m):
+    m += grad * grad
+
+
+def fill(values, count):
+    for j in range(count):
+        values[j] = 7
+
+
+decorated_fill = numba.njit(fill)
+
+
+def test_slips_that_numba_lets_pass_are_refused(store):
+    with pytest.raises(TypeError, match=r"rebinds m, .* write m\[:\]"):
+        es.optim.Custom(rebinds, state={"m": "dim"})
+    table = store.table("t", 4, optimizer=es.optim.Custom(mixes_lengths, state={"m": 1}))
+    vectors = table.lookup([1, 2, 3])
+    before = contents(table)
+    with pytest.raises(ValueError, match="mixes lengths"):
+        table.update([1, 2, 3], vectors)
+    for overrun in (lambda vector: fill(vector, 9), lambda vector: decorated_fill(vector, 9)):
+        with pytest.raises(ValueError, match="IndexError"):
+            table.transform(overrun)
+    with pytest.raises(ValueError, match="returned 3 for id 3"):
+        table.transform(lambda id: id if id > 1 else 0)
+    with pytest.raises(AttributeError, match="is fixed"):
+        table.optimizer.state = {"m": 3}
+    with pytest.raises(TypeError):
+        table.optimizer.state["m"] = 3
+    assert contents(table) == before
+
+
+LIMIT = 100
+
+
+def test_a_transform_sees_todays_globals_and_closures(store, monkeypatch):
+    def prune(id):
+        return es.DELETE if id >= LIMIT + extra[0] else None
+
+    table, extra = store.table("t", 1), np.zeros(1)
+    table.lookup(range(10))
+    assert table.transform(prune).deleted == 0
+    monkeypatch.setitem(globals(), "LIMIT", 8)
+    assert table.transform(prune).deleted == 2
+    extra[0] = -3
+    assert table.transform(prune).deleted == 3
+
+
+def test_one_lambda_does_not_stand_in_for_another(store):
+    table = store.table("t", 1, admission=es.admit.Custom(lambda count: count >= 5))
+    store.commit()
+    store.table("t", admission=es.admit.Custom(lambda count: count >= 1))
+    store.rollback()
+    with pytest.raises(ValueError, match="needs the function 'lambda_"):
+        table.lookup([1])
+
+
+def test_a_function_may_suit_one_dtype_only(store):
+    swap = np.array([[0.0, 1], [1, 0]])
+
+    def step(vector, grad):
+        vector -= swap @ grad
+
+    rules = {"initializer": es.init.Constant(), "optimizer": es.optim.Custom(step)}
+    wide, narrow = (store.table(dtype, 2, dtype=dtype, **rules) for dtype in ("float64", "float32"))
+    wide.update([1], wide.lookup([1]) + np.array([1, 2]))
+    assert wide.lookup(1).tolist() == [-2, -1]
+    with pytest.raises(TypeError, match=r"does not compile.*swap @ grad"):
+        narrow.update([1], [[1, 2]])

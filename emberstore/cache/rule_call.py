@@ -20,6 +20,7 @@ from numba import types
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
+from emberstore import _functions
 from emberstore._custom import is_c_function
 from emberstore._jit import compile_cached, compile_for_user, compile_uncached, inline
 from emberstore.cache.intrinsics import address, call
@@ -71,11 +72,12 @@ class Compiled(NamedTuple):
     built_in: bool
 
     def call(self, values: Iterable[float], table_key: int, now: int, step: int = 0) -> RuleCall:
+        numbers, frame = np.array([*values], np.float64), np.zeros(1, FRAME)
         if is_c_function(self.function):
             function = ctypes.cast(self.function, ctypes.c_void_p).value or 0
         else:
-            function = _compile(self).address
-        numbers, frame = np.array([*values], np.float64), np.zeros(1, FRAME)
+            wrapper = _WRAPPERS.get(self) or _WRAPPERS.setdefault(self, _wrapper_for(self, numbers))
+            function = wrapper.address
         item_bytes = 4 if self.shape.dtype == "float32" else 8
         frame[0] = (
             0,
@@ -100,6 +102,9 @@ class Compiled(NamedTuple):
         if not is_c_function(self.function):
             run = _specialized(_run, compile_for_user(self.function), _arguments_of(self))
             compile_uncached(numba.njit, run)(failed.frame.ctypes.data)
+
+
+_WRAPPERS: dict[Compiled, Any] = {}
 
 
 @inline
@@ -142,9 +147,20 @@ def _arguments_of(compiled: Compiled) -> tuple[_Argument, ...]:
     return tuple(arguments[name] for name in names)
 
 
-@functools.cache
-def _compile(compiled: Compiled) -> Any:
-    return _compile_wrapper(compiled.function, _arguments_of(compiled), compiled.built_in)
+def _wrapper_for(compiled: Compiled, parameters: Any) -> Any:
+    function, arguments = compiled.function, _arguments_of(compiled)
+    if not compiled.built_in:
+        _functions.rehearse(function, [_made_up(argument, parameters) for argument in arguments])
+    try:
+        return _compile_wrapper(function, arguments, compiled.built_in)
+    except _functions.COMPILE_ERRORS as error:
+        raise _functions.explained(function, error) from error
+
+
+def _made_up(argument: _Argument, parameters: Any) -> Any:
+    if argument.length:
+        return np.ones(argument.length, str(argument.kind))
+    return parameters[argument.offset] if argument.kind else 1
 
 
 @functools.cache

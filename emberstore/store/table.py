@@ -120,7 +120,7 @@ class Table:
         If it fails on any row, no row changes. Rows are not marked as used.
         """
         function = _custom.checked_function("function", function)
-        values = _custom.named(_checks.real)("params", params or {})
+        values = dict(_custom.named(_checks.real)("params", params or {}))
         with self._using(writing=True) as table, self._session.engine().staging() as staged:
             state, name = table.state, getattr(function, "__name__", "the function")
             _custom.check_compiles(

@@ -45,5 +45,10 @@ def _outcomes(tiers: Residency, rule: Prepared, meter: Meter) -> Iterator[Chunk]
         ):
             raise rule.refusal()
         doomed = answers == DELETE
+        if (odd := ~doomed & (answers != 0)).any():
+            raise ValueError(
+                f"{rule.name} must return nothing or es.DELETE, but returned {answers[odd][0]} for "
+                f"id {after['id'][odd][0]}; nothing was changed"
+            )
         differs = (as_matrix(after, "int64") != as_matrix(before, "int64")).any(axis=1)
         yield Chunk(select(after, differs & ~doomed), headers_of(select(before, doomed)))
