@@ -19,9 +19,7 @@ def _digest_sources() -> str:
     package = Path(__file__).parent
     digest = hashlib.sha256(str(numba.config.BOUNDSCHECK).encode())
     for path in sorted([*package.glob("*.py"), *package.glob("cache/*.py")]):
-        source = path.read_bytes()
-        if b"_jit" in source or b"_rule" in source or path.name == "_record.py":
-            digest.update(source)
+        digest.update(path.read_bytes())
     return digest.hexdigest()[:10]
 
 
