@@ -51,7 +51,7 @@ def as_bags(ids: Any, offsets: Any, weights: Any) -> Ragged:
     return _checked(ids, offsets, weights, "ids", "offsets")
 
 
-def as_matrix(sparse: Any) -> Ragged:
+def matrix_as_bags(sparse: Any) -> Ragged:
     """A matrix's rows as bags. Duplicate entries stay apart, so each counts as a sighting."""
     if isinstance(sparse, tuple) and len(sparse) == 3:
         indptr, indices, values = sparse
@@ -64,11 +64,13 @@ def as_matrix(sparse: Any) -> Ragged:
     if len(sparse.shape) != 2:
         raise ValueError(f"sparse must have two dimensions, not the shape {sparse.shape}")
     if sparse.format == "csr":
-        return as_matrix((sparse.indptr, sparse.indices[: sparse.nnz], sparse.data[: sparse.nnz]))
+        return matrix_as_bags(
+            (sparse.indptr, sparse.indices[: sparse.nnz], sparse.data[: sparse.nnz])
+        )
     entries = sparse.tocoo()
     order = entries.row.argsort(kind="stable")
     indptr = entries.row[order].searchsorted(np.arange(sparse.shape[0] + 1))
-    return as_matrix((indptr, entries.col[order], entries.data[order]))
+    return matrix_as_bags((indptr, entries.col[order], entries.data[order]))
 
 
 def _unnest(lists: Any) -> tuple[pa.Array, Ints]:

@@ -49,3 +49,13 @@ def select(records: Records, which: Ints | Bools) -> Records:
 
 def joined(arrays: Sequence[Records]) -> Records:
     return np.concatenate([array.view(np.uint8) for array in arrays]).view(arrays[0].dtype)
+
+
+def as_matrix(records: Records, dtype: str) -> Any:
+    """A view with one row of `dtype` for each record, header included."""
+    return records.view(dtype).reshape(len(records), records.itemsize // np.dtype(dtype).itemsize)
+
+
+def oldest_use(records: Records) -> int:
+    """The lowest `last_seen`; for no records, the highest there can be."""
+    return int(records["last_seen"].min(initial=np.iinfo(np.int64).max))

@@ -85,7 +85,7 @@ def overwrite(cells: Floats, slots: Ints, groups: Any, vectors: Floats, state: F
 def admit(headers: Words, sightings: Ints, rule: RuleCall, admitted: Bools) -> int:
     """Returns the first id on which the rule failed, or -1."""
     for i in range(len(sightings)):
-        answer = apply_rule(rule, header(headers, i), sightings[i], 0, 0)
+        answer = apply_rule(rule, header(headers, i), sightings[i], 0)
         if answer < 0:
             return i
         admitted[i] = answer > 0
@@ -98,7 +98,7 @@ def apply_each(cells: Floats, rule: RuleCall, answers: Any) -> int:
     width = cells.shape[1] - _HEADER_BYTES // cells.itemsize
     for i in range(len(cells)):
         vector = vector_address(cells, i)
-        answers[i] = apply_rule(rule, header(cells, i), 0, vector, cells.itemsize)
+        answers[i] = apply_rule(rule, header(cells, i), 0, vector)
         if answers[i] < 0 or not simd.all_finite(vector, width, cells):
             return i
     return -1
@@ -173,7 +173,7 @@ def step(update: Step, rule: RuleCall, total: Floats, start: int, stop: int) -> 
             if not dirty[slot]:  # mostly set by the lookup, and threads share these cache lines
                 dirty[slot] = True
             if finite:
-                finite = apply_rule(rule, header(cells, slot), 0, vector, cells.itemsize) >= 0
+                finite = apply_rule(rule, header(cells, slot), 0, vector) >= 0
             finite &= simd.all_finite(vector, width, cells)
             _mark(header(cells, slot), moment)
         elif not finite:  # a sum that nobody uses may overflow

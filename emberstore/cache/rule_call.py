@@ -78,23 +78,8 @@ class Compiled(NamedTuple):
         else:
             wrapper = _WRAPPERS.get(self) or _WRAPPERS.setdefault(self, _wrapper_for(self, numbers))
             function = wrapper.address
-        item_bytes = 4 if self.shape.dtype == "float32" else 8
-        frame[0] = (
-            0,
-            0,
-            0,
-            0,
-            now,
-            step,
-            0,
-            self.shape.dim,
-            item_bytes,
-            0,
-            0,
-            0,
-            numbers.ctypes.data,
-            0,
-        )
+        frame["now"], frame["step"], frame["parameters"] = now, step, numbers.ctypes.data
+        frame["dim"], frame["item_bytes"] = self.shape.dim, np.dtype(self.shape.dtype).itemsize
         return RuleCall(function, frame, numbers, table_key)
 
     def raise_again(self, failed: RuleCall) -> None:
@@ -108,13 +93,13 @@ _WRAPPERS: dict[Compiled, Any] = {}
 
 
 @inline
-def apply_rule(rule: RuleCall, record: Any, sightings: int, vector: int, item_bytes: int) -> Any:
+def apply_rule(rule: RuleCall, record: Any, sightings: int, vector: int) -> Any:
     """Call the rule on a record, given its header and the address of its vector."""
     frame = rule.frame[0]
     frame.id, frame.last_seen = record.id, record.last_seen
     frame["count"], frame.sightings = record["count"] + sightings, sightings
     frame.key = mix(mix(record.id) ^ np.uint64(rule.table_key))
-    frame.vector, frame.state = vector, vector + frame.dim * item_bytes
+    frame.vector, frame.state = vector, vector + frame.dim * frame.item_bytes
     answer = call(rule.function, address(rule.frame, 0))
     frame.failed = min(answer, 0)
     return answer

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from emberstore._record import HEADER, Records
+from emberstore._record import HEADER, Records, as_matrix
 
 HEADER_COLUMNS = ("id", "count", "last_seen")
 
@@ -40,12 +40,12 @@ class RowLayout:
     def rows_from(self, headers: Records) -> Records:
         """Rows of zeros with the headers of these records."""
         rows = np.zeros(len(headers), self.record)
-        _bytes_of(rows)[:, : HEADER.itemsize] = _bytes_of(headers)[:, : HEADER.itemsize]
+        _header_bytes(rows)[:] = _header_bytes(headers)
         return rows
 
 
 def headers_of(records: Records) -> Records:
-    headers: Records = _bytes_of(records)[:, : HEADER.itemsize].copy().view(HEADER).reshape(-1)
+    headers: Records = _header_bytes(records).copy().view(HEADER).reshape(-1)
     return headers
 
 
@@ -75,5 +75,5 @@ def _column(values: Any) -> pa.Array:
     return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
 
 
-def _bytes_of(records: Records) -> Any:
-    return records.view(np.uint8).reshape(len(records), records.itemsize)
+def _header_bytes(records: Records) -> Any:
+    return as_matrix(records, "uint8")[:, : HEADER.itemsize]

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from emberstore import _checks, _custom
 from emberstore._arrays import as_ids, as_vectors, require_finite
-from emberstore._ragged import Ragged, as_bags, as_matrix, is_list_array
+from emberstore._ragged import Ragged, as_bags, is_list_array, matrix_as_bags
 from emberstore._record import Bools, Floats
 from emberstore.admit import Admission
 from emberstore.cache.bags import MODES, Bags
@@ -102,11 +102,11 @@ class Table:
 
         It is SciPy's COO or CSR, or a tuple `(indptr, indices, values)`.
         """
-        return self._pool(as_matrix(sparse), "sum", train)
+        return self._pool(matrix_as_bags(sparse), "sum", train)
 
     def update_matmul(self, sparse: Any, grads: ArrayLike) -> None:
         """As `update`, given the gradient of `matmul`'s result."""
-        self._update_pooled(as_matrix(sparse), grads, "sum")
+        self._update_pooled(matrix_as_bags(sparse), grads, "sum")
 
     def transform(
         self,

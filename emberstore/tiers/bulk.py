@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from emberstore import _checks
-from emberstore._record import Records, changed_since
+from emberstore._record import Records, changed_since, oldest_use
 from emberstore.cache.arena import Arena
 from emberstore.format.streams import Chunk, Meter, TableStream, chunk_records, counted, overlay
 from emberstore.tiers.residency import Residency
@@ -36,7 +35,7 @@ def load(tiers: Residency, stream: TableStream) -> None:
 
     def noting_times(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         for chunk in chunks:
-            _note_oldest(tiers, chunk)
+            _note_oldest(tiers, *chunk)
             yield chunk
 
     tiers.cold.load(noting_times(stream.chunks))
@@ -51,7 +50,7 @@ def put_rows(tiers: Residency, rows: Records, replaced: Chunk) -> None:
         for start in range(0, len(rows), size):
             tiers.cold.write(rows[start : start + size])
         tiers.uncache(replaced.ids)
-        _note_oldest(tiers, Chunk(rows, rows[:0]))
+        _note_oldest(tiers, rows)
         tiers.state.rows += len(rows) - len(replaced.rows)
         tiers.state.waiting -= len(replaced.counters)
         tiers.state.revision += 1
@@ -65,9 +64,8 @@ def start_tracking(tiers: Residency, snapshot_id: str) -> None:
     state.change += 1
 
 
-def _note_oldest(tiers: Residency, chunk: Chunk) -> None:
-    times = (records["last_seen"].min(initial=_checks.INT64_MAX) for records in chunk)
-    tiers.state.oldest_seen = min(tiers.state.oldest_seen, *map(int, times))
+def _note_oldest(tiers: Residency, *arrays: Records) -> None:
+    tiers.state.oldest_seen = min(tiers.state.oldest_seen, *map(oldest_use, arrays))
 
 
 def _records(tiers: Residency) -> Iterator[Chunk]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from emberstore import _checks
-from emberstore._record import Ints, Records, select
+from emberstore._record import Ints, oldest_use, select
 from emberstore.cache.arena import Arena
 from emberstore.format.streams import Chunk, chunk_records
 from emberstore.tiers.residency import Residency
@@ -41,10 +41,6 @@ def _seen_before(arena: Arena, part: slice, cutoff: int) -> Ints:
     return slots
 
 
-def _oldest(records: Records) -> int:
-    return int(records["last_seen"].min(initial=_checks.INT64_MAX))
-
-
 def _sweep_disk(tiers: Residency, cutoff: int) -> int:
     """Delete expired records that are not cached. Returns a bound on the oldest that is left."""
     oldest = _checks.INT64_MAX
@@ -70,4 +66,4 @@ def _sweep_cache(tiers: Residency, cutoff: int) -> int:
                 doomed = arena.take(slots[start : start + size])
                 none = doomed[:0]
                 tiers.erase(Chunk(doomed, none) if arena is tiers.rows else Chunk(none, doomed))
-    return min(_oldest(arena.records[: arena.size]) for arena in tiers.arenas)
+    return min(oldest_use(arena.records[: arena.size]) for arena in tiers.arenas)

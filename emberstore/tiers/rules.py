@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emberstore._custom import CustomRule
-from emberstore._record import Bools, Floats, Ints, Records
+from emberstore._record import Bools, Floats, Ints, Records, as_matrix
 from emberstore._rule import Rule
 from emberstore.cache import kernels
 from emberstore.cache.rule_call import Compiled, RuleCall, Shape
@@ -105,7 +105,3 @@ class TableRules:
 
 def _key(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little", signed=True)
-
-
-def as_matrix(records: Records, dtype: str) -> Any:
-    return records.view(dtype).reshape(len(records), records.itemsize // np.dtype(dtype).itemsize)

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from emberstore._custom import DELETE
-from emberstore._record import HEADER, Records, joined, select
+from emberstore._record import HEADER, Records, as_matrix, joined, select
 from emberstore.cache import kernels
 from emberstore.format.layout import headers_of
 from emberstore.format.streams import Chunk, Meter
 from emberstore.tiers import bulk
 from emberstore.tiers.cold import ColdTable
 from emberstore.tiers.residency import Residency
-from emberstore.tiers.rules import Prepared, as_matrix
+from emberstore.tiers.rules import Prepared
 
 
 class Transformed(NamedTuple):
@@ -39,10 +39,8 @@ def _outcomes(tiers: Residency, rule: Prepared, meter: Meter) -> Iterator[Chunk]
     for before, _ in bulk.read(tiers, meter).chunks:
         after: Records = joined([before])
         answers = np.empty(len(after), np.int32)
-        if (
-            kernels.apply_each(as_matrix(after, tiers.state.settings.dtype), rule.call, answers)
-            >= 0
-        ):
+        cells = as_matrix(after, tiers.state.settings.dtype)
+        if kernels.apply_each(cells, rule.call, answers) >= 0:
             raise rule.refusal()
         doomed = answers == DELETE
         if (odd := ~doomed & (answers != 0)).any():
