@@ -13,6 +13,7 @@ from emberstore.errors import (
     StorageError,
     VersionError,
 )
+from emberstore.store.lookahead import prefetched
 from emberstore.store.stats import TableStats
 from emberstore.store.store import Store
 from emberstore.store.table import Table
@@ -36,5 +37,6 @@ __all__ = [
     "hash_ids",
     "init",
     "optim",
+    "prefetched",
     "random",
 ]

@@ -108,6 +108,12 @@ class Table:
         """As `update`, given the gradient of `matmul`'s result."""
         self._update_pooled(matrix_as_bags(sparse), grads, "sum")
 
+    def prefetch(self, ids: ArrayLike) -> None:
+        """A hint that these ids come soon. It changes no result."""
+        flat, _ = as_ids(ids)
+        with self._using() as table:
+            table.tiers.trim(table.tiers.promote(np.unique(flat))[0])
+
     def transform(
         self,
         function: Any,

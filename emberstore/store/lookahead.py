@@ -1,0 +1,65 @@
+"""An iterator of batches that announces each one's ids before it is needed."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from emberstore import _checks
+
+Batch = TypeVar("Batch")
+
+
+def prefetched(
+    batches: Iterable[Batch], ids_of: Callable[[Batch], Any], depth: int = 4
+) -> Iterator[Batch]:
+    """The same batches in the same order, with the ids of the next `depth` already announced.
+
+    `ids_of(batch)` gives `{table: ids}`, a pair `(table, ids)`, or several such pairs. If
+    `batches` or `ids_of` raises, the batches before that one are still given first.
+    """
+    depth = _checks.integer("depth", depth, 0)
+    if not callable(ids_of):
+        raise TypeError(f"ids_of must be a function of a batch, not {_checks.show(ids_of)}")
+    return _announcing(iter(batches), ids_of, depth)
+
+
+def _announcing(
+    batches: Iterator[Batch], ids_of: Callable[[Batch], Any], depth: int
+) -> Iterator[Batch]:
+    waiting: deque[Batch] = deque()
+    while True:
+        try:
+            batch = next(batches)
+        except StopIteration:
+            break
+        except Exception:
+            yield from waiting
+            raise
+        try:
+            for table, ids in _pairs(ids_of(batch)):
+                table.prefetch(ids)
+        except Exception:
+            yield from waiting
+            raise
+        waiting.append(batch)
+        if len(waiting) > depth:
+            yield waiting.popleft()
+    while waiting:
+        yield waiting.popleft()
+
+
+def _pairs(given: Any) -> list[tuple[Any, Any]]:
+    def is_pair(item: Any) -> bool:
+        # Not only a Table: whatever stands for one has this method.
+        return isinstance(item, tuple | list) and len(item) == 2 and hasattr(item[0], "prefetch")
+
+    if is_pair(given):
+        return [given]
+    items = given.items() if isinstance(given, Mapping) else given
+    pairs = list(items) if isinstance(items, Iterable) else [items]
+    if not all(map(is_pair, pairs)):
+        raise TypeError(
+            "ids_of must return {table: ids}, a pair (table, ids) or several such pairs, "
+            f"not {_checks.show(given)}"
+        )
+    return pairs
