@@ -28,6 +28,7 @@ NEW_BIT = 1
 Records: TypeAlias = NDArray[np.void]
 Ints: TypeAlias = NDArray[np.int64]
 Bools: TypeAlias = NDArray[np.bool_]
+Bytes: TypeAlias = NDArray[np.uint8]
 Floats: TypeAlias = NDArray[np.floating[Any]]
 
 

@@ -44,7 +44,7 @@ def test_the_queue_holds_the_caller_back_at_its_bound(path, gate, monkeypatch):
         monkeypatch.setattr(queue, "_has_room", watch)
         table.assign(ids, vectors_for(ids, 64))
         assert gate.is_set()
-        assert 2**16 < max(queued) <= 2**20 / 8
+        assert 2**15 < max(queued) <= 2**20 / 16
         assert (table.lookup(ids) == vectors_for(ids, 64)).all()
 
 

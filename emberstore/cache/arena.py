@@ -5,23 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from emberstore._record import Bools, Floats, Ints, Records
+from emberstore._record import Bools, Bytes, Floats, Ints, Records, as_matrix
 from emberstore.cache import index
 from emberstore.cache.pages import Pages
 
 MAX_RECORDS = 2**31 - 1
 _ENTRIES_PER_RECORD = 2
+_MARK_BYTES = 2
 _MAX_SPARE_BYTES = 16 << 20
 _SWEEP_SLOTS = 1 << 20
 
 
 def slot_bytes(record_bytes: int) -> int:
-    """All that one cached record costs: itself, its share of the index and its dirty flag."""
-    return record_bytes + _ENTRIES_PER_RECORD * index.ENTRY_BYTES + 1
+    """All that one cached record costs: itself, its share of the index and its two marks."""
+    return record_bytes + _ENTRIES_PER_RECORD * index.ENTRY_BYTES + _MARK_BYTES
 
 
 class Arena:
-    """Records in slots 0 to `size` - 1, with an index over them and a dirty flag for each.
+    """Records in slots 0 to `size` - 1, with an index over them and two marks for each.
 
     `capacity` guides how memory is reserved. It is the caller who keeps to it, so a batch can
     exceed it for the length of a call. Slots stay valid until `removals` changes.
@@ -30,6 +31,7 @@ class Arena:
     records: Records
     words: index.Words  # the same memory as `records`, in the form that kernels take
     dirty: Bools
+    expected: Bytes  # see expected.py
 
     def __init__(
         self, record_dtype: np.dtype[np.void], capacity: int, huge_pages: bool = True
@@ -40,13 +42,14 @@ class Arena:
         self.removals = 0
         self.hand = 0  # where the replacement policy looks next
         self._huge_pages = huge_pages
-        self.pages, self._dirty_pages = Pages(0, huge_pages), Pages(0, huge_pages)
+        self.pages = Pages(0, huge_pages)
+        self._mark_pages = [Pages(0, huge_pages) for _ in range(_MARK_BYTES)]
         self._make_views(0)
         self._rebuild_index(_ENTRIES_PER_RECORD)
 
     @property
     def used_bytes(self) -> int:
-        return self.size * (self.dtype.itemsize + 1) + self._entries.nbytes
+        return self.size * (self.dtype.itemsize + _MARK_BYTES) + self._entries.nbytes
 
     def cells(self, dtype: np.dtype[Any]) -> Floats:
         """The records as rows of floats, headers included."""
@@ -66,16 +69,24 @@ class Arena:
         if stop > start:
             self._reserve(stop)
             self.words[start:stop].reshape(-1)[:] = records.view(np.int64)
-            self.dirty[start:stop] = dirty
+            self.dirty[start:stop], self.expected[start:stop] = dirty, 0
             index.insert(self._entries, self.words, start, stop)
             self.size = stop
         return np.arange(start, stop)
+
+    def replace(self, slots: Ints, records: Records) -> None:
+        """Put clean records whose ids are not here yet in place of others. No other one moves."""
+        if len(slots):
+            self.removals += 1
+            index.replace(self._entries, self.words, slots, as_matrix(records, "int64"))
+            self.dirty[slots], self.expected[slots] = False, 0
 
     def remove(self, slots: Ints) -> None:
         """Remove distinct slots. Other records move to fill them."""
         if len(slots):
             self.removals += 1
-            index.remove(self._entries, self.words, self.dirty, self.size, np.sort(slots))
+            marks = self.dirty.view(np.uint8), self.expected
+            index.remove(self._entries, self.words, marks, self.size, np.sort(slots))
             self.size -= len(slots)
 
     def sweep(self) -> Iterator[slice]:
@@ -109,16 +120,18 @@ class Arena:
             self._rebuild_index(self._entries_for(size))
 
     def _resize(self, slots: int) -> None:
-        del self.records, self.words, self.dirty
+        del self.records, self.words, self.dirty, self.expected
         self.pages.resize(slots * self.dtype.itemsize)
-        self._dirty_pages.resize(slots)
+        for pages in self._mark_pages:
+            pages.resize(slots)
         self._make_views(slots)
 
     def _make_views(self, slots: int) -> None:
         memory = self.pages.view(slots * self.dtype.itemsize)
         self.records = memory.view(self.dtype)
         self.words = memory.view(np.int64).reshape(slots, self.dtype.itemsize // 8)
-        self.dirty = self._dirty_pages.view(slots).view(np.bool_)
+        dirty, self.expected = (pages.view(slots) for pages in self._mark_pages)
+        self.dirty = dirty.view(np.bool_)
 
     def _rebuild_index(self, entries: int) -> None:
         size_bytes = entries * index.ENTRY_BYTES

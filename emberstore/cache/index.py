@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from emberstore._jit import inline, kernel
-from emberstore._record import Bools, Ints
+from emberstore._record import Ints
 from emberstore.cache import simd
 from emberstore.cache.intrinsics import address, header, prefetch
 from emberstore.random import mix
@@ -76,6 +76,14 @@ def find(entries: Entries, arena: Words, ids: Ints, slots: Ints) -> int:
     return missing
 
 
+@inline
+def _enter(entries: Entries, arena: Words, slot: Any) -> None:
+    row_id = header(arena, slot).id
+    position = _probe(entries, arena, row_id, False)
+    entries[position, _TAG] = _tag_of(row_id)
+    entries[position, _SLOT] = slot + 1
+
+
 @kernel
 def insert(entries: Entries, arena: Words, start: int, stop: int) -> None:
     """Index the records in a range of slots, none of whose ids is indexed yet."""
@@ -83,10 +91,12 @@ def insert(entries: Entries, arena: Words, start: int, stop: int) -> None:
         if slot + 2 * AHEAD < stop:
             prefetch(address(arena, slot + 2 * AHEAD))
             _prefetch_home(entries, header(arena, slot + AHEAD).id)
-        row_id = header(arena, slot).id
-        position = _probe(entries, arena, row_id, False)
-        entries[position, _TAG] = _tag_of(row_id)
-        entries[position, _SLOT] = slot + 1
+        _enter(entries, arena, slot)
+
+
+@inline
+def _distance(entries: Entries, start: Any, position: Any) -> Any:
+    return position - start if position >= start else position - start + len(entries)
 
 
 @inline
@@ -95,7 +105,7 @@ def _erase(entries: Entries, hole: Any) -> None:
     position = _next(entries, hole)
     while entries[position, _SLOT]:
         home = _home(entries, entries[position, _TAG])
-        if (position - home) % len(entries) >= (position - hole) % len(entries):
+        if _distance(entries, home, position) >= _distance(entries, hole, position):
             entries[hole, _TAG] = entries[position, _TAG]
             entries[hole, _SLOT] = entries[position, _SLOT]
             hole = position
@@ -104,7 +114,7 @@ def _erase(entries: Entries, hole: Any) -> None:
 
 
 @kernel
-def remove(entries: Entries, arena: Words, dirty: Bools, size: int, ascending: Ints) -> None:
+def remove(entries: Entries, arena: Words, marks: Any, size: int, ascending: Ints) -> None:
     """Remove records, filling each one's slot with the last record so that none stays empty."""
     for i in range(len(ascending) - 1, -1, -1):
         if i >= AHEAD:
@@ -115,4 +125,19 @@ def remove(entries: Entries, arena: Words, dirty: Bools, size: int, ascending: I
         if slot != size:
             entries[_probe(entries, arena, header(arena, size).id, False), _SLOT] = slot + 1
             simd.copy(address(arena, slot), address(arena, size), arena.shape[1], arena)
-            dirty[slot] = dirty[size]
+            for mark in marks:
+                mark[slot] = mark[size]
+
+
+@kernel
+def replace(entries: Entries, arena: Words, slots: Ints, records: Words) -> None:
+    """Overwrite slots with records, none of whose ids is indexed yet."""
+    for i in range(len(slots)):
+        if i + AHEAD < len(slots):
+            prefetch(address(arena, slots[i + AHEAD]))
+            prefetch(address(records, i + AHEAD))
+            _prefetch_home(entries, header(arena, slots[i + AHEAD // 2]).id)
+            _prefetch_home(entries, header(records, i + AHEAD // 2).id)
+        _erase(entries, _probe(entries, arena, header(arena, slots[i]).id, False))
+        simd.copy(address(arena, slots[i]), address(records, i), arena.shape[1], arena)
+        _enter(entries, arena, slots[i])

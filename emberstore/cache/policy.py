@@ -26,7 +26,8 @@ _GAIN = np.round(_DOUBLING * np.log2(1 + 2.0 ** -(np.arange(10 * _DOUBLING) / _D
 _GAIN = _GAIN.astype(np.int16)
 _MAX_LEAD = len(_GAIN)
 
-_COLDEST, _IN_USE = -(2**31), 2**31 - 1
+_COLDEST = -(2**31)
+_EXPECTED, _IN_USE = 2**29, 2**30  # added to a lead, so that such records go last
 
 
 def advance(clock: float, ids_used: int, cached: int) -> float:
@@ -49,7 +50,7 @@ def coldest(arena: Arena, count: int, in_use: Ints, clock: float) -> Ints:
     window = max(_CANDIDATES_PER_VICTIM * count, _MIN_CANDIDATES, 2 * len(in_use) + count)
     leads = np.empty(min(window, arena.size), np.int32)
     start = arena.hand % arena.size
-    _score_window(arena.words, arena.size, start, in_use, int(clock), leads)
+    _score_window(arena.words, arena.expected, arena.size, start, in_use, int(clock), leads)
     arena.hand = start + len(leads)
     return (start + np.argpartition(leads, count - 1)[:count]) % arena.size
 
@@ -75,13 +76,17 @@ def _warm(arena: Words, slots: Ints, now: int) -> None:
 
 
 @kernel
-def _score_window(arena: Words, size: int, start: int, in_use: Ints, now: int, leads: Any) -> None:
+def _score_window(
+    arena: Words, expected: Any, size: int, start: int, in_use: Ints, now: int, leads: Any
+) -> None:
     for i in range(len(leads)):
         slot = start + i if start + i < size else start + i - size
         if slot + 2 * AHEAD < size:
             prefetch(address(arena, slot + 2 * AHEAD))
         leads[i] = _lead(header(arena, slot).heat, now)
+        if expected[slot]:
+            leads[i] = _EXPECTED + max(leads[i], -_MAX_LEAD)
     for slot in in_use:
         i = slot - start if slot >= start else slot - start + size
         if slot >= 0 and i < len(leads):
-            leads[i] = _IN_USE - _MAX_LEAD + max(leads[i], -_MAX_LEAD)
+            leads[i] = _IN_USE + max(leads[i], -_MAX_LEAD)

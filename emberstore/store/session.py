@@ -56,7 +56,7 @@ class Session:
         if writing and self.read_only:
             raise ReadOnlyError(f"the store at {self.path} was opened with read_only=True")
         if healthy:
-            self._engine.disk.health.check()
+            self._engine.health.check()
         return self._engine
 
     def check_process(self) -> None:

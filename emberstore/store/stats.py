@@ -19,7 +19,8 @@ class TableStats:
     hits: int  # distinct ids of a lookup whose row was cached
     misses: int  # the other distinct ids, new ones included
     disk_reads: int  # rows and counters read from the disk tier, scans aside
-    disk_writes: int  # rows and counters written to it
+    prefetched: int  # those of them that `prefetch` brought in
+    disk_writes: int  # rows and counters written to the disk tier
     demotions: int  # rows that left the cache for the disk tier
     cache_bytes: int  # cached rows with their state and index
     counter_bytes: int  # cached counters with their index

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from emberstore._ragged import Ragged, as_bags, is_list_array, matrix_as_bags
 from emberstore._record import Bools, Floats
 from emberstore.admit import Admission
 from emberstore.cache.bags import MODES, Bags
-from emberstore.errors import ClosedError
+from emberstore.errors import ClosedError, EmberstoreError
 from emberstore.format.layout import to_arrow
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
@@ -109,10 +110,13 @@ class Table:
         self._update_pooled(matrix_as_bags(sparse), grads, "sum")
 
     def prefetch(self, ids: ArrayLike) -> None:
-        """A hint that these ids come soon. It changes no result."""
+        """A hint that these ids come soon. It returns at once, and changes no result.
+
+        Rows on disk are read in the background, and cached ones are kept until their lookup.
+        """
         flat, _ = as_ids(ids)
-        with self._using() as table:
-            table.tiers.trim(table.tiers.promote(np.unique(flat))[0])
+        self._session.check_process()
+        self._live().tiers.lookahead.announce(flat, weakref.WeakMethod(self._work_ahead))
 
     def transform(
         self,
@@ -293,12 +297,25 @@ class Table:
     def _using(self, *, writing: bool = False) -> Iterator[TieredTable]:
         self._session.check_process()
         with self._lock:
-            table = self._session.engine(writing=writing).tables.get(self._name)
-            if table is None or table.state.table_id != self._table_id:
-                raise ClosedError(
-                    f"table {self._name!r} was dropped, or rolled back to before it was made"
-                )
-            yield table
+            yield self._live(writing=writing)
+
+    def _live(self, *, writing: bool = False) -> TieredTable:
+        table = self._session.engine(writing=writing).tables.get(self._name)
+        if table is None or table.state.table_id != self._table_id:
+            raise ClosedError(
+                f"table {self._name!r} was dropped, or rolled back to before it was made"
+            )
+        return table
+
+    def _work_ahead(self) -> None:
+        """On a background thread, whenever announced ids have something to be done."""
+        try:
+            with self._using() as table:
+                table.work_ahead()
+        except EmberstoreError:
+            pass  # the next call meets the same condition, and raises it to someone who can act
+        except Exception:
+            logger.exception("prefetching for table %r failed", self._name)
 
 
 def _vectors(table: TieredTable, values: Any, argument: str, shape: tuple[int, ...]) -> Floats:

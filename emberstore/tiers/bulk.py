@@ -46,9 +46,7 @@ def put_rows(tiers: Residency, rows: Records, replaced: Chunk) -> None:
     """Write rows straight to the disk tier, in place of the records that their ids have now."""
     with tiers.health.changing:
         rows["stamp"] = tiers.state.change << 1
-        size = tiers.cold.parcel_records
-        for start in range(0, len(rows), size):
-            tiers.cold.write(rows[start : start + size])
+        tiers.cold.write(rows)
         tiers.uncache(replaced.ids)
         _note_oldest(tiers, rows)
         tiers.state.rows += len(rows) - len(replaced.rows)

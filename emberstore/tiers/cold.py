@@ -1,11 +1,11 @@
 """One table's records in the disk tier."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from emberstore._record import HEADER, Ints, Records, select
+from emberstore._record import HEADER, Ints, Records
 from emberstore.errors import CorruptionError
 from emberstore.format.streams import Chunk, chunk_records
 from emberstore.tiers.disk import Disk
@@ -22,11 +22,18 @@ class ColdTable:
     def __init__(self, disk: Disk, family: str, record_dtype: np.dtype[np.void]) -> None:
         self.disk = disk
         self.family = family
+        self.before_write: Callable[[Ints], None] = lambda ids: None
         self._dtype = record_dtype
 
     def read(self, ids: Ints) -> Chunk:
         """The records of these distinct ids, in any order."""
-        ids = np.sort(ids)
+        return self._read(np.sort(ids), self.disk.get)
+
+    def read_here(self, ascending: Ints) -> Chunk:
+        """The same on this thread alone, which need not hold the table's lock."""
+        return self._read(ascending, self.disk.get_here)
+
+    def _read(self, ids: Ints, get: Callable[[str, list[bytes]], list[bytes]]) -> Chunk:
         queued: list[Records] = []
         for parcel in self.disk.queue.pending(self.family, Space.RECORD):
             positions = parcel.ids.searchsorted(ids)
@@ -35,16 +42,23 @@ class ColdTable:
                 ids = ids[~found]
                 if parcel.values is not None:
                     queued.append(parcel.values.take(positions[found]))
-        values = self.disk.get(self.family, Space.RECORD.keys(ids)) if len(ids) else []
+        values = get(self.family, Space.RECORD.keys(ids)) if len(ids) else []
         for records in queued:
             values += as_bytes(records)
         return self._decode(values)
 
     def write(self, records: Records) -> None:
         """Queue rows or counters of distinct ids."""
-        if len(records):
-            records = select(records, records["id"].argsort())
-            self._submit(Space.RECORD, records["id"].copy(), records)
+        self.write_some(records, np.arange(len(records)))
+
+    def write_some(self, records: Records, positions: Ints) -> None:
+        """Queue copies of the records at these positions, in parcels that fit the queue."""
+        ids = records["id"][positions]
+        order = ids.argsort()
+        size = max(1, min(self.disk.queue.limit_bytes // 4, _MAX_PARCEL_BYTES) // records.itemsize)
+        for start in range(0, len(order), size):
+            part = order[start : start + size]
+            self._submit(Space.RECORD, ids[part], records.take(positions[part]))
 
     def delete(self, ids: Ints, remembered: Ints) -> None:
         """Delete records, and note for the next delta that the `remembered` ones are gone."""
@@ -69,15 +83,10 @@ class ColdTable:
         """Fill an empty table, without the queue, from chunks that follow each other by id."""
         self.disk.database.ingest(self.family, filter(all, map(_encode, chunks)))
 
-    @property
-    def parcel_records(self) -> int:
-        """How many records to hand to `write` at a time, for the queue to keep to its bound."""
-        return max(
-            1, min(self.disk.queue.limit_bytes // 4, _MAX_PARCEL_BYTES) // self._dtype.itemsize
-        )
-
     def _submit(self, space: Space, ids: Ints, values: Records | Ints | None) -> None:
         if len(ids):
+            if space is Space.RECORD:
+                self.before_write(ids)
             self.disk.queue.submit(Parcel(self.family, space, ids, values))
 
     def _cursor(self, space: Space) -> Cursor:

@@ -5,12 +5,11 @@ from pathlib import Path
 
 from emberstore.tiers.health import Health
 from emberstore.tiers.pacing import Pacer
+from emberstore.tiers.prefetcher import Prefetcher
 from emberstore.tiers.resources import Resources
 from emberstore.tiers.rocks import Database
 from emberstore.tiers.workers import Workers
 from emberstore.tiers.write_behind import WriteBehind
-
-_MAX_KEYS_PER_READ = 1024  # RocksDB may hold a block in memory for each key of a read
 
 
 class Disk:
@@ -22,8 +21,7 @@ class Disk:
         self.queue = WriteBehind(self.database, resources.queue_bytes, self.health, self._pacer)
         self.workers = Workers(resources.threads, "emberstore-worker")
         self._readers = Workers(resources.readers, "emberstore-reader")
-        # Below this, waking a thread costs more than the reads that it takes over.
-        self._min_keys_per_read = 4 if resources.direct_io else 64
+        self.prefetcher = Prefetcher(resources, self._pacer)
 
     def take_turn(self) -> None:
         """Before a call's work: wait for a free thread, and use no more than are free."""
@@ -35,16 +33,25 @@ class Disk:
 
     def get(self, family: str, keys: list[bytes]) -> list[bytes]:
         """The values that RocksDB has for these keys, in any order, read on several threads."""
-        share = min(-(-len(keys) // self._readers.threads), _MAX_KEYS_PER_READ)
         parts = self._readers.split(
-            lambda start, stop: self.database.get(family, keys[start:stop]),
+            lambda start, stop: self.get_here(family, keys[start:stop]),
             len(keys),
-            max(share, self._min_keys_per_read),
+            self.resources.keys_per_read(len(keys), self._readers.threads),
         )
-        return list(filter(None, itertools.chain.from_iterable(parts)))
+        return list(itertools.chain.from_iterable(parts))
+
+    def get_here(self, family: str, keys: list[bytes]) -> list[bytes]:
+        """The same, on this thread alone."""
+        return list(filter(None, self.database.get(family, keys)))
+
+    def drop_family(self, family: str) -> None:
+        self.prefetcher.held_bytes.pop(family, None)
+        self.queue.drain()
+        self.database.drop_family(family)
 
     def close(self) -> None:
         self.queue.stop()
+        self.prefetcher.close()
         self.workers.close()
         self._readers.close()
         self.database.close()

@@ -15,6 +15,7 @@ from emberstore.format.manifest import Commit, Head, TableState
 from emberstore.tiers import forks
 from emberstore.tiers.commits import StoreFolder
 from emberstore.tiers.disk import Disk
+from emberstore.tiers.health import Health
 from emberstore.tiers.residency import carried_over
 from emberstore.tiers.resources import Resources
 from emberstore.tiers.swap import Staged
@@ -32,6 +33,7 @@ class CommitRequest(NamedTuple):
 class Engine:
     origin: Commit  # the commit that the tables grew from
     tables: dict[str, TieredTable]
+    health: Health  # that of `disk`, and still there once it is closed
     step: int | None
     new_extra: bytes | None  # None while `extra` is still the origin's
 
@@ -165,7 +167,7 @@ class Engine:
             raise
         old = self._disk
         with disk.health.changing:
-            self._disk, self.tables = disk, tables
+            self._disk, self.health, self.tables = disk, disk.health, tables
             self.origin, self.step, self.new_extra = commit, commit.step, None
         self._close_disk(old)
         self._remove_unused()

@@ -6,20 +6,21 @@ These hold between calls:
    the id: the two arenas (never both), the write queue from its newest parcel, RocksDB.
 2. A cached record that is not dirty equals the one in the disk tier, but for its heat.
 3. Each arena is within its capacity. Counters have their own, so they never displace a row.
-4. `state.rows` and `state.waiting` count the records in all tiers.
+4. A fetched record is cached only if its id was not written since it was announced.
+5. `state.rows` and `state.waiting` count the records in all tiers.
 
 Nothing here but `erase` changes what a user can see.
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from emberstore import _checks
 from emberstore._record import HEADER, Ints, existed_at, joined
-from emberstore.cache import policy
+from emberstore.cache import expected, policy
 from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
@@ -27,6 +28,7 @@ from emberstore.format.streams import Chunk, counted
 from emberstore.tiers import compute
 from emberstore.tiers.cold import ColdTable
 from emberstore.tiers.disk import Disk
+from emberstore.tiers.lookahead import Landing, Lookahead
 from emberstore.tiers.vocabulary import Vocabulary
 
 MAX_CACHED_COUNTERS = 1 << 20
@@ -38,6 +40,7 @@ class Traffic:
     hits: int = 0
     misses: int = 0
     disk_reads: int = 0
+    prefetched: int = 0
     disk_writes: int = 0
     demotions: int = 0
 
@@ -76,6 +79,7 @@ class Residency:
         self.rows, self.counters = (
             Arena(d, 1, disk.resources.huge_pages) for d in (record, HEADER)
         )
+        self.lookahead = Lookahead(self.cold, self.rows, self.counters)
         self.apply_capacity()
 
     @property
@@ -98,15 +102,28 @@ class Residency:
         Returns the slots of their rows, -1 where there is none, and how many were cached before.
         """
         self.cold.disk.take_turn()
+        if self.lookahead.active:
+            self.lookahead.plan_if_urgent(all_cached=self.all_cached)
         slots, misses = compute.find(self.cold.disk.workers, self.rows, ids)
         if misses and not self.all_cached:
             missing = np.flatnonzero(slots < 0)
-            found = self._read_uncached(ids[missing])
-            with self.health.changing:
-                self.rows.append(found.rows, dirty=False)
-                self.counters.append(found.counters, dirty=False)
-            slots[missing] = self.rows.find(ids[missing])[0]
+            if self.lookahead.active and (landing := self.lookahead.fetched_for(ids[missing])):
+                self._land(landing, slots[slots >= 0])
+                slots[missing] = self.rows.find(ids[missing])[0]
+                missing = missing[slots[missing] < 0]
+            if len(missing) and (found := self._read_uncached(ids[missing])).size:
+                self._cache(found, slots[slots >= 0])
+                slots[missing] = self.rows.find(ids[missing])[0]
         return slots, len(ids) - misses
+
+    def work_ahead(self, in_use: Callable[[], Ints]) -> None:
+        """Do between calls what the next ones would have to do for announced ids."""
+        self.cold.disk.take_turn()
+        self.lookahead.plan(all_cached=self.all_cached)
+        while self.lookahead.is_due():
+            spared = in_use()
+            self._land(self.lookahead.collect(1), spared)
+            self.trim(spared)
 
     def peek(self, ids: Ints) -> Chunk:
         """Copies of the records of distinct ids, in any order, leaving them where they are."""
@@ -164,18 +181,39 @@ class Residency:
             arena.remove(slots[slots >= 0])
             arena.release_spare()
 
+    def _land(self, landing: Landing, in_use: Ints) -> None:
+        places = self._cache(landing.records, in_use)
+        for arena, slots, sightings in zip(self.arenas, places, landing.sightings, strict=True):
+            expected.add(arena.expected, slots, sightings)
+        self.traffic.disk_reads += landing.records.size
+        self.traffic.prefetched += landing.records.size
+
+    def _cache(self, found: Chunk, in_use: Ints) -> tuple[Ints, Ints]:
+        """Add records from the disk tier and return their slots. No row `in_use` moves or leaves.
+
+        In a full cache a row takes its victim's slot, which spares a copy of each.
+        """
+        rows, victims = self.rows, NO_SLOTS
+        excess = rows.size + len(found.rows) - rows.capacity
+        if (count := min(excess, len(found.rows), rows.size - len(in_use))) > 0:
+            victims = policy.coldest(rows, count, in_use, self.state.heat_clock)
+            self._write_back(rows, victims[rows.dirty[victims]])
+            self.traffic.demotions += count
+        with self.health.changing:
+            rows.replace(victims, found.rows[: len(victims)])
+            added = rows.append(found.rows[len(victims) :], dirty=False)
+            counter_slots = self.counters.append(found.counters, dirty=False)
+        return np.concatenate([victims, added]), counter_slots
+
     def _read_uncached(self, ids: Ints) -> Chunk:
         """The disk tier's records for ids that have no cached row."""
         if self.counters.size:
             ids = ids[self.counters.find(ids)[0] < 0]
-        found = self.cold.read(ids)
+        found = self.cold.read(self.lookahead.not_absent(ids))
         self.traffic.disk_reads += found.size
         return found
 
     def _write_back(self, arena: Arena, slots: Ints) -> None:
-        size = self.cold.parcel_records
-        for start in range(0, len(slots), size):
-            part = slots[start : start + size]
-            self.cold.write(arena.take(part))
-            arena.dirty[part] = False
-            self.traffic.disk_writes += len(part)
+        self.cold.write_some(arena.records, slots)
+        arena.dirty[slots] = False
+        self.traffic.disk_writes += len(slots)

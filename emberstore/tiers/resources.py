@@ -6,6 +6,8 @@ from typing import Self
 
 from emberstore import _checks
 
+_MAX_KEYS_PER_READ = 1024  # RocksDB may hold a block in memory for each key of a read
+
 
 def _available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -45,7 +47,12 @@ class Resources:
     @property
     def queue_bytes(self) -> int:
         """Demoted records on their way to RocksDB."""
-        return self.disk_buffer_bytes // 8
+        return self.disk_buffer_bytes // 16
+
+    @property
+    def prefetch_bytes(self) -> int:
+        """Announced records on their way from it."""
+        return self.disk_buffer_bytes // 16
 
     @property
     def memtable_bytes(self) -> int:
@@ -60,3 +67,8 @@ class Resources:
     def readers(self) -> int:
         # A direct read spends most of its time waiting, and an SSD needs many at once.
         return min(8 * self.threads, 64) if self.direct_io else self.threads
+
+    def keys_per_read(self, keys: int, readers: int) -> int:
+        # For fewer, waking a thread costs more than the reads that it takes over.
+        fewest = 4 if self.direct_io else 64
+        return max(fewest, min(-(-keys // readers), _MAX_KEYS_PER_READ))

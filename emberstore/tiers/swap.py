@@ -38,5 +38,4 @@ class Staged:
         # If this fails, the next open drops any family that no table names.
         with contextlib.suppress(Exception):
             for family in self._unused_families:
-                self._disk.queue.drain()
-                self._disk.database.drop_family(family)
+                self._disk.drop_family(family)

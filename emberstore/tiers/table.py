@@ -18,7 +18,7 @@ from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
 from emberstore.tiers import compute
 from emberstore.tiers.disk import Disk
-from emberstore.tiers.residency import Residency
+from emberstore.tiers.residency import NO_SLOTS, Residency
 from emberstore.tiers.rules import TableRules
 
 _MAX_REMEMBERED_IDS = 1 << 20
@@ -66,6 +66,8 @@ class TieredTable:
         slots, hits = tiers.promote(batch.distinct)
         try:
             self._count_hits(batch, hits)
+            if tiers.lookahead.active:
+                tiers.lookahead.arrived(batch, slots)
             if now is None:
                 self._warm(slots)
             else:
@@ -77,8 +79,7 @@ class TieredTable:
             else:
                 vectors = compute.pool(self._workers, self._cells, slots, batch, bags, dim)
             if now is not None and len(ids) <= _MAX_REMEMBERED_IDS:
-                complete = len(slots) == 0 or slots.min() >= 0
-                self._last = _Lookup(batch, slots, tiers.rows.removals if complete else None)
+                self._remember(batch, slots)
         finally:
             self._trim(slots)
         return vectors
@@ -130,6 +131,11 @@ class TieredTable:
         finally:
             self._trim(slots)
 
+    def work_ahead(self) -> None:
+        """Between calls: bring in announced rows, sparing those that await their update."""
+        self.tiers.work_ahead(self._slots_of_last)
+        self._slots_of_last()
+
     def delete(self, ids: Ints) -> int:
         doomed = self.tiers.peek(Batch.of(ids).distinct)
         self.tiers.erase(doomed)
@@ -154,6 +160,21 @@ class TieredTable:
     @property
     def _cells(self) -> Floats:
         return self.tiers.rows.cells(self._dtype)
+
+    def _remember(self, batch: Batch, slots: Ints) -> None:
+        complete = len(slots) == 0 or slots.min() >= 0
+        self._last = _Lookup(batch, slots, self.tiers.rows.removals if complete else None)
+
+    def _slots_of_last(self) -> Ints:
+        """Those of the last lookup's rows that are cached, found again if they have moved."""
+        last, rows = self._last, self.tiers.rows
+        if last is None:
+            return NO_SLOTS
+        if last.valid_at == rows.removals:
+            return last.slots
+        slots = rows.find(last.batch.distinct)[0]
+        self._remember(last.batch, slots)
+        return slots[slots >= 0]
 
     def _locate(self, ids: Ints) -> tuple[Batch, Ints]:
         last = self._last

@@ -1,4 +1,4 @@
-"""Threads that share a call's work with the thread that made it.
+"""Threads that share a call's work with the thread that made it, or start on it beforehand.
 
 They meet only in SimpleQueues. Futures and conditions take their locks in Python code, where
 Ctrl-C can leave one held for ever.
@@ -6,6 +6,7 @@ Ctrl-C can leave one held for ever.
 
 import contextlib
 import ctypes
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -17,67 +18,105 @@ Result = TypeVar("Result")
 _LIBC = ctypes.PyDLL(None)
 
 
-class _Job(Generic[Result]):
+class Job(Generic[Result]):
+    """Calls of `work(start, stop)` on ranges of `part` items, for whichever thread comes first."""
+
     def __init__(self, work: Callable[[int, int], Result], total: int, part: int) -> None:
-        self.work: Any = work
-        self.starts = iter(range(0, total, part))
-        self.outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+        self.parts = -(-total // part)
+        self.when_helped: Callable[[], None] | None = None  # if helpers do all the parts
+        self._work: Any = work
+        self._starts = iter(range(0, total, part))
+        self._outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+        self._helped = itertools.count(1)
         self._total, self._part = total, part
         # Frameworks make a thread flush denormals to zero. Helpers must round as the caller does.
         self._float_mode = ctypes.create_string_buffer(128)
         _LIBC.fegetenv(self._float_mode)
 
-    def run(self, start: int) -> Result:
-        result: Result = self.work(start, min(start + self._part, self._total))
-        return result
+    @property
+    def ready(self) -> bool:
+        return self._outcomes.qsize() == self.parts
+
+    def finish(self) -> list[Result]:
+        """Do the parts that nobody has taken, and wait for the others. Results are in any order."""
+        try:
+            results = [self._run(start) for start in self._starts]
+            while len(results) < self.parts:
+                result, error = self._outcomes.get()
+                if error:
+                    raise error
+                results.append(result)
+        finally:
+            self.cancel()
+        return results
+
+    def cancel(self) -> None:
+        deque(self._starts, 0)
+        self._work = None  # a helper that comes late must not keep a view of the arena alive
 
     def help(self) -> None:
         _LIBC.fesetenv(self._float_mode)
-        for start in self.starts:
+        for start in self._starts:
             try:
-                self.outcomes.put((self.run(start), None))
+                self._outcomes.put((self._run(start), None))
             except BaseException as error:
-                self.outcomes.put((None, error))
+                self._outcomes.put((None, error))
+            if next(self._helped) == self.parts and self.when_helped:
+                self.when_helped()
+
+    def _run(self, start: int) -> Result:
+        result: Result = self._work(start, min(start + self._part, self._total))
+        return result
 
 
 class Workers:
     def __init__(self, threads: int, name: str) -> None:
         self.threads = threads
         self._name = name
-        self._jobs: SimpleQueue[_Job[Any] | None] = SimpleQueue()
-        self._helpers = 0
+        self._jobs: SimpleQueue[Job[Any] | None] = SimpleQueue()
+        self._helpers: list[threading.Thread] = []
         self._hiring = threading.Lock()
+        self._closed = False
 
     def split(self, work: Callable[[int, int], Result], total: int, part: int) -> list[Result]:
         """Call `work(start, stop)` on ranges of `part` items. The results are in any order."""
         if total <= part:
             return [work(0, total)]
-        job, parts = _Job(work, total, part), -(-total // part)
+        job = Job(work, total, part)
         try:
-            for _ in range(self._hire(min(self.threads, parts) - 1)):
-                self._jobs.put(job)
-            results = [job.run(start) for start in job.starts]
-            while len(results) < parts:
-                result, error = job.outcomes.get()
-                if error:
-                    raise error
-                results.append(result)
+            self._offer(job, min(self.threads, job.parts) - 1)
+            return job.finish()
         finally:
-            deque(job.starts, 0)
-            job.work = None  # a helper that comes late must not keep a view of the arena alive
-        return results
+            job.cancel()
 
-    def close(self) -> None:
-        for _ in range(self._helpers):
+    def start(self, job: Job[Any]) -> None:
+        """Have helpers work on a job, after those that were started before it."""
+        self._offer(job, min(self.threads, job.parts))
+
+    def close(self, *, wait: bool = False) -> None:
+        self._closed = True
+        for _ in self._helpers:
             self._jobs.put(None)
+        for helper in self._helpers if wait else ():
+            if helper is not threading.current_thread():  # the collector can run on any thread
+                helper.join()
 
-    def _hire(self, wanted: int) -> int:
+    def _offer(self, job: Job[Any], helpers: int) -> None:
+        if len(self._helpers) < helpers:
+            self._hire(helpers)
+        for _ in range(min(helpers, len(self._helpers))):
+            self._jobs.put(job)
+
+    def _hire(self, wanted: int) -> None:
         with self._hiring, contextlib.suppress(RuntimeError):  # none start while Python exits
-            while self._helpers < wanted:
-                threading.Thread(target=self._serve, name=self._name, daemon=True).start()
-                self._helpers += 1
-        return min(wanted, self._helpers)
+            while len(self._helpers) < wanted and not self._closed:
+                helper = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                helper.start()
+                self._helpers.append(helper)
+            if self._closed:  # by another thread, which may not have counted the last one
+                self._jobs.put(None)
 
     def _serve(self) -> None:
         while job := self._jobs.get():
             job.help()
+            del job  # or its results would stay in memory until the next one

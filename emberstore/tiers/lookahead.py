@@ -1,0 +1,191 @@
+"""What a table does about announced ids: it keeps those it has, and fetches the others.
+
+An announcement is planned, read and landed. Reads run in the background without the table's lock.
+Planning and landing need it, and are done by whoever has it when they are due: a background
+thread while the table is idle, or else the next call. None of this can change a result.
+"""
+
+import itertools
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from emberstore._record import HEADER, Ints, Records, joined, select
+from emberstore.cache import expected
+from emberstore.cache.arena import Arena
+from emberstore.cache.batch import Batch
+from emberstore.errors import EmberstoreError
+from emberstore.format.streams import Chunk
+from emberstore.tiers.awaited import ABSENT, Awaited
+from emberstore.tiers.cold import ColdTable
+from emberstore.tiers.prefetcher import Turn
+from emberstore.tiers.workers import Job
+
+_MAX_WAITING = 1024  # announcements that are not planned, and fetches that are not landed
+_MAX_ANNOUNCED_IDS = 1 << 22
+_WITNESSES = 32
+# An announcement lapses after one to two periods. A period has to last this long by both measures.
+_PERIOD_CALLS, _PERIOD_CACHES = 256, 4
+
+
+@dataclass
+class _Fetch:
+    ticket: int
+    ids: Ints
+    read: Job[Chunk] | None = None  # None while it waits for memory
+
+
+@dataclass
+class Landing:
+    """Fetched records that are still current, and how often each was announced."""
+
+    records: Chunk
+    sightings: tuple[Ints, ...]
+
+
+class Lookahead:
+    def __init__(self, cold: ColdTable, rows: Arena, counters: Arena) -> None:
+        self.active = False  # whether anything is announced; if not, calls skip all this
+        self._turn: Turn | None = None
+        self._cold, self._rows, self._counters = cold, rows, counters
+        self._inbox: deque[Ints] = deque(maxlen=_MAX_WAITING)
+        self._overdue = False  # a call has passed the inbox by
+        self._fetches: deque[_Fetch] = deque()
+        self._tickets = itertools.count(1)
+        self._witnesses: Ints = np.empty(0, np.int64)  # a sample of the rows that landed last
+        self._period_calls = self._period_ids = 0
+        self._budget = cold.disk.resources.prefetch_bytes
+        self._awaited = Awaited(self._budget)
+        cold.before_write = self._awaited.forget
+
+    def announce(self, ids: Ints, turn: Turn) -> None:
+        """The only call that needs no lock. `turn` takes it, in the background, to work ahead."""
+        self._turn = turn
+        room = _MAX_ANNOUNCED_IDS - sum(map(len, self._inbox.copy()))
+        if room > 0:
+            self._inbox.append(ids if len(ids) <= room else ids[:room].copy())
+            self.active = True
+            self._wake()
+
+    def plan(self, *, all_cached: bool) -> None:
+        """Mark the announced records that are cached, and start to read the others."""
+        self._overdue = False
+        for _ in range(len(self._inbox)):
+            _, ids, sightings, _ = Batch.of(self._inbox.popleft())
+            for arena in (self._rows, self._counters):
+                if arena.size:
+                    slots = arena.find(ids)[0]
+                    expected.add(arena.expected, slots, sightings)
+                    missing = np.flatnonzero(slots < 0)
+                    ids, sightings = ids[missing], sightings[missing]
+            if len(ids) and not all_cached and len(self._fetches) < _MAX_WAITING:
+                self._queue_fetches(self._awaited.add(ids, sightings))
+        self._start_reads()
+
+    def plan_if_urgent(self, *, all_cached: bool) -> None:
+        """Before a call. If reads are under way, the background gets a chance to plan instead."""
+        if self._inbox and (self._overdue or not self._fetches):
+            self.plan(all_cached=all_cached)
+        self._overdue = bool(self._inbox)
+
+    def fetched_for(self, ids: Ints) -> Landing | None:
+        """Finish the reads that these uncached ids wait for, and those before them."""
+        last = self._awaited.tickets(ids).max(initial=0)
+        count = sum(fetch.ticket <= last for fetch in self._fetches)
+        return self.collect(count) if count else None
+
+    def is_due(self) -> bool:
+        """Whether the oldest read is done, and its rows would not wait long in a full cache."""
+        if not (self._fetches and self._fetches[0].read and self._fetches[0].read.ready):
+            return False
+        rows, size = self._rows, len(self._fetches[0].ids)
+        if rows.size + size <= rows.capacity:
+            return True
+        slots = rows.find(self._witnesses)[0]
+        unused = int(np.count_nonzero(rows.expected[slots[slots >= 0]]))
+        return 2 * unused <= len(slots) and 2 * size <= rows.capacity
+
+    def collect(self, count: int) -> Landing:
+        """Finish the oldest reads."""
+        found: tuple[list[Records], list[Records]] = [], []
+        sightings: tuple[list[Ints], list[Ints]] = [], []
+        for _ in range(count):
+            self._start_reads()
+            fetch = self._fetches.popleft()
+            for kind, records in enumerate(self._finish(fetch)):
+                current, announced = self._awaited.claim(records["id"].copy(), fetch.ticket)
+                found[kind].append(records if current.all() else select(records, current))
+                sightings[kind].append(announced)
+            self._awaited.issue(self._awaited.holding(fetch.ids, fetch.ticket), ABSENT)
+        self._start_reads()
+        rows, counters = (parts[0] if count == 1 else joined(parts) for parts in found)
+        self._witnesses = rows["id"][:: 1 + len(rows) // _WITNESSES].copy()
+        return Landing(Chunk(rows, counters), (*map(np.concatenate, sightings),))
+
+    def not_absent(self, ids: Ints) -> Ints:
+        """Those of the ids that the disk tier may have."""
+        return ids[self._awaited.tickets(ids) != ABSENT] if len(self._awaited) else ids
+
+    def arrived(self, batch: Batch, slots: Ints) -> None:
+        """After a lookup has promoted its records: they are no longer expected."""
+        expected.subtract(self._rows.expected, slots, batch.sightings)
+        rowless = np.flatnonzero(slots < 0)
+        if len(rowless):
+            ids, counters = batch.distinct[rowless], self._counters
+            expected.subtract(counters.expected, counters.find(ids)[0], batch.sightings[rowless])
+            self._awaited.forget(ids)
+        self._period_calls += 1
+        self._period_ids += len(slots)
+        cached = self._rows.size + self._counters.size
+        if self._period_calls >= _PERIOD_CALLS and self._period_ids >= _PERIOD_CACHES * cached:
+            self._age()
+        if self._fetches:
+            self._wake()
+
+    def _wake(self) -> None:
+        if self._turn:
+            self._cold.disk.prefetcher.ask_turn(self._turn)
+
+    def _queue_fetches(self, ids: Ints) -> None:
+        size = max(1, self._budget // 2 // self._rows.dtype.itemsize)
+        for start in range(0, len(ids), size):
+            fetch = _Fetch(next(self._tickets), ids[start : start + size])
+            self._awaited.issue(fetch.ids, fetch.ticket)
+            self._fetches.append(fetch)
+
+    def _start_reads(self) -> None:
+        """The oldest always starts, so that what other tables hold cannot starve this one."""
+        prefetcher, family, held = self._cold.disk.prefetcher, self._cold.family, 0
+        allowed = prefetcher.free_bytes + prefetcher.held_bytes.get(family, 0)
+        for fetch in self._fetches:
+            size_bytes = len(fetch.ids) * self._rows.dtype.itemsize
+            if fetch.read is None:
+                if held and held + size_bytes > allowed:
+                    break
+                fetch.read = prefetcher.start(self._cold.read_here, fetch.ids, self._wake)
+            held += size_bytes
+        prefetcher.held_bytes[family] = held
+
+    def _finish(self, fetch: _Fetch) -> Chunk:
+        assert fetch.read is not None
+        try:
+            rows, counters = zip(*fetch.read.finish(), strict=True)
+        except EmberstoreError:  # a hint never raises: the call that needs these ids reads again
+            self._awaited.forget(self._awaited.holding(fetch.ids, fetch.ticket))
+            return Chunk(np.empty(0, self._rows.dtype), np.empty(0, HEADER))
+        return Chunk(joined(rows), joined(counters))
+
+    def _age(self) -> None:
+        self._period_calls = self._period_ids = 0
+        self._awaited.age()
+        while self._fetches and not len(
+            self._awaited.holding(self._fetches[0].ids, self._fetches[0].ticket)
+        ):
+            if read := self._fetches.popleft().read:
+                read.cancel()
+        self._start_reads()
+        self.active = False  # first, since `announce` may run meanwhile
+        marks = [expected.age(a.expected[: a.size]) for a in (self._rows, self._counters)]
+        if any(marks) or len(self._awaited) or self._inbox:
+            self.active = True
