@@ -21,6 +21,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+_FAILURES = (emberstore.EmberstoreError, ValueError, TypeError, OSError, MemoryError, ImportError)
+
 StoreOrSnapshot = Annotated[Path, Argument(help="A store, a snapshot or a delta.")]
 AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
@@ -176,7 +178,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `emberstore inspect | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (emberstore.EmberstoreError, ValueError, TypeError, OSError, MemoryError) as error:
+    except _FAILURES as error:
         cause = str(error)
         if isinstance(error, OSError) and error.filename:
             cause = f"{error.filename}: {error.strerror}"

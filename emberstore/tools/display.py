@@ -15,8 +15,8 @@ from emberstore.format.streams import Progress
 from emberstore.tools.inspecting import Inspection
 
 _OPTIONS = (
-    "delimiter|dtype|duplicates|encoding|format|header|key_column|keys|merge|quoted|replace|"
-    "skip_lines|spaced_words|table|vector_columns|with_state"
+    "delimiter|dtype|duplicates|encoding|force|format|header|key_column|keys|merge|quoted|"
+    "replace|skip_lines|spaced_words|table|vector_columns|with_state"
 )
 _ARGUMENT = re.compile(rf'(?<= )({_OPTIONS})=("[^"]*"|True|False)?(?![\w/])')
 

@@ -1,0 +1,59 @@
+"""Pictures as files. matplotlib is optional, is imported only to draw, and opens no window."""
+
+import contextlib
+import errno
+import importlib.util
+import io
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from emberstore import _checks
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SUFFIXES = (".png", ".svg", ".pdf")
+_DOTS_PER_INCH = 120
+
+
+@dataclass(frozen=True)
+class PlotFile:
+    """Where a picture goes. Get one from `checked` before the work that it is to show."""
+
+    path: Path
+    force: bool
+
+    @classmethod
+    def checked(cls, plot: str | os.PathLike[str], *, force: bool = False) -> Self:
+        path, force = _checks.path("plot", plot), _checks.flag("force", force)
+        if path.suffix.lower() not in SUFFIXES:
+            raise ValueError(f"plot must end in one of {', '.join(SUFFIXES)}, not {path.name!r}")
+        # Not an import, which would add to the memory of a run that is being measured.
+        if importlib.util.find_spec("matplotlib") is None:
+            raise ModuleNotFoundError(
+                "a plot needs matplotlib: pip install 'emberstore[plot]'", name="matplotlib"
+            )
+        if path.is_dir():
+            raise IsADirectoryError(errno.EISDIR, "A folder, not a file for the plot", str(path))
+        if os.path.lexists(path) and not force:
+            raise FileExistsError(f"{path} exists; pass force=True to overwrite it")
+        if not path.parent.is_dir():
+            raise FileNotFoundError(errno.ENOENT, "No such folder for the plot", str(path.parent))
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise PermissionError(errno.EACCES, "The plot cannot be written", str(path))
+        return cls(path, force)
+
+    @contextlib.contextmanager
+    def figure(self, width_inches: float, height_inches: float) -> Iterator["Figure"]:
+        """An empty figure, which is saved if the block ends well."""
+        from matplotlib.figure import Figure  # without pyplot, no back end for a screen is loaded
+
+        figure = Figure((width_inches, height_inches), _DOTS_PER_INCH, layout="constrained")
+        yield figure
+        picture = io.BytesIO()
+        figure.savefig(picture, format=self.path.suffix[1:].lower())
+        with self.path.open("wb" if self.force else "xb") as file:
+            file.write(picture.getbuffer())
