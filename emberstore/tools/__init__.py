@@ -5,11 +5,16 @@ from emberstore.tools.exporting import export_table
 from emberstore.tools.importing import Imported, import_table
 from emberstore.tools.inspecting import Inspection, TableReport, inspect
 from emberstore.tools.merging import merge
+from emberstore.tools.stressing.options import StressOptions
+from emberstore.tools.stressing.report import StressReport
+from emberstore.tools.stressing.run import stress
 from emberstore.tools.verifying import Verification, verify
 
 __all__ = [
     "Imported",
     "Inspection",
+    "StressOptions",
+    "StressReport",
     "TableReport",
     "VectorFileError",
     "Verification",
@@ -17,5 +22,6 @@ __all__ = [
     "import_table",
     "inspect",
     "merge",
+    "stress",
     "verify",
 ]

@@ -1,8 +1,13 @@
 """The `emberstore` command. Each subcommand calls one public function and prints its result."""
 
+import contextlib
 import os
+import re
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,9 +19,11 @@ from emberstore import tools
 from emberstore.format.vectors import FORMATS, WRITABLE_FORMATS
 from emberstore.tools import display
 from emberstore.tools.display import progress_bar, say
+from emberstore.tools.stressing.options import BUILD_ORDERS, TRAFFICS
+from emberstore.tools.stressing.reference import OPTIMIZERS
 
 app = typer.Typer(
-    help="Inspect, check, export and import emberstore's stores and snapshots.",
+    help="Inspect, check, export, import and stress emberstore's stores and snapshots.",
     add_completion=False,
     rich_markup_mode=None,
 )
@@ -25,6 +32,30 @@ _FAILURES = (emberstore.EmberstoreError, ValueError, TypeError, OSError, MemoryE
 
 StoreOrSnapshot = Annotated[Path, Argument(help="A store, a snapshot or a delta.")]
 AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+Plot = Annotated[Path | None, Option(help="Draw a picture too, as .png, .svg or .pdf.")]
+ForcePlot = Annotated[bool, Option("--force", help="Overwrite the picture if it exists.")]
+
+_COUNT = re.compile(r"([0-9][0-9_]{0,30}(?:\.[0-9]{1,12})?)([kKMG]?)")
+_STRESS = tools.StressOptions
+
+
+def _count(text: str) -> int | str:
+    """A number such as 250000, 250k or 1.5M. Other text is left for the function to judge."""
+    if match := _COUNT.fullmatch(text):
+        value = Fraction(match[1].replace("_", "")) * 1000 ** " KMG".index(match[2].upper() or " ")
+        if value.denominator == 1:
+            return int(value)
+    return text
+
+
+@contextlib.contextmanager
+def _terminating_like_ctrl_c() -> Iterator[None]:
+    """So that `kill` and `timeout` leave no scratch folder either."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            former = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, former)
+        yield
 
 
 def _print_version(wanted: bool) -> None:
@@ -166,6 +197,61 @@ def _merge(
         display.show_json(report)
     else:
         say(f"wrote {out} ({display.size(report.size_bytes)})")
+
+
+@app.command("stress")
+def _stress(
+    context: typer.Context,
+    rows: Annotated[str, Option(help="Such as 250000, 250k or 100M.")] = str(_STRESS.rows),
+    dim: Annotated[int, Option(help="The length of a vector.")] = _STRESS.dim,
+    capacity: Annotated[
+        str | None, Option(help="Rows to cache, or a size such as 1GiB; by default 5% of the rows.")
+    ] = None,
+    path: Annotated[
+        Path | None, Option(help="A new or empty folder, to keep the store; by default scratch.")
+    ] = None,
+    optimizer: Annotated[str, Option(help=f"One of {', '.join(OPTIMIZERS)}.")] = _STRESS.optimizer,
+    build_order: Annotated[
+        str, Option(help=f"The order of the ids: {' or '.join(BUILD_ORDERS)}.")
+    ] = _STRESS.build_order,
+    traffic: Annotated[str, Option(help=f"One of {', '.join(TRAFFICS)}.")] = _STRESS.traffic,
+    exponent: Annotated[float, Option(help="Of the Zipf law.")] = _STRESS.exponent,
+    drift_steps: Annotated[
+        int, Option(help="In drift, how long a row keeps its rank.")
+    ] = _STRESS.drift_steps,
+    scan_share: Annotated[
+        float, Option(help="In scan, how much of each batch it takes.")
+    ] = _STRESS.scan_share,
+    steps: Annotated[int, Option(help="Each is a lookup and an update.")] = _STRESS.steps,
+    warmup: Annotated[
+        int | None, Option(help="First steps that the speed leaves out; by default a tenth.")
+    ] = None,
+    batch: Annotated[int, Option(help="Ids in a step.")] = _STRESS.batch,
+    prefetch: Annotated[int, Option(help="Batches to announce ahead.")] = _STRESS.prefetch,
+    commit_every: Annotated[
+        int, Option(help="Steps between commits; 0 for one at the end.")
+    ] = _STRESS.commit_every,
+    threads: Annotated[int | None, Option(help="By default one for each core, up to 8.")] = None,
+    direct_io: Annotated[bool, Option("--direct-io", help="Bypass the page cache.")] = False,
+    disk_buffer: Annotated[str, Option(help="The disk tier's memory.")] = str(_STRESS.disk_buffer),
+    seed: Annotated[int, Option(help="For ids, values and traffic.")] = _STRESS.seed,
+    plot: Plot = None,
+    force: ForcePlot = False,
+    as_json: AsJson = False,
+) -> None:
+    """Build a large table, train it, measure it, then reopen it and check every row."""
+    arguments = {name: value for name, value in context.params.items() if name != "as_json"}
+    arguments |= {"rows": _count(rows), "capacity": capacity and _count(capacity)}
+    arguments["disk_buffer"] = int(disk_buffer) if disk_buffer.isdecimal() else disk_buffer
+    with _terminating_like_ctrl_c(), display.Stages() as stages:
+        report = tools.stress(**arguments, progress=stages.progress, status=stages.status)
+    if as_json:
+        display.show_json(report, ok=report.ok)
+    else:
+        display.show_stress(report)
+    for problem in () if as_json else report.check.problems:
+        say(f"wrong: {problem}", error=True)
+    raise typer.Exit(0 if report.ok else 1)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

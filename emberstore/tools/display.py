@@ -4,21 +4,25 @@ import contextlib
 import dataclasses
 import json
 import re
+import statistics
 import sys
+import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import rich.progress
 from rich.console import Console
 
 from emberstore.format.streams import Progress
 from emberstore.tools.inspecting import Inspection
+from emberstore.tools.stressing.report import StressReport
 
 _OPTIONS = (
     "delimiter|dtype|duplicates|encoding|force|format|header|key_column|keys|merge|quoted|"
     "replace|skip_lines|spaced_words|table|vector_columns|with_state"
 )
 _ARGUMENT = re.compile(rf'(?<= )({_OPTIONS})=("[^"]*"|True|False)?(?![\w/])')
+_LOG_EVERY_SECS = 30
 
 
 def say(text: str, *, error: bool = False) -> None:
@@ -57,6 +61,39 @@ def progress_bar(title: str) -> Iterator[Progress]:
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
+class Stages:
+    """Progress through long work: a bar on a terminal, and elsewhere a line now and then."""
+
+    def __init__(self) -> None:
+        console = Console(stderr=True)
+        self._bar = rich.progress.Progress(
+            console=console, transient=True, disable=not console.is_terminal, refresh_per_second=2
+        )
+        self._task = self._bar.add_task("", total=None)
+        self._status, self._logged_at = "", time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:  # some releases of rich would print an empty line
+            self._bar.stop()
+
+    def status(self, text: str) -> None:
+        """What comes before a colon names the stage."""
+        if text.partition(":")[0] != self._status.partition(":")[0]:
+            self._bar.reset(self._task)
+        self._status = text
+        self._bar.update(self._task, description=text)
+
+    def progress(self, done: int, total: int) -> None:
+        self._bar.update(self._task, completed=done, total=total)
+        if self._bar.disable and time.monotonic() - self._logged_at >= _LOG_EVERY_SECS:
+            self._logged_at = time.monotonic()
+            say(f"{self._status} ({done:,} of {total:,})", error=True)
+
+
 def size(size_bytes: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if size_bytes < 1024:
@@ -90,9 +127,61 @@ def show_inspection(report: Inspection) -> None:
                     _field(f"{title} {label}", f"{rows:>13,} {rows / table.rows:6.1%} {bar}")
 
 
+def show_stress(report: StressReport) -> None:
+    options, speed, phases, check = report.options, report.speed, report.phases, report.check
+    say(
+        f"{options.rows:,} rows of dim {options.dim} with {options.optimizer} "
+        f"({size(report.table_bytes)}), room for {report.capacity_rows:,} in the cache"
+    )
+    say(f"{options.steps:,} steps of {options.batch:,} ids, {options.traffic} traffic")
+    rate = options.rows / report.build_secs
+    _field("build", f"{_time(report.build_secs)}, {rate:,.0f} rows/s, {options.build_order}")
+    with_commits = report.ids_per_sec_with_commits
+    _field("ids per second", f"{speed.ids_per_sec:,.0f}; with commits {with_commits:,.0f}")
+    p50, p99, most = map(_time, (speed.p50_step_secs, speed.p99_step_secs, speed.max_step_secs))
+    _field("step time", f"p50 {p50}, p99 {p99}, most {most}")
+    _field("hit rate", f"{speed.hit_rate:.1%}; read from disk {speed.disk_read_rate:.1%}")
+    _field("commits", _commits(report))
+    _field("training", f"{_time(report.train_secs)} of {_time(phases['train'].wall_secs)} in store")
+    base = report.base_memory_bytes
+    before = f"; {size(base)} before the store opened" if base else ""
+    _field("peak memory", size(report.peak_memory_bytes) + before)
+    _field("disk", f"{size(report.disk_bytes)}, {report.disk_ratio:.2f} times the rows")
+    _field("peak disk", f"{size(report.peak_disk_bytes)}, {report.peak_disk_ratio:.2f} times")
+    overall, build, train = (
+        "unknown" if part.write_amplification is None else f"{part.write_amplification:.2f}"
+        for part in (report, phases["build"], phases["train"])
+    )
+    _field("write amplification", f"{overall}; build {build}, training {train}")
+    _field("check", f"{_time(phases['check'].wall_secs)}; reopen {_time(report.reopen_secs)}")
+    _field("store", report.path)
+    if report.ok:
+        say(f"right: all {check.rows:,} rows, and every lookup of {check.steps:,} steps")
+    else:
+        say(
+            f"FAILED: rows wrong {check.wrong_rows:,}, missing {check.missing_rows:,}, "
+            f"extra {check.extra_rows:,}; lookups wrong in {check.wrong_steps:,} steps, "
+            f"and for {check.wrong_samples:,} ids after the reopen"
+        )
+
+
+def _commits(report: StressReport) -> str:
+    commits = report.commits[1:]
+    secs = [commit.secs for commit in commits]
+    changed = statistics.median(commit.changed_rows for commit in commits)
+    return (
+        f"{len(commits):,}; median {_time(statistics.median(secs))} "
+        f"for {changed:,.0f} changed rows, most {_time(max(secs))}"
+    )
+
+
+def _time(secs: float) -> str:
+    return f"{secs:,.1f} s" if secs >= 1 else f"{1e3 * secs:.{1 if secs >= 0.01 else 2}f} ms"
+
+
 def _field(label: str, value: object) -> None:
     if value is not None:
-        say(f"  {label:<19}{value}")
+        say(f"  {label:<19} {value}")
 
 
 def _setting(value: Any) -> object:

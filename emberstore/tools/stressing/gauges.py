@@ -1,0 +1,132 @@
+"""What the system says of this process and its files. A figure that it lacks is None."""
+
+import contextlib
+import os
+import resource
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, Self
+
+_PROC = Path("/proc/self")
+_SAMPLE_SECS = 0.1
+_REST_PER_WALK = 100  # so that watching a store of many files takes a hundredth of a core
+_MAX_SAMPLES = 1000
+
+
+class Sample(NamedTuple):
+    secs: float
+    memory_bytes: int | None
+    disk_bytes: int
+
+
+def memory_bytes() -> int | None:
+    kib = _proc_field("status", "VmRSS")
+    return kib and kib * 1024
+
+
+def peak_memory_bytes() -> int:
+    # On Linux ru_maxrss can be the parent's, from before exec.
+    if kib := _proc_field("status", "VmHWM"):
+        return kib * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def written_bytes() -> int | None:
+    """What all threads have sent towards a block device, so nothing on a tmpfs."""
+    return _proc_field("io", "write_bytes")
+
+
+def _proc_field(file: str, name: str) -> int | None:
+    with contextlib.suppress(OSError):
+        for line in (_PROC / file).read_text(errors="replace").splitlines():
+            if line.startswith(f"{name}:"):
+                return int(line.split()[1])
+    return None
+
+
+def disk_bytes(folder: Path, *, without: Path | None = None) -> int:
+    """The blocks of all files below a folder. Commits share files, which count once."""
+    blocks: dict[int, int] = {}
+    for entry in _files(str(folder), str(without)):
+        if entry.inode() not in blocks:
+            with contextlib.suppress(FileNotFoundError):  # compaction has just removed it
+                blocks[entry.inode()] = entry.stat(follow_symlinks=False).st_blocks
+    return 512 * sum(blocks.values())
+
+
+def _files(folder: str, without: str) -> Iterator[os.DirEntry[str]]:
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            if not entry.is_dir(follow_symlinks=False):
+                yield entry
+            elif entry.path != without:
+                yield from _files(entry.path, without)
+
+
+class Watcher:
+    """Samples memory and disk from a thread, since compaction has its peaks between calls."""
+
+    def __init__(self, folder: Path) -> None:
+        self.samples: list[Sample] = []
+        self._folder = folder
+        self._without: Path | None = None
+        self._start = time.perf_counter()
+        self._peak_bytes = 0  # since it was last taken
+        self._spacing_secs = _SAMPLE_SECS / 10
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="emberstore-stress", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    @property
+    def secs(self) -> float:
+        return time.perf_counter() - self._start
+
+    def leave_out(self, folder: Path) -> None:
+        with self._lock:
+            self._without = folder
+
+    def sample(self) -> Sample:
+        with self._lock:
+            size_bytes = disk_bytes(self._folder, without=self._without)
+            sample = Sample(self.secs, memory_bytes(), size_bytes)
+            self._peak_bytes = max(self._peak_bytes, size_bytes)
+            self._keep(sample)
+        return sample
+
+    def take_peak_disk_bytes(self) -> int:
+        """The most since the last call."""
+        self.sample()
+        with self._lock:
+            peak, self._peak_bytes = self._peak_bytes, 0
+        return peak
+
+    def _keep(self, sample: Sample) -> None:
+        """Of the samples in each stretch of time, the one with the most on disk."""
+        if len(self.samples) > _MAX_SAMPLES:
+            samples, self.samples = self.samples, []
+            self._spacing_secs = 2 * sample.secs / _MAX_SAMPLES
+            for earlier in samples:
+                self._keep(earlier)
+        spacing = self._spacing_secs
+        if not self.samples or self.samples[-1].secs // spacing < sample.secs // spacing:
+            self.samples.append(sample)
+        elif sample.disk_bytes > self.samples[-1].disk_bytes:
+            self.samples[-1] = sample
+
+    def _watch(self) -> None:
+        rest_secs = _SAMPLE_SECS
+        while not self._stopped.wait(rest_secs):
+            start = time.thread_time()
+            self.sample()
+            rest_secs = max(_SAMPLE_SECS, _REST_PER_WALK * (time.thread_time() - start))

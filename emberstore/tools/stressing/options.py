@@ -1,0 +1,97 @@
+"""What a stress run is asked to do."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+from emberstore import _checks
+from emberstore.format.layout import RowLayout
+from emberstore.optim import Optimizer
+from emberstore.tiers.resources import Resources
+from emberstore.tools.stressing.reference import OPTIMIZERS
+
+TRAFFICS = ("zipf", "uniform", "drift", "scan")
+BUILD_ORDERS = ("shuffled", "sorted")
+
+_RANGES = {
+    "rows": (1, 2**40),
+    "dim": (1, 8192),
+    "steps": (1, 10**8),
+    "batch": (1, 2**20),  # beyond that, a sum of gradients could be rounded
+    "drift_steps": (1, 10**8),
+    "prefetch": (0, 1024),
+    "commit_every": (0, 10**8),
+    "seed": (0, _checks.INT64_MAX),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StressOptions:
+    rows: int = 1_000_000
+    dim: int = 16
+    capacity: int | str | None = None  # rows or a size; by default a twentieth of the rows
+    optimizer: str = "adagrad"
+    build_order: str = "shuffled"
+    traffic: str = "zipf"
+    exponent: float = 1.05
+    drift_steps: int = 100  # how long a row keeps its rank
+    scan_share: float = 0.5  # how much of each batch is the scan
+    steps: int = 200
+    warmup: int | None = None  # first steps that speed and hit rate leave out; by default a tenth
+    batch: int = 53_248
+    prefetch: int = 0  # batches announced ahead
+    commit_every: int = 50  # steps; with 0, only after the last
+    threads: int | None = None
+    direct_io: bool = False
+    disk_buffer: int | str = "256MiB"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            self._set(name, _checks.integer(name, getattr(self, name), low, high))
+        _choice("optimizer", self.optimizer, OPTIMIZERS)
+        _choice("build_order", self.build_order, BUILD_ORDERS)
+        _choice("traffic", self.traffic, TRAFFICS)
+        self._set("exponent", _checks.real("exponent", self.exponent, above=0, at_most=4))
+        self._set("scan_share", _checks.real("scan_share", self.scan_share, at_least=0, at_most=1))
+        warmup = self.steps // 10 if self.warmup is None else self.warmup
+        self._set("warmup", _checks.integer("warmup", warmup, 0, self.steps - 1))
+        if isinstance(self.capacity, str):
+            _checks.size_bytes("capacity", self.capacity)
+        else:
+            capacity = max(1, self.rows // 20) if self.capacity is None else self.capacity
+            self._set("capacity", _checks.integer("capacity", capacity, 1))
+        self._set("threads", self.threads and _checks.integer("threads", self.threads))
+        Resources.checked(self.threads, self.direct_io, self.disk_buffer)
+
+    @property
+    def rule(self) -> Optimizer:
+        return OPTIMIZERS[self.optimizer]
+
+    @cached_property
+    def lengths(self) -> dict[str, int]:
+        """The arrays of a row: the vector, then the optimizer's state."""
+        return {"vector": self.dim, **self.rule.state_lengths(self.dim)}
+
+    @property
+    def row_bytes(self) -> int:
+        """What the model needs of a row: its vector and its state, without id or count."""
+        return 4 * sum(self.lengths.values())
+
+    @property
+    def record_bytes(self) -> int:
+        return RowLayout("float32", self.dim, tuple(self.lengths.items())[1:]).record.itemsize
+
+    @property
+    def steps_per_commit(self) -> int:
+        return self.commit_every or self.steps
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+
+def _choice(argument: str, value: object, allowed: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(
+            f"{argument} must be one of {', '.join(allowed)}, not {_checks.show(value)}"
+        )
