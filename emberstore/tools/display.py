@@ -83,7 +83,7 @@ class Stages:
     def status(self, text: str) -> None:
         """What comes before a colon names the stage."""
         if text.partition(":")[0] != self._status.partition(":")[0]:
-            self._bar.reset(self._task)
+            self._bar.reset(self._task, description=text)
         self._status = text
         self._bar.update(self._task, description=text)
 
@@ -143,11 +143,15 @@ def show_stress(report: StressReport) -> None:
     _field("hit rate", f"{speed.hit_rate:.1%}; read from disk {speed.disk_read_rate:.1%}")
     _field("commits", _commits(report))
     _field("training", f"{_time(report.train_secs)} of {_time(phases['train'].wall_secs)} in store")
-    base = report.base_memory_bytes
-    before = f"; {size(base)} before the store opened" if base else ""
-    _field("peak memory", size(report.peak_memory_bytes) + before)
+    base, trained = report.base_memory_bytes, size(phases["train"].peak_memory_bytes)
+    before = f", {size(base)} before the store opened" if base else ""
+    _field("peak memory", f"{size(report.peak_memory_bytes)}; {trained} before the check{before}")
     _field("disk", f"{size(report.disk_bytes)}, {report.disk_ratio:.2f} times the rows")
-    _field("peak disk", f"{size(report.peak_disk_bytes)}, {report.peak_disk_ratio:.2f} times")
+    peaks = ", ".join(
+        f"{name} {phase.peak_disk_bytes / report.table_bytes:.2f}" for name, phase in phases.items()
+    )
+    peak = size(report.peak_disk_bytes)
+    _field("peak disk", f"{peak}, {report.peak_disk_ratio:.2f} times the rows; {peaks}")
     overall, build, train = (
         "unknown" if part.write_amplification is None else f"{part.write_amplification:.2f}"
         for part in (report, phases["build"], phases["train"])
