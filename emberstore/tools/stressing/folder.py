@@ -12,14 +12,15 @@ from emberstore.tools.stressing.history import EVENT
 from emberstore.tools.stressing.options import StressOptions
 
 _KEY_BYTES = 24  # with RocksDB's framing, index and filter
-_COPIES = 3  # the table with its old versions, a compaction's output, and the last commit's files
+_COPIES = 3  # the table, a compaction's output, and the last commit's files
 _SLACK_BYTES = 64 << 20
 
 
 def needed_bytes(options: StressOptions) -> int:
     """An estimate of the most that a run has on disk at once."""
-    history = options.steps * min(options.batch, options.rows) * EVENT.itemsize
-    return _COPIES * options.rows * (options.record_bytes + _KEY_BYTES) + history + _SLACK_BYTES
+    updates = options.steps * min(options.batch, options.rows)
+    records = _COPIES * options.rows + min(options.rows, updates)  # some in two versions
+    return records * (options.record_bytes + _KEY_BYTES) + updates * EVENT.itemsize + _SLACK_BYTES
 
 
 @contextlib.contextmanager
