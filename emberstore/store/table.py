@@ -118,6 +118,12 @@ class Table:
         self._session.check_process()
         self._live().tiers.lookahead.announce(flat, weakref.WeakMethod(self._work_ahead))
 
+    def touch(self, ids: ArrayLike) -> None:
+        """Mark these ids' rows as used now, so that they do not expire. Nothing else changes."""
+        flat, _ = as_ids(ids)
+        with self._using(writing=True) as table:
+            table.touch(flat, self._session.now())
+
     def transform(
         self,
         function: Any,
@@ -218,6 +224,10 @@ class Table:
     @property
     def name(self) -> str:
         return self._name
+
+    @property
+    def read_only(self) -> bool:
+        return self._session.read_only
 
     @property
     def updates(self) -> int:

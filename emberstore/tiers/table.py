@@ -136,6 +136,16 @@ class TieredTable:
         self.tiers.work_ahead(self._slots_of_last)
         self._slots_of_last()
 
+    def touch(self, ids: Ints, now: int) -> None:
+        slots = self._locate(ids)[1]
+        try:
+            if slots.max(initial=-1) >= 0:
+                with self.tiers.health.changing:
+                    self._mark_used(self.tiers.rows, slots, _NO_SIGHTINGS, now)
+                    self.state.revision += 1
+        finally:
+            self._trim(slots)
+
     def delete(self, ids: Ints) -> int:
         doomed = self.tiers.peek(Batch.of(ids).distinct)
         self.tiers.erase(doomed)
