@@ -33,6 +33,19 @@ class TableState:
     words_change: int = 0  # the change number of the vocabulary
     oldest_seen: int = _checks.INT64_MAX  # no record's last_seen is below this
     heat_clock: float = 0.0
+    last_token: str = field(default_factory=new_id)
+    token_revision: int = 0  # the revision that `last_token` stands for
+
+    def token(self) -> str:
+        """A name for the present rows. Drawn at random, since a rollback repeats revisions."""
+        if self.token_revision != self.revision:
+            self.last_token, self.token_revision = new_id(), self.revision
+        return self.last_token
+
+    def note_touch(self) -> None:
+        """Count a change of times alone, which keeps the token."""
+        self.revision += 1
+        self.token_revision += 1
 
     @property
     def tracks_changes(self) -> bool:
@@ -42,9 +55,10 @@ class TableState:
     @property
     def info(self) -> TableInfo:
         counts = self.rows, self.waiting, self.words, self.updates
-        return TableInfo(self.name, self.table_id, self.settings, *counts)
+        return TableInfo(self.name, self.table_id, self.settings, *counts, self.token())
 
     def to_data(self) -> dict[str, Any]:
+        self.token()  # what is stored must be the token that the live table goes on giving
         return vars(self) | {"settings": self.settings.to_data()}
 
     @classmethod

@@ -52,6 +52,7 @@ class TableInfo:
     waiting: int
     words: int
     updates: int
+    token: str
 
 
 class TableStream(NamedTuple):

@@ -117,5 +117,6 @@ def _restored(info: TableInfo, present: TieredTable | None, snapshot_id: str) ->
         waiting=info.waiting,
         words=info.words,
         updates=info.updates,
+        last_token=info.token,
         snapshot_id=snapshot_id,
     )

@@ -230,6 +230,12 @@ class Table:
         return self._session.read_only
 
     @property
+    def state_token(self) -> str:
+        """A name for the present vectors and counts, which commits and snapshots preserve."""
+        with self._using() as table:
+            return table.state.token()
+
+    @property
     def updates(self) -> int:
         """The number of accepted update calls, empty ones too."""
         with self._using() as table:

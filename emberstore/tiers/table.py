@@ -142,7 +142,7 @@ class TieredTable:
             if slots.max(initial=-1) >= 0:
                 with self.tiers.health.changing:
                     self._mark_used(self.tiers.rows, slots, _NO_SIGHTINGS, now)
-                    self.state.revision += 1
+                    self.state.note_touch()
         finally:
             self._trim(slots)
 

@@ -175,6 +175,7 @@ def _new_state(request: _Request, reader: VectorReader, live: TieredTable | None
         old,
         settings=settings,
         family=new_id(),
+        revision=old.revision + 1,
         rows=0,
         waiting=0,
         words=0,

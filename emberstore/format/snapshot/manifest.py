@@ -62,12 +62,16 @@ class SavedTable:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        counts = ("rows", "waiting", "words", "updates")
+        rows, waiting, words, updates = (
+            _checks.integer(key, data[key], 0, 2**62)
+            for key in ("rows", "waiting", "words", "updates")
+        )
         info = TableInfo(
             _checks.name("a table's name", data["name"]),
             _checks.name("a table's id", data["table_id"]),
             TableSettings.from_data(data["settings"]),
-            *(_checks.integer(key, data[key], 0, 2**62) for key in counts),
+            *(rows, waiting, words, updates),
+            _checks.name("a table's token", data["token"]),
         )
         files = tuple(ArrowFile(**file) for file in data["files"])
         return cls(info, _checks.flag("whole", data["whole"]), files)
