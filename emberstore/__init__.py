@@ -14,6 +14,7 @@ from emberstore.errors import (
     VersionError,
 )
 from emberstore.store.lookahead import prefetched
+from emberstore.store.several import Bags
 from emberstore.store.stats import TableStats
 from emberstore.store.store import Store
 from emberstore.store.table import Table
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DELETE",
+    "Bags",
     "ClosedError",
     "CorruptionError",
     "EmberstoreError",

@@ -55,7 +55,8 @@ def as_reals(values: Any, argument: str, dtype: np.dtype[Any]) -> Floats:
     if array.dtype != dtype:
         with np.errstate(over="ignore"):
             array = array.astype(dtype, order="C")
-    reals: Floats = np.require(array, requirements=["C", "A"])
+    flags = array.flags
+    reals: Floats = array if flags.c_contiguous and flags.aligned else array.copy()
     return reals
 
 

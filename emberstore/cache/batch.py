@@ -20,9 +20,12 @@ class Batch(NamedTuple):
         size = len(ids)
         distinct, sightings = np.empty(size, np.int64), np.empty(size, np.int64)
         groups = np.empty(size, np.int32)
-        buckets = np.zeros(1 << (2 * size).bit_length(), np.int32)
+        buckets = np.empty(1 << (2 * size).bit_length(), np.int32)
         count = _group(ids, buckets, distinct, sightings, groups)
         return cls(ids, distinct[:count], sightings[:count], groups)
+
+    def is_of(self, ids: Ints) -> bool:
+        return len(ids) == len(self.ids) and ids.tobytes() == self.ids.tobytes()
 
     def members(self) -> tuple[Any, Any]:
         """The positions in `ids`, group after group and each in input order; where groups end."""
@@ -34,6 +37,7 @@ class Batch(NamedTuple):
 @kernel
 def _group(ids: Ints, buckets: Any, distinct: Ints, sightings: Ints, groups: Any) -> int:
     mask = np.uint64(len(buckets) - 1)
+    buckets[:] = 0
     count = 0
     for i in range(len(ids)):
         position = mix(ids[i]) & mask

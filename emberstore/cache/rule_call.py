@@ -43,6 +43,7 @@ FRAME = np.dtype(  # C rules declare this struct, so fields may only be added at
     + [(name, "int64") for name in _POINTERS]
     + [("failed", "int64")]
 )
+_BLANK = dict.fromkeys(FRAME.names or (), 0)
 
 
 class Shape(NamedTuple):
@@ -61,6 +62,11 @@ class RuleCall(NamedTuple):
     parameters: Any
     table_key: int
 
+    def copy(self) -> "RuleCall":
+        """For another thread."""
+        frame = self.frame.view(np.int64).copy().view(FRAME)
+        return RuleCall(self.function, frame, self.parameters, self.table_key)
+
 
 class Compiled(NamedTuple):
     """A function and all that it is specialized on."""
@@ -72,15 +78,20 @@ class Compiled(NamedTuple):
     built_in: bool
 
     def call(self, values: Iterable[float], table_key: int, now: int, step: int = 0) -> RuleCall:
-        numbers, frame = np.array([*values], np.float64), np.zeros(1, FRAME)
+        numbers = np.array([*values], np.float64)
         if is_c_function(self.function):
             function = ctypes.cast(self.function, ctypes.c_void_p).value or 0
         else:
             wrapper = _WRAPPERS.get(self) or _WRAPPERS.setdefault(self, _wrapper_for(self, numbers))
             function = wrapper.address
-        frame["now"], frame["step"], frame["parameters"] = now, step, numbers.ctypes.data
-        frame["dim"], frame["item_bytes"] = self.shape.dim, np.dtype(self.shape.dtype).itemsize
-        return RuleCall(function, frame, numbers, table_key)
+        item_bytes = np.dtype(self.shape.dtype).itemsize
+        fields = _BLANK | {
+            "now": now,
+            "step": step,
+            "dim": self.shape.dim,
+            "item_bytes": item_bytes,
+        }
+        return RuleCall(function, np.array([(*fields.values(),)], FRAME), numbers, table_key)
 
     def raise_again(self, failed: RuleCall) -> None:
         """An exception cannot cross a C call, so run the function once more on the same row."""
@@ -100,6 +111,7 @@ def apply_rule(rule: RuleCall, record: Any, sightings: int, vector: int) -> Any:
     frame["count"], frame.sightings = record["count"] + sightings, sightings
     frame.key = mix(mix(record.id) ^ np.uint64(rule.table_key))
     frame.vector, frame.state = vector, vector + frame.dim * frame.item_bytes
+    frame.parameters = rule.parameters.ctypes.data
     answer = call(rule.function, address(rule.frame, 0))
     frame.failed = min(answer, 0)
     return answer

@@ -6,16 +6,17 @@ every table's.
 
 import contextlib
 import ctypes
+import logging
 import math
 import os
 import shutil
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from emberstore import _checks
-from emberstore.errors import ClosedError, ReadOnlyError
+from emberstore.errors import ClosedError, EmberstoreError, ReadOnlyError
 from emberstore.tiers.engine import Engine
 
 _OPEN: "weakref.WeakSet[Session]" = weakref.WeakSet()
@@ -41,12 +42,14 @@ class Session:
         return not self._release.alive
 
     def now(self) -> int:
-        seconds = _checks.real("the clock's time", self._clock(), at_least=-1e18, at_most=1e18)
+        seconds = self._clock()
+        if not (type(seconds) is float and -1e18 <= seconds <= 1e18):
+            seconds = _checks.real("the clock's time", seconds, at_least=-1e18, at_most=1e18)
         now = self.last_time = math.floor(seconds)
         return now
 
     def table_lock(self, name: str) -> threading.RLock:
-        """The lock of all tables ever given this name. Call with the whole store held."""
+        """The lock of all tables ever given this name. Call with the store's lock held."""
         return self._table_locks.setdefault(name, threading.RLock())
 
     def engine(self, *, writing: bool = False, healthy: bool = True) -> Engine:
@@ -79,6 +82,27 @@ class Session:
     def whole(self, *, writing: bool = False, healthy: bool = True) -> Iterator[Engine]:
         with self.locked():
             yield self.engine(writing=writing, healthy=healthy)
+
+    @contextlib.contextmanager
+    def some(self, names: Iterable[str], *, writing: bool) -> Iterator[Engine]:
+        """The engine, with these tables' locks. Whoever takes several holds the store's lock."""
+        self.check_process()
+        with contextlib.ExitStack() as stack:
+            with self._store_lock:
+                for name in self.engine().tables.keys() & names:
+                    stack.enter_context(self.table_lock(name))
+            yield self.engine(writing=writing)
+
+    def work_ahead(self, name: str) -> None:
+        """On a background thread, whenever a table's announced ids have something to be done."""
+        try:
+            with self._table_locks[name]:
+                if table := self.engine().tables.get(name):
+                    table.work_ahead()
+        except EmberstoreError:
+            pass  # the next call meets the same condition, and raises it to someone who can act
+        except Exception:
+            logging.getLogger("emberstore").exception("prefetching for table %r failed", name)
 
     def close(self) -> None:
         _OPEN.discard(self)

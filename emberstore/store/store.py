@@ -10,17 +10,19 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType, TracebackType
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from numpy.typing import DTypeLike
 
 from emberstore import _checks
+from emberstore._record import Floats
 from emberstore.admit import Admission
 from emberstore.format import extra as extra_format
 from emberstore.format.files import storage_errors
 from emberstore.format.streams import Progress
 from emberstore.init import Initializer
 from emberstore.optim import Optimizer
-from emberstore.store import snapshots
+from emberstore.store import several, snapshots
 from emberstore.store.config import read_config
 from emberstore.store.declare import declare
 from emberstore.store.session import Session
@@ -86,7 +88,8 @@ class Store:
                 shutil.rmtree(folder, ignore_errors=True)
             raise
         self._session = Session(engine, clock, scratch=path is None)
-        self._handles: dict[tuple[str, str], Table] = {}
+        # Weak, since each table holds its store, and one that nobody holds is released at once.
+        self._handles: WeakValueDictionary[tuple[str, str], Table] = WeakValueDictionary()
 
     @classmethod
     def from_config(cls, file: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -166,6 +169,18 @@ class Store:
         """Remove a table. Like any change, this is durable at the next commit."""
         with self._session.whole(writing=True) as engine, engine.staging() as staged:
             staged.install(dropping=[self._handle(engine, name).name])
+
+    def lookup(self, ids: Mapping[str, Any], *, train: bool | None = None) -> dict[str, Floats]:
+        """Look up several tables at once, given by name. Ids may be `Bags`, which are pooled.
+
+        The tables are worked on side by side, and if one is refused none changes.
+        """
+        train = not self.read_only if train is None else _checks.flag("train", train)
+        return several.lookup(self._session, ids, train=train)
+
+    def update(self, updates: Mapping[str, tuple[Any, Any]]) -> None:
+        """Update several tables, given `{name: (ids, grads)}`: all of them, or none."""
+        several.update(self._session, updates)
 
     def commit(
         self, step: int | None = None, extra: Any = None, *, keep: str | None = None
@@ -320,6 +335,4 @@ class Store:
         if name not in engine.tables:
             raise KeyError(f"no table {_checks.show(name)}; the store has {list(engine.tables)}")
         key = name, engine.tables[name].state.table_id
-        if key not in self._handles:
-            self._handles[key] = Table(self._session, *key)
-        return self._handles[key]
+        return self._handles.get(key) or self._handles.setdefault(key, Table(self, *key))

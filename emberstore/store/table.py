@@ -3,34 +3,38 @@
 import contextlib
 import dataclasses
 import logging
+import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from emberstore import _checks, _custom
-from emberstore._arrays import as_ids, as_vectors, require_finite
+from emberstore._arrays import as_ids, require_finite
 from emberstore._ragged import Ragged, as_bags, is_list_array, matrix_as_bags
 from emberstore._record import Bools, Floats
 from emberstore.admit import Admission
-from emberstore.cache.bags import MODES, Bags
-from emberstore.errors import ClosedError, EmberstoreError
+from emberstore.errors import ClosedError
 from emberstore.format.layout import to_arrow
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Meter, Progress
 from emberstore.init import Initializer
 from emberstore.optim import Optimizer
+from emberstore.store import inputs
 from emberstore.store.declare import declare
 from emberstore.store.scan import Scan, project
-from emberstore.store.session import Session
 from emberstore.store.stats import TableStats
 from emberstore.tiers import expiry
+from emberstore.tiers.prefetcher import Turn
 from emberstore.tiers.table import TieredTable
 from emberstore.tiers.transform import Transformed, transform
+
+if TYPE_CHECKING:
+    from emberstore.store.store import Store
 
 logger = logging.getLogger("emberstore")
 
@@ -41,11 +45,13 @@ class Table:
     Calls are safe from several threads. One that is refused changes nothing.
     """
 
-    def __init__(self, session: Session, name: str, table_id: str) -> None:
+    def __init__(self, store: "Store", name: str, table_id: str) -> None:
+        self._store, session = store, store._session
         self._session = session
         self._name = name
         self._table_id = table_id
         self._lock = session.table_lock(name)
+        self._turn = Turn(weakref.WeakMethod(session.work_ahead), name)
 
     def lookup(self, ids: ArrayLike, *, train: bool | None = None) -> Floats:
         """A new array of shape `ids.shape + (dim,)`. Ids without a row read as zeros.
@@ -55,8 +61,8 @@ class Table:
         """
         train = self._training(train)
         flat, shape = as_ids(ids)
-        with self._using(writing=train) as table:
-            vectors = table.lookup(flat, self._session.now() if train else None)
+        with self._locked():  # not `_using`, whose generator would slow a small call by a tenth
+            vectors = self._live(writing=train).lookup(flat, self._session.now() if train else None)
         return vectors.reshape(*shape, vectors.shape[1])
 
     def update(self, ids: ArrayLike, grads: ArrayLike) -> None:
@@ -65,8 +71,9 @@ class Table:
         Ids without a row are skipped. If a gradient or a result is not finite, no row changes.
         """
         flat, shape = as_ids(ids)
-        with self._using(writing=True) as table:
-            table.update(flat, _vectors(table, grads, "grads", shape), self._session.now())
+        with self._locked():
+            table = self._live(writing=True)
+            table.update(flat, inputs.vectors(table, grads, "grads", shape), self._session.now())
 
     def pool(
         self,
@@ -116,7 +123,7 @@ class Table:
         """
         flat, _ = as_ids(ids)
         self._session.check_process()
-        self._live().tiers.lookahead.announce(flat, weakref.WeakMethod(self._work_ahead))
+        self._live().tiers.lookahead.announce(flat, self._turn)
 
     def touch(self, ids: ArrayLike) -> None:
         """Mark these ids' rows as used now, so that they do not expire. Nothing else changes."""
@@ -155,7 +162,7 @@ class Table:
         """
         flat, shape = as_ids(ids)
         with self._using(writing=True) as table:
-            values = _vectors(table, vectors, "vectors", shape)
+            values = inputs.vectors(table, vectors, "vectors", shape)
             require_finite(values, "vectors", flat)
             table.assign(flat, values, self._session.now())
 
@@ -224,6 +231,10 @@ class Table:
     @property
     def name(self) -> str:
         return self._name
+
+    @property
+    def store(self) -> "Store":
+        return self._store
 
     @property
     def read_only(self) -> bool:
@@ -299,20 +310,22 @@ class Table:
     def _pool(self, ragged: Ragged, mode: str, train: bool | None) -> Floats:
         train = self._training(train)
         with self._using(writing=train) as table:
-            bags = _bags(table, ragged, mode)
+            bags = inputs.bags(table, ragged, mode)
             return table.lookup(ragged.ids, self._session.now() if train else None, bags)
 
     def _update_pooled(self, ragged: Ragged, grads: Any, mode: str) -> None:
         with self._using(writing=True) as table:
-            bags, settings = _bags(table, ragged, mode), table.state.settings
-            shape, dtype = bags.divisors.shape, bags.divisors.dtype
-            values = as_vectors(grads, "grads", shape, settings.dim, dtype, of_bags=True)
+            bags = inputs.bags(table, ragged, mode)
+            values = inputs.vectors(table, grads, "grads", bags.divisors.shape, of_bags=True)
             table.update(ragged.ids, values, self._session.now(), bags)
+
+    def _locked(self) -> threading.RLock:
+        self._session.check_process()
+        return self._lock
 
     @contextlib.contextmanager
     def _using(self, *, writing: bool = False) -> Iterator[TieredTable]:
-        self._session.check_process()
-        with self._lock:
+        with self._locked():
             yield self._live(writing=writing)
 
     def _live(self, *, writing: bool = False) -> TieredTable:
@@ -322,29 +335,3 @@ class Table:
                 f"table {self._name!r} was dropped, or rolled back to before it was made"
             )
         return table
-
-    def _work_ahead(self) -> None:
-        """On a background thread, whenever announced ids have something to be done."""
-        try:
-            with self._using() as table:
-                table.work_ahead()
-        except EmberstoreError:
-            pass  # the next call meets the same condition, and raises it to someone who can act
-        except Exception:
-            logger.exception("prefetching for table %r failed", self._name)
-
-
-def _vectors(table: TieredTable, values: Any, argument: str, shape: tuple[int, ...]) -> Floats:
-    settings = table.state.settings
-    return as_vectors(values, argument, shape, settings.dim, np.dtype(settings.dtype))
-
-
-def _bags(table: TieredTable, ragged: Ragged, mode: str) -> Bags:
-    if mode not in MODES:
-        raise ValueError(f"mode must be one of {', '.join(MODES)}, not {_checks.show(mode)}")
-    settings = table.state.settings
-    weights = ragged.weights_in(np.dtype(settings.dtype))
-    bags = Bags.of(ragged.ids, ragged.offsets, weights, mode, settings.padding_id)
-    if not (finite := np.isfinite(bags.divisors)).all():
-        raise ValueError(f"the weights of bag {finite.argmin()} overflow {settings.dtype}")
-    return bags

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from emberstore._record import Ints
 from emberstore.errors import ClosedError
@@ -11,7 +11,12 @@ from emberstore.tiers.pacing import Pacer
 from emberstore.tiers.resources import Resources
 from emberstore.tiers.workers import Job, Workers
 
-Turn: TypeAlias = "weakref.WeakMethod[Any]"
+
+class Turn(NamedTuple):
+    """How the background gets at a table, without keeping its store open."""
+
+    work_ahead: "weakref.WeakMethod[Any]"
+    table: str
 
 
 class Prefetcher:
@@ -41,12 +46,12 @@ class Prefetcher:
         return job
 
     def ask_turn(self, turn: Turn) -> None:
-        """Have a method called soon, if its object is still there. Repeats count as one."""
+        """Let a table work ahead soon. Requests that pile up count as one."""
 
         def take(*_: int) -> None:
             self._turns.discard(turn)
-            if method := turn():
-                method()
+            if work_ahead := turn.work_ahead():
+                work_ahead(turn.table)
 
         if turn not in self._turns:
             self._turns.add(turn)

@@ -20,6 +20,7 @@ from emberstore.tiers import compute
 from emberstore.tiers.disk import Disk
 from emberstore.tiers.residency import NO_SLOTS, Residency
 from emberstore.tiers.rules import TableRules
+from emberstore.tiers.step import Step
 
 _MAX_REMEMBERED_IDS = 1 << 20
 _NO_SIGHTINGS = np.empty(0, np.int64)
@@ -41,14 +42,32 @@ class _Newcomers(NamedTuple):
     counter_slots: Ints
 
 
+class _Admission(NamedTuple):
+    newcomers: _Newcomers
+    admitted: Bools
+    rows: Records  # one for each that is admitted
+
+
+class Reading(NamedTuple):
+    """A lookup that can no longer be refused, and has changed nothing yet."""
+
+    batch: Batch
+    slots: Ints
+    now: int | None
+    admission: _Admission | None
+    complete: bool  # whether each id is known to have a row
+
+
 class TieredTable:
     def __init__(self, state: TableState, disk: Disk) -> None:
         self.state = state
         self.tiers = Residency(state, disk)
         self.rules = TableRules(state.name, state.settings)
-        self._dtype = np.dtype(state.settings.dtype)
+        self.dtype = np.dtype(state.settings.dtype)
         self._workers = disk.workers
+        self._no_scales = np.empty(0, self.dtype)
         self._last: _Lookup | None = None
+        self._in_use = NO_SLOTS  # by the call in progress
 
     def configure(self, settings: TableSettings) -> None:
         """Take new settings with the same row layout."""
@@ -59,34 +78,60 @@ class TieredTable:
 
     def lookup(self, ids: Ints, now: int | None, bags: Bags | None = None) -> Floats:
         """A vector for each id or each bag: training at time `now`, or with None evaluating."""
+        try:
+            return self.finish_lookup(self.begin_lookup(ids, now), bags)
+        finally:
+            self.trim()
+
+    def begin_lookup(self, ids: Ints, now: int | None) -> Reading:
+        """All of a lookup that can be refused. Whatever happens, `trim` must follow."""
         if now is not None:
             self.rules.require_function("initializer")
             self.rules.require_function("admission")
         tiers, batch = self.tiers, Batch.of(ids)
         slots, hits = tiers.promote(batch.distinct)
-        try:
-            self._count_hits(batch, hits)
-            if tiers.lookahead.active:
-                tiers.lookahead.arrived(batch, slots)
-            if now is None:
-                self._warm(slots)
-            else:
-                self._sight(batch, slots, now)
-                self._advance_heat_clock(len(slots))
-            dim = self.state.settings.dim
-            if bags is None:
-                vectors = compute.gather(self._workers, self._cells, slots, batch, dim)
-            else:
-                vectors = compute.pool(self._workers, self._cells, slots, batch, bags, dim)
-            if now is not None and len(ids) <= _MAX_REMEMBERED_IDS:
-                self._remember(batch, slots)
-        finally:
-            self._trim(slots)
-        return vectors
+        self._in_use, complete = slots, hits == len(slots)
+        self._count_hits(batch, hits)
+        if tiers.lookahead.active:
+            tiers.lookahead.arrived(batch, slots)
+        admission = None
+        if now is not None and not complete and len(rowless := self._rowless(batch, slots)):
+            admission = self._decide(batch, self._newcomers(batch, rowless, now), now)
+        return Reading(batch, slots, now, admission, complete)
+
+    def finish_lookup(self, reading: Reading, bags: Bags | None) -> Floats:
+        batch, slots, now, admission, complete = reading
+        if now is None:
+            self._warm(slots)
+        else:
+            if admission or (complete and len(slots)) or slots.max(initial=-1) >= 0:
+                with self.tiers.health.changing:
+                    if admission:
+                        self._admit(batch, slots, admission, now)
+                    self._mark_used(self.tiers.rows, slots, batch.sightings, now)
+                    self.state.revision += 1
+            self._advance_heat_clock(len(slots))
+            if len(batch.ids) <= _MAX_REMEMBERED_IDS:
+                self._remember(batch, slots, complete=complete)
+        dim = self.state.settings.dim
+        if bags is None:
+            return compute.gather(self._workers, self._cells, slots, batch, dim)
+        return compute.pool(self._workers, self._cells, slots, batch, bags, dim)
 
     def update(self, ids: Ints, grads: Floats, now: int, bags: Bags | None = None) -> None:
         """Step the rows, given a gradient for each id or each bag."""
-        tiers, state, optimizer = self.tiers, self.state, self.state.settings.optimizer
+        try:
+            step = self.begin_update(ids, grads, now, bags)
+            with self.tiers.health.changing:
+                self.finish_update(step, accepted=(finite := step.run()))
+        finally:
+            self.trim()
+        if not finite:
+            step.refuse()
+
+    def begin_update(self, ids: Ints, grads: Floats, now: int, bags: Bags | None) -> Step:
+        """All of an update that changes nothing. Whatever happens, `trim` must follow."""
+        state, optimizer = self.state, self.state.settings.optimizer
         if optimizer is None:
             raise ValueError(
                 f"table {state.name!r} has no optimizer; give it one with "
@@ -97,28 +142,31 @@ class TieredTable:
         if bags is not None:  # the step would not come across an empty bag's
             require_finite(grads, "grads", None)
         batch, slots = self._locate(ids)
-        try:
-            if bags is None:
-                grouped = kernels.Gradients(grads, *batch.members(), np.empty(0, self._dtype))
-            else:
-                grouped = bags.gradients(batch, grads)
-            with tiers.health.changing:
-                refusal = compute.step(
-                    self._workers, tiers.rows, batch, slots, grouped, rule, moment
-                )
-                if refusal is None:
-                    state.updates += 1
-                    state.revision += 1
-        finally:
-            self._trim(slots)
-        if refusal:
-            require_finite(grads, "grads", ids)
-            raise refusal
+        if bags is None:
+            grouped = kernels.Gradients(grads, *batch.members(), self._no_scales)
+        else:
+            grouped = bags.gradients(batch, grads)
+        cells = self._cells
+        undo = np.empty((len(slots), cells.shape[1]), self.dtype)
+        update = kernels.Step(cells, self.tiers.rows.dirty, slots, grouped, moment, undo)
+        return Step(self._workers, batch, update, rule)
+
+    def finish_update(self, step: Step, *, accepted: bool) -> None:
+        step.end(undo=not accepted)
+        if accepted:
+            self.state.updates += 1
+            self.state.revision += 1
+
+    def trim(self) -> None:
+        """End a call: bring the cache back to its capacity."""
+        in_use, self._in_use = self._in_use, NO_SLOTS
+        if not self.tiers.health.fault:
+            self.tiers.trim(in_use)
 
     def assign(self, ids: Ints, vectors: Floats, now: int) -> None:
         tiers = self.tiers
-        batch, slots = self._locate(ids)
         try:
+            batch, slots = self._locate(ids)
             new = self._newcomers(batch, self._rowless(batch, slots), now)
             if len(new.positions) or (slots >= 0).any():
                 rows, state = self.rules.blank_rows(new.headers), self.rules.fresh_state()
@@ -129,7 +177,7 @@ class TieredTable:
                     self.state.revision += 1
                 self._warm(slots[new.positions])
         finally:
-            self._trim(slots)
+            self.trim()
 
     def work_ahead(self) -> None:
         """Between calls: bring in announced rows, sparing those that await their update."""
@@ -137,14 +185,14 @@ class TieredTable:
         self._slots_of_last()
 
     def touch(self, ids: Ints, now: int) -> None:
-        slots = self._locate(ids)[1]
         try:
+            slots = self._locate(ids)[1]
             if slots.max(initial=-1) >= 0:
                 with self.tiers.health.changing:
                     self._mark_used(self.tiers.rows, slots, _NO_SIGHTINGS, now)
                     self.state.note_touch()
         finally:
-            self._trim(slots)
+            self.trim()
 
     def delete(self, ids: Ints) -> int:
         doomed = self.tiers.peek(Batch.of(ids).distinct)
@@ -169,10 +217,10 @@ class TieredTable:
 
     @property
     def _cells(self) -> Floats:
-        return self.tiers.rows.cells(self._dtype)
+        return self.tiers.rows.cells(self.dtype)
 
-    def _remember(self, batch: Batch, slots: Ints) -> None:
-        complete = len(slots) == 0 or slots.min() >= 0
+    def _remember(self, batch: Batch, slots: Ints, *, complete: bool = False) -> None:
+        complete = complete or slots.min(initial=0) >= 0
         self._last = _Lookup(batch, slots, self.tiers.rows.removals if complete else None)
 
     def _slots_of_last(self) -> Ints:
@@ -188,15 +236,16 @@ class TieredTable:
 
     def _locate(self, ids: Ints) -> tuple[Batch, Ints]:
         last = self._last
-        if last is None or not np.array_equal(last.batch.ids, ids):
+        if last is None or not last.batch.is_of(ids):
             batch = Batch.of(ids)
-            slots = self.tiers.promote(batch.distinct)[0]
-            self._warm(slots)
-            return batch, slots
-        if last.valid_at == self.tiers.rows.removals:
+            self._in_use = self.tiers.promote(batch.distinct)[0]
+            self._warm(self._in_use)
+        elif last.valid_at == self.tiers.rows.removals:
             self.tiers.cold.disk.take_turn()
-            return last.batch, last.slots
-        return last.batch, self.tiers.promote(last.batch.distinct)[0]
+            batch, self._in_use = last.batch, last.slots
+        else:
+            batch, self._in_use = last.batch, self.tiers.promote(last.batch.distinct)[0]
+        return batch, self._in_use
 
     def _count_hits(self, batch: Batch, hits: int) -> None:
         misses, padding = len(batch.distinct) - hits, self.state.settings.padding_id
@@ -205,30 +254,20 @@ class TieredTable:
         self.tiers.traffic.hits += hits
         self.tiers.traffic.misses += misses
 
-    def _sight(self, batch: Batch, slots: Ints, now: int) -> None:
-        """Count the batch and admit whom the rule allows, filling in their `slots`."""
-        rowless = self._rowless(batch, slots)
-        if len(rowless):
-            self._admit(batch, slots, self._newcomers(batch, rowless, now), now)
-        elif slots.max(initial=-1) >= 0:
-            with self.tiers.health.changing:
-                self._mark_used(self.tiers.rows, slots, batch.sightings, now)
-                self.state.revision += 1
+    def _decide(self, batch: Batch, newcomers: _Newcomers, now: int) -> _Admission:
+        sightings = batch.sightings[newcomers.positions]
+        admitted = self.rules.admitted(newcomers.headers, sightings, now)
+        rows = self.rules.new_rows(select(newcomers.headers, admitted), sightings[admitted], now)
+        return _Admission(newcomers, admitted, rows)
 
-    def _admit(self, batch: Batch, slots: Ints, newcomers: _Newcomers, now: int) -> None:
-        positions, headers, counter_slots = newcomers
-        sightings = batch.sightings[positions]
-        admitted = self.rules.admitted(headers, sightings, now)
-        rows = self.rules.new_rows(select(headers, admitted), sightings[admitted], now)
-        with self.tiers.health.changing:
-            if not admitted.all():
-                waiting = ~admitted
-                self._keep_waiting(
-                    select(headers, waiting), counter_slots[waiting], sightings[waiting], now
-                )
-            self._add_rows(rows, slots, positions[admitted], counter_slots[admitted], now)
-            self._mark_used(self.tiers.rows, slots, batch.sightings, now)
-            self.state.revision += 1
+    def _admit(self, batch: Batch, slots: Ints, admission: _Admission, now: int) -> None:
+        """Give the newcomers rows or counters, and fill in their `slots`."""
+        (positions, headers, counter_slots), admitted, rows = admission
+        if not admitted.all():
+            waiting = ~admitted
+            sightings = batch.sightings[positions[waiting]]
+            self._keep_waiting(select(headers, waiting), counter_slots[waiting], sightings, now)
+        self._add_rows(rows, slots, positions[admitted], counter_slots[admitted], now)
 
     def _rowless(self, batch: Batch, slots: Ints) -> Ints:
         """Where in the batch the ids are that could have a row and do not."""
@@ -280,7 +319,3 @@ class TieredTable:
     def _advance_heat_clock(self, ids_used: int) -> None:
         cached = max(self.tiers.rows.size, self.tiers.counters.size)
         self.state.heat_clock = policy.advance(self.state.heat_clock, ids_used, cached)
-
-    def _trim(self, in_use: Ints) -> None:
-        if not self.tiers.health.fault:
-            self.tiers.trim(in_use)
