@@ -8,6 +8,7 @@ import pyarrow as pa
 from emberstore import _checks
 from emberstore._arrays import as_ids
 from emberstore._jit import inline, kernel
+from emberstore._memory import load8, load32, load64
 from emberstore._record import Ints
 
 _P1 = np.uint64(0x9E3779B185EBCA87)
@@ -80,40 +81,33 @@ def _rotate(x: Any, bits: int) -> Any:
 
 
 @inline
-def _read(data: Any, start: int, size: int) -> Any:
-    word = np.uint64(0)
-    for i in range(size):
-        word |= np.uint64(data[start + i]) << np.uint64(8 * i)
-    return word
-
-
-@inline
 def _round(accumulator: Any, word: Any) -> Any:
     return _rotate(accumulator + word * _P2, 31) * _P1
 
 
 @inline
-def _xxh64(data: Any, at: int, end: int, seed: Any) -> Any:
+def xxh64(at: Any, end: Any, seed: Any) -> Any:
+    """Of the bytes from one address up to another."""
     zero, length = np.uint64(0), np.uint64(end - at)
     h = seed + _P5
     if end - at >= 32:
         a, b, c, d = seed + _P1 + _P2, seed + _P2, seed, seed - _P1
         while end - at >= 32:
-            a, b = _round(a, _read(data, at, 8)), _round(b, _read(data, at + 8, 8))
-            c, d = _round(c, _read(data, at + 16, 8)), _round(d, _read(data, at + 24, 8))
+            a, b = _round(a, load64(at)), _round(b, load64(at + 8))
+            c, d = _round(c, load64(at + 16)), _round(d, load64(at + 24))
             at += 32
         h = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
         for lane in (a, b, c, d):
             h = (h ^ _round(zero, lane)) * _P1 + _P4
     h += length
     while end - at >= 8:
-        h = _rotate(h ^ _round(zero, _read(data, at, 8)), 27) * _P1 + _P4
+        h = _rotate(h ^ _round(zero, load64(at)), 27) * _P1 + _P4
         at += 8
     if end - at >= 4:
-        h = _rotate(h ^ _read(data, at, 4) * _P1, 23) * _P2 + _P3
+        h = _rotate(h ^ load32(at) * _P1, 23) * _P2 + _P3
         at += 4
     for i in range(at, end):
-        h = _rotate(h ^ np.uint64(data[i]) * _P5, 11) * _P1
+        h = _rotate(h ^ load8(i) * _P5, 11) * _P1
     h = (h ^ (h >> np.uint64(33))) * _P2
     h = (h ^ (h >> np.uint64(29))) * _P3
     return h ^ (h >> np.uint64(32))
@@ -122,4 +116,5 @@ def _xxh64(data: Any, at: int, end: int, seed: Any) -> Any:
 @kernel
 def _hash_each(data: Any, offsets: Ints, seed: int, ids: Ints) -> None:
     for i in range(len(ids)):
-        ids[i] = np.int64(_xxh64(data, offsets[i], offsets[i + 1], np.uint64(seed)))
+        at = np.int64(data.ctypes.data)
+        ids[i] = np.int64(xxh64(at + offsets[i], at + offsets[i + 1], np.uint64(seed)))

@@ -12,13 +12,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Never fastmath: sums keep their order, so results are the same bits at any capacity.
 # The NumPy error model drops the zero check from each division, which lets loops vectorize.
 _OPTIONS = {"error_model": "numpy"}
+_INLINED = ("*.py", "cache/*.py", "tiers/keys.py", "tiers/sst/blocks.py")
 
 
 def _digest_sources() -> str:
     """Numba notices edits to a kernel's own file only, but kernels inline code from others."""
     package = Path(__file__).parent
     digest = hashlib.sha256(str(numba.config.BOUNDSCHECK).encode())
-    for path in sorted([*package.glob("*.py"), *package.glob("cache/*.py")]):
+    for path in sorted(path for pattern in _INLINED for path in package.glob(pattern)):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:10]
 

@@ -62,6 +62,14 @@ class FileEntry:
             self.read(folder)
 
 
+def read_into_page_cache(path: Path) -> None:
+    """Reading it leaves larger pages there than advice does, and so cheaper reads later."""
+    buffer = bytearray(1 << 20)
+    with path.open("rb", buffering=0) as file:
+        while file.readinto(buffer):
+            pass
+
+
 def write_synced(path: Path, data: bytes | memoryview) -> None:
     with path.open("wb") as file:
         file.write(data)

@@ -37,6 +37,10 @@ class Chunk(NamedTuple):
     def ids(self) -> Ints:
         return np.concatenate([self.rows["id"], self.counters["id"]])
 
+    @classmethod
+    def joined(cls, chunks: Sequence["Chunk"]) -> "Chunk":
+        return chunks[0] if len(chunks) == 1 else cls(*map(joined, zip(*chunks, strict=True)))
+
     def where(self, test: Callable[[Records], Bools]) -> "Chunk":
         return Chunk(*(select(records, test(records)) for records in self))
 

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from emberstore._record import HEADER, Ints, Records
+from emberstore._record import HEADER, Ints, Records, as_matrix
+from emberstore.cache.changes import DELETED
+from emberstore.cache.found import Found
+from emberstore.cache.index import Words
 from emberstore.errors import CorruptionError
 from emberstore.format.streams import Chunk, chunk_records
 from emberstore.tiers.disk import Disk
 from emberstore.tiers.keys import Space, as_bytes
 from emberstore.tiers.rocks import Cursor
-from emberstore.tiers.write_behind import Parcel
-
-_MAX_PARCEL_BYTES = 8 << 20
 
 
 class ColdTable:
@@ -27,44 +27,30 @@ class ColdTable:
 
     def read(self, ids: Ints) -> Chunk:
         """The records of these distinct ids, in any order."""
-        return self._read(np.sort(ids), self.disk.get)
+        return Chunk.joined(self.disk.read_in_parts(self.read_here, np.sort(ids)))
 
     def read_here(self, ascending: Ints) -> Chunk:
         """The same on this thread alone, which need not hold the table's lock."""
-        return self._read(ascending, self.disk.get_here)
+        found = Found.with_room(len(ascending), self._dtype)
+        ids = self.disk.queue.read(self.family, ascending, found)
+        if not len(ids) or self.disk.catalog.read(self.family, ids, found):
+            return Chunk(*found.records(self._dtype))
+        rest = self._decode(self.disk.database.get(self.family, Space.RECORD.keys(ids)))
+        return Chunk.joined([Chunk(*found.records(self._dtype)), rest])
 
-    def _read(self, ids: Ints, get: Callable[[str, list[bytes]], list[bytes]]) -> Chunk:
-        queued: list[Records] = []
-        for parcel in self.disk.queue.pending(self.family, Space.RECORD):
-            positions = parcel.ids.searchsorted(ids)
-            found = parcel.ids.take(positions, mode="clip") == ids
-            if found.any():
-                ids = ids[~found]
-                if parcel.values is not None:
-                    queued.append(parcel.values.take(positions[found]))
-        values = get(self.family, Space.RECORD.keys(ids)) if len(ids) else []
-        for records in queued:
-            values += as_bytes(records)
-        return self._decode(values)
-
-    def write(self, records: Records) -> None:
-        """Queue rows or counters of distinct ids."""
-        self.write_some(records, np.arange(len(records)))
-
-    def write_some(self, records: Records, positions: Ints) -> None:
-        """Queue copies of the records at these positions, in parcels that fit the queue."""
-        ids = records["id"][positions]
-        order = ids.argsort()
-        size = max(1, min(self.disk.queue.limit_bytes // 4, _MAX_PARCEL_BYTES) // records.itemsize)
-        for start in range(0, len(order), size):
-            part = order[start : start + size]
-            self._submit(Space.RECORD, ids[part], records.take(positions[part]))
+    def write(self, records: Records, positions: Ints | None = None) -> None:
+        """Queue copies of rows or counters of distinct ids: all, or those at `positions`."""
+        positions = np.arange(len(records)) if positions is None else positions
+        if len(positions):
+            ids, words = records["id"][positions], as_matrix(records, "int64")
+            self.before_write(ids)
+            self.disk.queue.put(self.family, Space.RECORD, ids, words, positions)
 
     def delete(self, ids: Ints, remembered: Ints) -> None:
         """Delete records, and note for the next delta that the `remembered` ones are gone."""
-        self._submit(Space.RECORD, np.sort(ids), None)
-        remembered = np.sort(remembered)
-        self._submit(Space.DELETION, remembered, remembered)
+        self.before_write(ids)
+        self._put(Space.RECORD, ids, DELETED)
+        self._put(Space.DELETION, remembered, remembered.reshape(-1, 1))
 
     def stream(self) -> Iterator[Chunk]:
         """Every record as of this call, in the order of their ids."""
@@ -77,20 +63,17 @@ class ColdTable:
 
     def forget_deletions(self) -> None:
         for ids in self.deletions():
-            self._submit(Space.DELETION, ids, None)
+            self._put(Space.DELETION, ids.copy(), DELETED)
 
     def load(self, chunks: Iterable[Chunk]) -> None:
         """Fill an empty table, without the queue, from chunks that follow each other by id."""
         self.disk.database.ingest(self.family, filter(all, map(_encode, chunks)))
 
-    def _submit(self, space: Space, ids: Ints, values: Records | Ints | None) -> None:
-        if len(ids):
-            if space is Space.RECORD:
-                self.before_write(ids)
-            self.disk.queue.submit(Parcel(self.family, space, ids, values))
+    def _put(self, space: Space, ids: Ints, values: Words) -> None:
+        self.disk.queue.put(self.family, space, ids, values, np.arange(len(ids)))
 
     def _cursor(self, space: Space) -> Cursor:
-        self.disk.queue.drain()
+        self.disk.queue.drain(self.family)
         return self.disk.database.cursor(self.family, *space.bounds)
 
     def _scan(self, cursor: Cursor) -> Iterator[list[bytes]]:

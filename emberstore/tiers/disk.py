@@ -1,15 +1,20 @@
-"""What all of a store's tables share: RocksDB, its write queue, and the threads."""
+"""What all of a store's tables share: RocksDB, the ways into and out of it, and the threads."""
 
-import itertools
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
+from emberstore._record import Ints
 from emberstore.tiers.health import Health
 from emberstore.tiers.pacing import Pacer
 from emberstore.tiers.prefetcher import Prefetcher
 from emberstore.tiers.resources import Resources
 from emberstore.tiers.rocks import Database
+from emberstore.tiers.sst.catalog import Catalog
 from emberstore.tiers.workers import Workers
 from emberstore.tiers.write_behind import WriteBehind
+
+Result = TypeVar("Result")
 
 
 class Disk:
@@ -17,8 +22,9 @@ class Disk:
         self.health = Health()
         self.database = Database(path, resources, read_only=read_only)
         self.resources = resources
+        self.catalog = Catalog(self.database, resources)
         self._pacer = Pacer(self.database, resources, self.health)
-        self.queue = WriteBehind(self.database, resources.queue_bytes, self.health, self._pacer)
+        self.queue = WriteBehind(self.database, resources, self.health, self._pacer)
         self.workers = Workers(resources.threads, "emberstore-worker")
         self._readers = Workers(resources.readers, "emberstore-reader")
         self.prefetcher = Prefetcher(resources, self._pacer)
@@ -31,23 +37,16 @@ class Disk:
                 self.resources.readers * self.workers.threads // self.resources.threads
             )
 
-    def get(self, family: str, keys: list[bytes]) -> list[bytes]:
-        """The values that RocksDB has for these keys, in any order, read on several threads."""
-        parts = self._readers.split(
-            lambda start, stop: self.get_here(family, keys[start:stop]),
-            len(keys),
-            self.resources.keys_per_read(len(keys), self._readers.threads),
-        )
-        return list(itertools.chain.from_iterable(parts))
-
-    def get_here(self, family: str, keys: list[bytes]) -> list[bytes]:
-        """The same, on this thread alone."""
-        return list(filter(None, self.database.get(family, keys)))
+    def read_in_parts(self, read: Callable[[Ints], Result], ids: Ints) -> list[Result]:
+        """On several threads. The results are in any order."""
+        size = self.resources.keys_per_read(len(ids), self._readers.threads)
+        return self._readers.split(lambda start, stop: read(ids[start:stop]), len(ids), size)
 
     def drop_family(self, family: str) -> None:
         self.prefetcher.held_bytes.pop(family, None)
-        self.queue.drain()
+        self.queue.discard(family)
         self.database.drop_family(family)
+        self.catalog.forget(family)
 
     def close(self) -> None:
         self.queue.stop()

@@ -55,7 +55,7 @@ class Lookahead:
         self._tickets = itertools.count(1)
         self._witnesses: Ints = np.empty(0, np.int64)  # a sample of the rows that landed last
         self._period_calls = self._period_ids = 0
-        self._budget = cold.disk.resources.prefetch_bytes
+        self._budget = cold.disk.resources.prefetch_bytes // 2
         self._awaited = Awaited(self._budget)
         cold.before_write = self._awaited.forget
 
@@ -170,11 +170,10 @@ class Lookahead:
     def _finish(self, fetch: _Fetch) -> Chunk:
         assert fetch.read is not None
         try:
-            rows, counters = zip(*fetch.read.finish(), strict=True)
+            return Chunk.joined(fetch.read.finish())
         except EmberstoreError:  # a hint never raises: the call that needs these ids reads again
             self._awaited.forget(self._awaited.holding(fetch.ids, fetch.ticket))
             return Chunk(np.empty(0, self._rows.dtype), np.empty(0, HEADER))
-        return Chunk(joined(rows), joined(counters))
 
     def _age(self) -> None:
         self._period_calls = self._period_ids = 0

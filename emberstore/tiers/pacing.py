@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 
+from emberstore.errors import ClosedError
 from emberstore.tiers.health import Health
 from emberstore.tiers.resources import Resources
 from emberstore.tiers.rocks import Database
@@ -22,6 +23,10 @@ class Pacer:
         self.stopped = False
         self._reading: set[int] = set()
         self._database, self._resources, self._health = database, resources, health
+
+    def check_running(self) -> None:
+        if self.stopped:
+            raise ClosedError("the store was closed")
 
     def wait_for_places(self, *, as_writer: bool = False) -> int:
         """Wait until a thread may run, and return how many may."""

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from emberstore._record import Ints
-from emberstore.errors import ClosedError
 from emberstore.format.streams import Chunk
 from emberstore.tiers.pacing import Pacer
 from emberstore.tiers.resources import Resources
@@ -36,8 +35,7 @@ class Prefetcher:
     ) -> Job[Chunk]:
         def part(start: int, stop: int) -> Chunk:
             with self._pacer.reading():
-                if self._pacer.stopped:
-                    raise ClosedError("the store was closed")
+                self._pacer.check_running()
                 return read(ids[start:stop])
 
         job = Job(part, len(ids), self._resources.keys_per_read(len(ids), self._readers.threads))

@@ -214,6 +214,6 @@ class Residency:
         return found
 
     def _write_back(self, arena: Arena, slots: Ints) -> None:
-        self.cold.write_some(arena.records, slots)
+        self.cold.write(arena.records, slots)
         arena.dirty[slots] = False
         self.traffic.disk_writes += len(slots)

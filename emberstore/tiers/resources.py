@@ -6,7 +6,7 @@ from typing import Self
 
 from emberstore import _checks
 
-_MAX_KEYS_PER_READ = 1024  # RocksDB may hold a block in memory for each key of a read
+_MAX_KEYS_PER_READ = 2048  # a few milliseconds, so that threads can share the work evenly
 
 
 def _available_cores() -> int:
@@ -45,28 +45,29 @@ class Resources:
         return cls(threads, direct_io, size, huge_pages, paced=threads < _available_cores())
 
     @property
-    def queue_bytes(self) -> int:
+    def write_bytes(self) -> int:
         """Demoted records on their way to RocksDB."""
-        return self.disk_buffer_bytes // 16
+        return self.disk_buffer_bytes * 3 // 8
 
     @property
     def prefetch_bytes(self) -> int:
         """Announced records on their way from it."""
-        return self.disk_buffer_bytes // 16
-
-    @property
-    def memtable_bytes(self) -> int:
-        return self.disk_buffer_bytes * 3 // 8
+        return self.disk_buffer_bytes // 8
 
     @property
     def index_bytes(self) -> int:
-        """RocksDB's indexes and filters."""
-        return self.disk_buffer_bytes // 2
+        """The indexes and filters of its files."""
+        return self.disk_buffer_bytes * 15 // 32
+
+    @property
+    def block_cache_bytes(self) -> int:
+        """RocksDB's own, which only scans and merges use."""
+        return self.disk_buffer_bytes // 32
 
     @property
     def readers(self) -> int:
         # A direct read spends most of its time waiting, and an SSD needs many at once.
-        return min(8 * self.threads, 64) if self.direct_io else self.threads
+        return min(16 * self.threads, 128) if self.direct_io else self.threads
 
     def keys_per_read(self, keys: int, readers: int) -> int:
         # For fewer, waking a thread costs more than the reads that it takes over.

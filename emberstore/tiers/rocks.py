@@ -3,9 +3,8 @@
 The database runs without its log: only a checkpoint is durable. Every rocksdict object keeps the
 database open while it lives, so none leaves this module.
 
-Each file's index and filter are held whole in memory while all of them fit in half their budget,
-which makes a read about a quarter cheaper. Past that the database is "paged": new files have them
-in small blocks, which pass through a cache of fixed size, so memory stops following the table.
+Nor does it use its memtables: every write arrives as a sorted file. So its files hold all that it
+has, which is what lets the `sst` package search them. That package depends on the table options.
 """
 
 import contextlib
@@ -13,28 +12,37 @@ import itertools
 import os
 import re
 import resource
-import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import rocksdict
 
 from emberstore.errors import ClosedError, CorruptionError, EmberstoreError, StorageError
+from emberstore.format.files import read_into_page_cache, sync
 from emberstore.tiers.resources import Resources
 
-_FILE_BYTES = 64 << 20
-_BLOCK_BYTES = 4096
+BLOCK_BYTES = 4096
+_FILE_BYTES = 128 << 20
 _FILTER_BITS = 10
-_INDEX_BYTES_PER_BLOCK = 22
-_PAGED_OPTIONS = (
-    "{cache_index_and_filter_blocks=true;index_type=kTwoLevelIndexSearch;partition_filters=true}"
-)
-_FILL_CACHE_EVERY = 61  # a prime, so that no part of the key range is always left out
-_STALL_POLL_SECS = 0.002
+_RUNS_TO_MERGE = 12  # a read probes one more filter for each, which costs less than merging early
+_MAX_RUNS = 2 * _RUNS_TO_MERGE
+_POLL_SECS = 0.005
+_LISTED = re.compile(r" (\d+):(\d+)\[.*?\]\['([0-9A-F]+)' .*? \.\. '([0-9A-F]+)' .*")
+
+# Keys and their values, where None deletes.
+Entries: TypeAlias = tuple[Sequence[bytes], Sequence[bytes | None]]
+
+
+class LiveFile(NamedTuple):
+    path: Path
+    size_bytes: int
+    run: int  # files of one run do not overlap
+    first_key: bytes
+    last_key: bytes
 
 
 @contextlib.contextmanager
@@ -51,19 +59,18 @@ def _translated(doing: str) -> Iterator[None]:
         raise (CorruptionError if damaged else StorageError)(f"cannot {doing}: {cause}") from None
 
 
-def _options(
-    resources: Resources, block_cache: rocksdict.Cache, *, paged: bool
-) -> rocksdict.Options:
+def _options(resources: Resources) -> rocksdict.Options:
     table = rocksdict.BlockBasedOptions()
     table.set_format_version(6)  # the first with a checksum on the footer
-    table.set_block_size(_BLOCK_BYTES)
+    table.set_checksum_type(rocksdict.ChecksumType.xxhash64())
+    table.set_block_size(BLOCK_BYTES)
     table.set_bloom_filter(_FILTER_BITS, False)  # an id that is new costs no read
-    table.set_block_cache(block_cache)
-    table.set_metadata_block_size(16 << 10)
-    if paged:  # the same as _PAGED_OPTIONS
-        table.set_cache_index_and_filter_blocks(True)
-        table.set_index_type(rocksdict.BlockBasedIndexType.two_level_index_search())
-        table.set_partition_filters(True)
+    # Indexes and filters come in small blocks, so that nobody has to hold a whole one in memory.
+    table.set_index_type(rocksdict.BlockBasedIndexType.two_level_index_search())
+    table.set_partition_filters(True)
+    table.set_metadata_block_size(BLOCK_BYTES)
+    table.set_cache_index_and_filter_blocks(True)
+    table.set_block_cache(rocksdict.Cache(resources.block_cache_bytes))
 
     options = rocksdict.Options(raw_mode=True)  # otherwise rocksdict pickles
     options.create_if_missing(True)
@@ -72,20 +79,11 @@ def _options(
     options.set_use_direct_reads(resources.direct_io)
     options.set_use_direct_io_for_flush_and_compaction(resources.direct_io)
 
-    # Half of the memtables' budget fills while the other half is flushed.
-    options.set_write_buffer_manager(rocksdict.WriteBufferManager(resources.memtable_bytes, False))
-    options.set_write_buffer_size(resources.memtable_bytes // 2)
-    options.set_arena_block_size(min(1 << 18, resources.memtable_bytes // 32))
-    options.set_memtable_whole_key_filtering(True)  # most reads then skip the skip list
-    options.set_memtable_prefix_bloom_ratio(0.002)
-    options.set_allow_concurrent_memtable_write(False)
-
     options.set_compaction_style(rocksdict.DBCompactionStyle.universal())
     universal = rocksdict.UniversalCompactOptions()
     universal.max_size_amplification_percent = 60
     options.set_universal_compaction_options(universal)
-    # A read probes one more filter for each sorted run, which costs less than merging it early.
-    options.set_level_zero_file_num_compaction_trigger(12)
+    options.set_level_zero_file_num_compaction_trigger(_RUNS_TO_MERGE)
     options.set_target_file_size_base(_FILE_BYTES)
     options.set_max_background_jobs(resources.threads)
 
@@ -95,20 +93,6 @@ def _options(
     options.set_max_log_file_size(4 << 20)
     options.set_keep_log_file_num(2)
     options.set_stats_dump_period_sec(0)
-    return options
-
-
-def _read_options(*, fill_cache: bool) -> Any:
-    options: Any = rocksdict.ReadOptions()
-    options.fill_cache(fill_cache)
-    return options
-
-
-def _write_options() -> Any:
-    options: Any = rocksdict.WriteOptions()
-    options.disable_wal = True
-    options.no_slowdown = True  # a stalled write would wait with the GIL held
-    options.memtable_insert_hint_per_batch = True
     return options
 
 
@@ -143,47 +127,28 @@ class Cursor:
         self._iterator = self._family = None
 
 
-class _Family:
-    def __init__(self, database: rocksdict.Rdict, name: str) -> None:
-        self.handle = database.get_column_family_handle(name)
-        # A batched read takes its options from the handle, so each kind has a handle.
-        self.filling = database.get_column_family(name)
-        self.passing = database.get_column_family(name)
-        self.passing.set_read_options(_read_options(fill_cache=False))
-        self.reads = itertools.count()
-
-
 class Database:
     """A database with one column family for each table."""
 
     def __init__(self, path: Path, resources: Resources, *, read_only: bool = False) -> None:
         self.path = path
         self.cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
-        self._resources = resources
-        self._block_cache = rocksdict.Cache(resources.index_bytes)
-        self._write_options = _write_options()
-        self._reshaping = threading.Lock()  # held while families or their options change
-        self._written_bytes = 0  # since the indexes were last weighed
-        self._open(read_only=read_only, paged=False)
-        if self._indexes_outgrow_memory():
-            self.close()
-            self._open(read_only=read_only, paged=True)
-
-    def _open(self, *, read_only: bool, paged: bool) -> None:
-        self.paged = paged
-        self._options = _options(self._resources, self._block_cache, paged=paged)
-        access, path = rocksdict.AccessType, str(self.path)
+        self._direct_io = resources.direct_io
+        self._options = _options(resources)
+        self._loads: dict[str, int] = {}
+        self._numbers = itertools.count(1)
+        access = rocksdict.AccessType
         with _translated(f"open {path}"):
-            exists = (self.path / "CURRENT").exists()
-            names = rocksdict.Rdict.list_cf(path, self._options) if exists else []
+            exists = (path / "CURRENT").exists()
+            names = rocksdict.Rdict.list_cf(str(path), self._options) if exists else []
             self._database = rocksdict.Rdict(
-                path,
+                str(path),
                 self._options,
                 dict.fromkeys(names, self._options),  # or the options on disk win
                 access.read_only(False) if read_only else access.read_write(),
             )
-            self._families = {
-                name: _Family(self._database, name) for name in names if name != "default"
+            self._families: dict[str, Any] = {
+                name: self._database.get_column_family(name) for name in names if name != "default"
             }
 
     @property
@@ -191,125 +156,117 @@ class Database:
         return list(self._families)
 
     def create_family(self, name: str) -> None:
-        with self._reshaping, _translated("create a table"):
-            self._database.create_column_family(name, self._options)
-            self._families[name] = _Family(self._database, name)
+        with _translated("create a table"):
+            self._families[name] = self._database.create_column_family(name, self._options)
 
     def drop_family(self, name: str) -> None:
-        with self._reshaping, _translated("drop a table"):
+        with _translated("drop a table"):
             self._database.drop_column_family(name)
             del self._families[name]
 
-    def get(self, name: str, keys: list[bytes]) -> list[bytes | None]:
-        """One batched read, without the GIL."""
-        family = self._families[name]
-        # Caching a data block is wasted work, since its row goes to the hot tier. But the same
-        # switch admits index and filter blocks, so once the cache is warm a few reads keep it on.
-        fill = self.paged and (
-            next(family.reads) % _FILL_CACHE_EVERY == 0
-            or self._block_cache.get_usage() < self._resources.index_bytes // 4
-        )
-        handle: Any = family.filling if fill else family.passing
+    def get(self, name: str, keys: Sequence[bytes]) -> list[bytes]:
+        """The values that there are for these keys, in one batched read without the GIL."""
         with _translated("read rows"):
-            values: list[bytes | None] = handle.get(keys)
-        return values
+            return list(filter(None, self._families[name].get(keys)))
 
-    def write(self, name: str, keys: Sequence[bytes], values: Sequence[bytes] | None) -> None:
-        """Put the values, or with None delete the keys. Waits while compaction is behind."""
+    def loads(self, name: str) -> int:
+        """A number that changes whenever the family's contents do."""
+        return self._loads.get(name, 0)
 
-        with _translated("write rows"):
-            while True:
-                batch = rocksdict.WriteBatch(raw_mode=True)
-                batch.set_default_column_family(self._families[name].handle)
-                deque(
-                    map(batch.delete, keys) if values is None else map(batch.put, keys, values), 0
+    def files(self, name: str) -> list[LiveFile] | None:
+        """A family's files in the order that a read tries them; None if RocksDB's list is odd."""
+        with _translated("list a table's files"):
+            lines = self._families[name].property_value("rocksdb.sstables").splitlines()
+        files: list[LiveFile] = []
+        level = -1
+        for line in lines:
+            if line.startswith(f"--- level {level + 1} "):
+                level += 1
+            elif level >= 0 and (match := _LISTED.fullmatch(line)):
+                path, keys = (
+                    self.path / f"{match[1]:0>6}.sst",
+                    map(bytes.fromhex, match.group(3, 4)),
                 )
-                self._written_bytes += batch.size_in_bytes()
-                try:
-                    self._database.write(batch, self._write_options)
-                    break
-                except Exception as error:
-                    if "Write stall" not in str(error):
-                        raise
-                time.sleep(_STALL_POLL_SECS)
-        if self._written_bytes > self._resources.memtable_bytes // 2:
-            self._balance_memory()
+                run = level or -1 - len(files)  # in level 0 each file is a run, newest first
+                files.append(LiveFile(path, int(match[2]), run, *keys))
+            else:
+                return None
+        return files if level >= 0 else None
 
     def cursor(self, name: str, start: bytes, stop: bytes) -> Cursor:
-        options = _read_options(fill_cache=False)
+        options: Any = rocksdict.ReadOptions()
+        options.fill_cache(False)
         options.set_iterate_upper_bound(stop)
         options.set_readahead_size(1 << 18)
         with _translated("scan the table"):
             family = self._families[name]
-            cursor = Cursor(family.passing.iter(options), family, start)
+            cursor = Cursor(family.iter(options), family, start)
         self.cursors.add(cursor)
         return cursor
 
-    def ingest(self, name: str, chunks: Iterable[tuple[list[bytes], list[bytes]]]) -> None:
-        """Load keys and values that ascend across all chunks, bypassing the memtable."""
-        chunks, path = iter(chunks), self.path / f"{name}.load"
+    def ingest(
+        self, name: str, chunks: Iterable[Entries], check: Callable[[], None] = lambda: None
+    ) -> None:
+        """Write entries whose keys ascend across all chunks.
+
+        It waits while merging is behind, calling `check`, which may raise to end that.
+        """
+        chunks, path = iter(chunks), self.path / f"{next(self._numbers)}.load"
         options = rocksdict.IngestExternalFileOptions()
         options.set_move_files(True)
         try:
             while self._write_file(path, chunks):
-                with _translated("load rows"):
-                    self._families[name].passing.ingest_external_file([str(path)], options)
-                self._balance_memory()
+                with _translated("write rows"):
+                    while self._merging_is_behind(name):
+                        check()
+                        time.sleep(_POLL_SECS)
+                    try:
+                        self._families[name].ingest_external_file([str(path)], options)
+                    finally:
+                        self._loads[name] = next(self._numbers)
         finally:
             path.unlink(missing_ok=True)
 
-    def _write_file(self, path: Path, chunks: Iterator[tuple[list[bytes], list[bytes]]]) -> bool:
-        writer = None
+    def _write_file(self, path: Path, chunks: Iterator[Entries]) -> bool:
+        writer: Any = None
         for keys, values in chunks:
-            with _translated("load rows"):
-                if writer is None:
+            with _translated("write rows"):
+                if writer is None and keys:
                     writer = rocksdict.SstFileWriter(self._options)
                     writer.open(str(path))
-                deque(map(writer.__setitem__, keys, values), 0)
-                if writer.file_size() >= _FILE_BYTES:
+                if None in values:
+                    for key, value in zip(keys, values, strict=True):
+                        writer.__delitem__(key) if value is None else writer.__setitem__(key, value)
+                elif keys:
+                    deque(map(writer.__setitem__, keys, values), 0)
+                if writer and writer.file_size() >= _FILE_BYTES:
                     break
         if writer is not None:
-            with _translated("load rows"):
+            with _translated("write rows"):
+                sync(path)  # RocksDB is about to, but would hold the GIL while it waits
                 writer.finish()
+                if not self._direct_io:
+                    read_into_page_cache(path)  # the writer has just dropped it from there
         return writer is not None
 
-    def _indexes_outgrow_memory(self) -> bool:
-        with _translated("list the database's files"):
-            files = self._database.live_files()
-        blocks = sum(file["size"] for file in files) // _BLOCK_BYTES
-        keys = sum(file["num_entries"] for file in files)
-        size_bytes = blocks * _INDEX_BYTES_PER_BLOCK + keys * _FILTER_BITS // 8
-        # Half, because a compaction holds those of its inputs and its outputs at once.
-        return bool(size_bytes > self._resources.index_bytes // 2)
-
-    def _balance_memory(self) -> None:
-        self._written_bytes = 0
-        with self._reshaping, _translated("tune the database"):
-            families = [family.passing for family in self._families.values()]
-            if not self.paged and self._indexes_outgrow_memory():
-                self.paged = True
-                self._options = _options(self._resources, self._block_cache, paged=True)
-                for family in families:
-                    family.set_options({"block_based_table_factory": _PAGED_OPTIONS})
-            if self.paged:  # the cache gets what the files from before no longer hold
-                whole = "rocksdb.estimate-table-readers-mem"
-                held = sum(family.property_int_value(whole) or 0 for family in families)
-                budget = self._resources.index_bytes
-                self._block_cache.set_capacity(max(budget - held, budget // 2))
+    def _merging_is_behind(self, name: str) -> bool:
+        if self._database.property_int_value("rocksdb.background-errors"):
+            raise StorageError(f"RocksDB could not merge files; {self.path / 'LOG'} says why")
+        runs = int(self._families[name].property_value("rocksdb.num-files-at-level0"))
+        return runs >= _MAX_RUNS
 
     def running_jobs(self) -> int:
-        """The flushes and compactions that are on a thread now."""
+        """The merges that are on a thread now."""
         with _translated("count RocksDB's work"):
-            names = ("rocksdb.num-running-flushes", "rocksdb.num-running-compactions")
-            return sum(self._database.property_int_value(name) or 0 for name in names)
+            return self._database.property_int_value("rocksdb.num-running-compactions") or 0
 
     def file_bytes(self, name: str) -> int:
         with _translated("measure a table"):
-            family = self._families[name].passing
+            family = self._families[name]
             return family.property_int_value("rocksdb.live-sst-files-size") or 0
 
     def checkpoint(self, path: Path) -> None:
-        """Flush every family, then make a folder of links to the database's files."""
+        """Make a folder of links to the database's files."""
         with _translated("commit"):
             rocksdict.Checkpoint(self._database).create_checkpoint(str(path))
 

@@ -36,9 +36,9 @@ class Vocabulary:
 
     def put(self, batch: pa.RecordBatch) -> int:
         """Set the words of distinct ids. Returns how many had none."""
-        keys, values = _encode(batch)
-        known = len(self._disk.get(self._family, keys))
-        self._disk.database.write(self._family, keys, values)
+        keys, values = _encode(batch.sort_by("id"))
+        known = len(self._disk.database.get(self._family, keys))
+        self._disk.database.ingest(self._family, [(keys, values)])
         return len(keys) - known
 
 

@@ -1,0 +1,166 @@
+"""One of RocksDB's table files: what is held in memory to search it, and how that is read."""
+
+import os
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from emberstore._jit import kernel
+from emberstore._record import Bytes
+from emberstore.cache.intrinsics import address
+from emberstore.tiers.rocks import LiveFile
+from emberstore.tiers.sst import blocks
+from emberstore.tiers.sst.blocks import SIZE_BITS, SLACK_BYTES, TRAILER_BYTES
+
+Entries: TypeAlias = NDArray[np.uint64]
+
+# The kind of checksum, a mark, its own checksum, the salt, the size of the block of names,
+# the format's version and the magic number.
+_FOOTER = struct.Struct("<B4s4xII24xIQ")
+_XXH64 = 3
+_EXPECTED_FOOTER = (_XXH64, b"\x3e\x00\x7a\x00", 6, 0x88E241B785F4CFF7)
+_FILTERS, _INDEX = b"partitionedfilter.rocksdb.BuiltinBloomFilter", b"rocksdb.index"
+_SMALLEST_ENTRY_BYTES = 9
+
+
+class Unreadable(Exception):
+    """The file is damaged, or is not laid out as expected."""
+
+
+class Filters(NamedTuple):
+    entries: Entries
+    data: Bytes
+
+
+class SstFile:
+    """It always holds the top level of the index and of the filters: a few bytes for each MB."""
+
+    def __init__(self, listed: LiveFile) -> None:
+        self.listed = listed
+        self.filters: Filters | None = None
+        self.index: Entries | None = None  # of the data blocks
+        self.c_path = np.frombuffer(os.fsencode(listed.path) + b"\0", np.uint8)
+        footer_at = listed.size_bytes - _FOOTER.size
+        checksum, mark, self.salt, names_bytes, version, magic = _FOOTER.unpack_from(
+            _read(listed.path, footer_at, listed.size_bytes).data
+        )
+        if (checksum, mark, version, magic) != _EXPECTED_FOOTER or names_bytes >> SIZE_BITS:
+            raise Unreadable
+        names = self._block((footer_at - TRAILER_BYTES - names_bytes) << SIZE_BITS | names_bytes)
+        handles = _handles_by_name(names.tobytes())
+        if _FILTERS not in handles or _INDEX not in handles:
+            raise Unreadable
+        self._filter_blocks = self._decoded(np.array([[0, handles[_FILTERS]]], np.uint64))
+        self.index_blocks = self._decoded(np.array([[0, handles[_INDEX]]], np.uint64))
+        self.filter_bytes = _total_bytes(self._filter_blocks)
+        self.index_bytes = _total_bytes(self.index_blocks)  # decoded, it takes about the same
+
+    def load_filters(self) -> None:
+        data, entries = self._blocks(self._filter_blocks)
+        if not _all_bloom(data, entries):
+            raise Unreadable
+        self.filters = Filters(entries, data)
+
+    def load_index(self) -> None:
+        self.index = self._decoded(self.index_blocks)
+        self.index_bytes = self.index.nbytes
+
+    def _block(self, handle: int) -> Bytes:
+        if handle < 0:
+            raise Unreadable
+        data, _ = self._blocks(np.array([[0, handle]], np.uint64))
+        return data[: handle & (1 << SIZE_BITS) - 1]
+
+    def _blocks(self, entries: Entries) -> tuple[Bytes, Entries]:
+        """Blocks that follow each other, checked, and their entries with offsets into them."""
+        start = int(entries[0, 1]) >> SIZE_BITS
+        stop = start + _total_bytes(entries)
+        if stop > self.listed.size_bytes:
+            raise Unreadable
+        data, moved = _read(self.listed.path, start, stop), entries.copy()
+        moved[:, 1] -= np.uint64(start << SIZE_BITS)
+        if not _all_whole(data, moved, start, self.salt):
+            raise Unreadable
+        return data, moved
+
+    def _decoded(self, index_blocks: Entries) -> Entries:
+        data, moved = self._blocks(index_blocks)
+        entries = np.empty((len(data) // _SMALLEST_ENTRY_BYTES, 2), np.uint64)
+        if (count := _decode_all(data, moved, entries)) < 0:
+            raise Unreadable
+        return entries[:count].copy()
+
+
+def _total_bytes(entries: Entries) -> int:
+    return int((entries[:, 1] & np.uint64((1 << SIZE_BITS) - 1)).sum()) + TRAILER_BYTES * len(
+        entries
+    )
+
+
+def _read(path: Path, start: int, stop: int) -> Bytes:
+    data = np.zeros(stop - start + SLACK_BYTES, np.uint8)
+    with path.open("rb") as file:
+        file.seek(start)
+        if file.readinto(data[: stop - start].data) != stop - start:
+            raise Unreadable
+    return data
+
+
+def _handles_by_name(block: bytes) -> dict[bytes, int]:
+    at, name, handles = 0, b"", {}
+
+    def number() -> int:
+        nonlocal at
+        value = shift = 0
+        while True:
+            byte, at = block[at], at + 1
+            value, shift = value | (byte & 0x7F) << shift, shift + 7
+            if byte < 0x80:
+                return value
+
+    try:
+        while at < len(block) - 4 - 4 * int.from_bytes(block[-4:], "little"):
+            shared, unshared, _ = number(), number(), number()
+            name, at = name[:shared] + block[at : at + unshared], at + unshared
+            offset, size = number(), number()
+            if size >> SIZE_BITS or offset >> (63 - SIZE_BITS):
+                raise Unreadable
+            handles[name] = offset << SIZE_BITS | size
+    except IndexError:
+        raise Unreadable from None
+    return handles
+
+
+@kernel
+def _all_whole(data: Bytes, entries: Entries, start: int, salt: int) -> bool:
+    end = 0
+    for i in range(len(entries)):
+        offset, size = blocks.unpacked(address(entries, i))
+        if offset != end or not blocks.is_whole(address(data, offset), size, start + offset, salt):
+            return False
+        end = offset + size + TRAILER_BYTES
+    return True
+
+
+@kernel
+def _decode_all(data: Bytes, index_blocks: Entries, entries: Entries) -> Any:
+    count = 0
+    for i in range(len(index_blocks)):
+        offset, size = blocks.unpacked(address(index_blocks, i))
+        added = blocks.decode_index(address(data, offset), size, entries[count:])
+        if added < 0:
+            return -1
+        count += added
+    return count
+
+
+@kernel
+def _all_bloom(data: Bytes, entries: Entries) -> bool:
+    for i in range(len(entries)):
+        offset, size = blocks.unpacked(address(entries, i))
+        if not blocks.is_bloom_filter(address(data, offset), size):
+            return False
+    return True
