@@ -1,43 +1,33 @@
-"""Replacement by decayed frequency: each use counts for half as much every half-life.
+"""The replacement policy: demote the records that promise the fewest hits for their stay.
 
-A record's heat is log2 of the sum of 2**(t / half-life) over its uses at times t, in fixed point.
-Scores kept this way stay comparable without ever being decayed, so a record can carry its own to
-disk and back. Time is measured in ids used, and a half-life in multiples of the cache's size.
-Heat wraps around in 32 bits; only differences are compared.
+A batch calls `add_use` on each record, or `warm`; then `learn` and `advance`; then, if the arena
+is over its capacity, `coldest`. Nothing is learned before an arena first overflows.
 """
 
 from typing import Any
 
 import numpy as np
 
-from emberstore._jit import inline, kernel
-from emberstore._record import Ints
+from emberstore._jit import kernel
+from emberstore._record import Bytes, Ints
 from emberstore.cache.arena import Arena
+from emberstore.cache.forecast import RANKS, Forecast, rank_of
+from emberstore.cache.heat import CLOCK_TICKS, LEVELS, TURN, add_use, level_of
 from emberstore.cache.index import AHEAD, Words
 from emberstore.cache.intrinsics import address, header, prefetch
 
-_DOUBLING = 256  # units of heat
-_HALF_LIFE_CACHES = 16
-_CANDIDATES_PER_VICTIM = 16
+__all__ = ["add_use", "advance", "coldest", "learn", "warm"]
+
+_CANDIDATES_PER_VICTIM = 8  # 16 saves under 2% of re-reads, and doubles the time to choose
 _MIN_CANDIDATES = 128
 
-# What one more use adds to the larger of two scores, by their distance. It ends at zero.
-_GAIN = np.round(_DOUBLING * np.log2(1 + 2.0 ** -(np.arange(10 * _DOUBLING) / _DOUBLING)))
-_GAIN = _GAIN.astype(np.int16)
-_MAX_LEAD = len(_GAIN)
-
-_COLDEST = -(2**31)
-_EXPECTED, _IN_USE = 2**29, 2**30  # added to a lead, so that such records go last
+# Ranks above all that a forecast gives, so that such records go last, and then by level.
+_EXPECTED, _IN_USE = RANKS, RANKS + LEVELS
 
 
 def advance(clock: float, ids_used: int, cached: int) -> float:
     """The policy's clock after a batch."""
-    return (clock + _DOUBLING * ids_used / (_HALF_LIFE_CACHES * max(cached, 16))) % 2**31
-
-
-def unused_heat(clock: float) -> int:
-    """The heat of a record that nobody has used."""
-    return int(clock) - _MAX_LEAD
+    return (clock + TURN * ids_used / max(cached, 16)) % CLOCK_TICKS
 
 
 def warm(arena: Arena, slots: Ints, clock: float) -> None:
@@ -45,27 +35,27 @@ def warm(arena: Arena, slots: Ints, clock: float) -> None:
     _warm(arena.words, slots, int(clock))
 
 
+def learn(arena: Arena, slots: Ints, clock: float) -> None:
+    """Learn from the slots whose use was just noted. Slots of -1 are skipped."""
+    if arena.forecast is None:
+        return
+    if arena.forecast.capacity == arena.capacity:
+        arena.forecast.observe(arena.words, slots, int(clock))
+    else:  # the table may fit now, and a turn has another length
+        arena.forecast = None
+
+
 def coldest(arena: Arena, count: int, in_use: Ints, clock: float) -> Ints:
     """Slots to demote, from a window that moves round the arena. Those `in_use` go last."""
+    if arena.forecast is None:
+        arena.forecast = Forecast(arena.capacity, int(clock))
     window = max(_CANDIDATES_PER_VICTIM * count, _MIN_CANDIDATES, 2 * len(in_use) + count)
-    leads = np.empty(min(window, arena.size), np.int32)
-    start = arena.hand % arena.size
-    _score_window(arena.words, arena.expected, arena.size, start, in_use, int(clock), leads)
-    arena.hand = start + len(leads)
-    return (start + np.argpartition(leads, count - 1)[:count]) % arena.size
-
-
-@inline
-def _lead(heat: Any, now: int) -> Any:
-    """How far a score is ahead of a single use made now."""
-    lead = np.int64(np.int32(heat - now))
-    return lead if lead <= _MAX_LEAD else _COLDEST  # too high to be real: it has wrapped around
-
-
-@inline
-def add_use(record: Any, now: int) -> None:
-    lead = _lead(record.heat, now)
-    record.heat = now + max(lead, 0) + _GAIN[min(abs(lead), _MAX_LEAD - 1)]
+    ranks, victims = np.empty(min(window, arena.size), np.uint16), np.empty(count, np.int64)
+    start, by_heat = arena.hand % arena.size, arena.forecast.ranks
+    _rank_window(arena.words, arena.expected, arena.size, start, in_use, by_heat, int(clock), ranks)
+    _pick_lowest(ranks, np.zeros(_IN_USE + LEVELS, np.int32), arena.size, start, victims)
+    arena.hand = start + len(ranks)
+    return victims
 
 
 @kernel
@@ -76,17 +66,40 @@ def _warm(arena: Words, slots: Ints, now: int) -> None:
 
 
 @kernel
-def _score_window(
-    arena: Words, expected: Any, size: int, start: int, in_use: Ints, now: int, leads: Any
+def _rank_window(
+    arena: Words,
+    expected: Bytes,
+    size: int,
+    start: int,
+    in_use: Ints,
+    by_heat: Any,
+    now: int,
+    ranks: Any,
 ) -> None:
-    for i in range(len(leads)):
+    for i in range(len(ranks)):
         slot = start + i if start + i < size else start + i - size
         if slot + 2 * AHEAD < size:
             prefetch(address(arena, slot + 2 * AHEAD))
-        leads[i] = _lead(header(arena, slot).heat, now)
-        if expected[slot]:
-            leads[i] = _EXPECTED + max(leads[i], -_MAX_LEAD)
+        heat = header(arena, slot).heat
+        ranks[i] = _EXPECTED + level_of(heat) if expected[slot] else rank_of(by_heat, heat, now)
     for slot in in_use:
         i = slot - start if slot >= start else slot - start + size
-        if slot >= 0 and i < len(leads):
-            leads[i] = _IN_USE + max(leads[i], -_MAX_LEAD)
+        if slot >= 0 and i < len(ranks):
+            ranks[i] = _IN_USE + level_of(header(arena, slot).heat)
+
+
+@kernel
+def _pick_lowest(ranks: Any, tally: Any, size: int, start: int, victims: Ints) -> None:
+    """Select by counting, since there are few ranks."""
+    for rank in ranks:
+        tally[rank] += 1
+    limit, ties = 0, len(victims)
+    while tally[limit] < ties:
+        ties -= tally[limit]
+        limit += 1
+    picked = 0
+    for i in range(len(ranks)):
+        if ranks[i] < limit or (ranks[i] == limit and ties):
+            ties -= ranks[i] == limit
+            victims[picked] = start + i if start + i < size else start + i - size
+            picked += 1
