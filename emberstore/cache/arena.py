@@ -7,6 +7,7 @@ import numpy as np
 
 from emberstore._record import Bools, Bytes, Floats, Ints, Records, as_matrix
 from emberstore.cache import index
+from emberstore.cache.forecast import Forecast
 from emberstore.cache.pages import Pages
 
 MAX_RECORDS = 2**31 - 1
@@ -41,6 +42,7 @@ class Arena:
         self.size = 0
         self.removals = 0
         self.hand = 0  # where the replacement policy looks next
+        self.forecast: Forecast | None = None  # and what it has learned
         self._huge_pages = huge_pages
         self.pages = Pages(0, huge_pages)
         self._mark_pages = [Pages(0, huge_pages) for _ in range(_MARK_BYTES)]

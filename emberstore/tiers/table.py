@@ -110,7 +110,7 @@ class TieredTable:
                         self._admit(batch, slots, admission, now)
                     self._mark_used(self.tiers.rows, slots, batch.sightings, now)
                     self.state.revision += 1
-            self._advance_heat_clock(len(slots))
+            self._advance_heat_clock(slots)
             if len(batch.ids) <= _MAX_REMEMBERED_IDS:
                 self._remember(batch, slots, complete=complete)
         dim = self.state.settings.dim
@@ -283,7 +283,6 @@ class TieredTable:
         if uncounted < len(ids):
             counted = counter_slots >= 0
             headers[counted] = self.tiers.counters.take(counter_slots[counted])
-        headers["heat"] = policy.unused_heat(self.state.heat_clock)
         return _Newcomers(positions, headers, counter_slots)
 
     def _keep_waiting(self, headers: Records, slots: Ints, sightings: Ints, now: int) -> None:
@@ -314,8 +313,9 @@ class TieredTable:
 
     def _warm(self, slots: Ints) -> None:
         policy.warm(self.tiers.rows, slots, self.state.heat_clock)
-        self._advance_heat_clock(len(slots))
+        self._advance_heat_clock(slots)
 
-    def _advance_heat_clock(self, ids_used: int) -> None:
+    def _advance_heat_clock(self, used: Ints) -> None:
+        policy.learn(self.tiers.rows, used, self.state.heat_clock)
         cached = max(self.tiers.rows.size, self.tiers.counters.size)
-        self.state.heat_clock = policy.advance(self.state.heat_clock, ids_used, cached)
+        self.state.heat_clock = policy.advance(self.state.heat_clock, len(used), cached)
