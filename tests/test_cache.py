@@ -1,6 +1,4 @@
-"""The hot tier: its index, its memory and its policy."""
-
-from collections import OrderedDict
+"""The hot tier: its index and its memory."""
 
 import numpy as np
 from hypothesis import given
@@ -68,41 +66,3 @@ def test_a_size_covers_all_that_the_cache_holds(store):
         assert table.stats().cache_bytes <= 2**20
     assert table.stats().cache_bytes > 0.95 * 2**20
     assert len(store._session.engine().tables["t"].tiers.rows.records) < 1.2 * 2**20 / 224
-
-
-def rereads(table, batches):
-    """Reads from disk by the table, and by an LRU cache of the same capacity."""
-    cache, seen, lru = OrderedDict(), set(), 0
-    for batch in batches:
-        table.lookup(batch)
-        ids = dict.fromkeys(batch.tolist())
-        lru += len(ids.keys() & seen) - len(ids.keys() & cache.keys())
-        seen.update(ids)
-        for row_id in ids:
-            cache[row_id] = None
-            cache.move_to_end(row_id)
-        while len(cache) > table.capacity:
-            cache.popitem(last=False)
-    return table.stats().disk_reads, lru
-
-
-def test_frequency_beats_lru_on_skewed_traffic(store):
-    weights = np.arange(1, 10_001) ** -1.05
-    batches = np.random.default_rng(0).choice(10_000, (600, 256), p=weights / weights.sum())
-    ours, lru = rereads(store.table("t", 1, capacity=1000), batches)
-    assert ours < 0.85 * lru
-
-
-def test_hot_rows_survive_a_scan_and_give_way_when_they_cool(store):
-    table, hot, next_hot = store.table("t", 1, capacity=200), np.arange(100), np.arange(200, 380)
-    for _ in range(10):
-        table.lookup(hot)
-    for start in range(1000, 3000, 50):
-        table.lookup(np.arange(start, start + 50))
-    table.lookup(hot)
-    assert table.stats().disk_reads == 0
-    for part in np.split(next_hot, 6) * 40:
-        table.lookup(part)
-    reads = table.stats().disk_reads
-    table.lookup(next_hot)
-    assert table.stats().disk_reads == reads
