@@ -37,7 +37,7 @@ def open_parquet(path: Path, options: Options) -> Source:
 
 def open_ipc(path: Path, options: Options) -> Source:
     with decoding(), pa.memory_map(str(path)) as file:
-        schema = _ipc_reader(file).schema
+        schema = ipc_reader(file).schema
     return _open(schema, partial(scan_ipc, path), options)
 
 
@@ -54,12 +54,12 @@ def scan_parquet(path: Path, names: Sequence[str], rows: int) -> Batches:
 
 def scan_ipc(path: Path, names: Sequence[str], rows: int) -> Batches:
     with pa.memory_map(str(path)) as mapped, pa.OSFile(str(path)) as plain:
-        reader = _ipc_reader(mapped)
+        reader = ipc_reader(mapped)
         if isinstance(reader, pa.ipc.RecordBatchFileReader):
             count = reader.num_record_batches
             # Mapped pages count as the process's memory, so map only batches too large to copy.
             if mapped.size() < count * 16 * CHUNK_BYTES:
-                reader = _ipc_reader(plain)
+                reader = ipc_reader(plain)
             batches = ((reader.get_batch(n), (n + 1, count)) for n in range(count))
         else:
             batches = ((batch, (mapped.tell(), mapped.size())) for batch in reader)
@@ -70,7 +70,7 @@ def scan_ipc(path: Path, names: Sequence[str], rows: int) -> Batches:
                 yield batch.slice(start, rows), progress
 
 
-def _ipc_reader(file: pa.NativeFile) -> pa.RecordBatchReader:
+def ipc_reader(file: pa.NativeFile) -> pa.RecordBatchReader:
     is_file = file.read(6) == b"ARROW1"
     file.seek(0)
     options = pa.ipc.IpcReadOptions(use_threads=False)

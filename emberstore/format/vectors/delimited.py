@@ -29,7 +29,7 @@ def open_delimited(path: Path, options: Options) -> Source:
     dialect = find_dialect(head, options)
     if max(text.count(dialect.delimiter) for _, text in head) > _MAX_COLUMNS:
         raise Fault(f"there are over {_MAX_COLUMNS} columns; save one vector to a row")
-    shape = find_shape(sample(_read_records(path, options, dialect)), dialect, options.header)
+    shape = find_shape(sample(read_records(path, options, dialect)), dialect, options.header)
     columns = [column for column in shape.columns if column.kind != "other"]
     if not shape.has_header:
         options = _by_place([column.name for column in columns], options)
@@ -37,11 +37,11 @@ def open_delimited(path: Path, options: Options) -> Source:
     is_export = [column.name for column in columns[:3]] == ["id", "word", "vector_0"]
 
     def chunks() -> Iterator[Chunk]:
-        for records in _read_records(path, options, dialect):
+        for records in read_records(path, options, dialect):
             blank = matches(records.text, rf'(?:[\s{re.escape(dialect.delimiter)}]|"")*')
             records = records.where(~blank & (records.numbers >= shape.first_line))
             if len(records.numbers):
-                cells = _split_columns(records, dialect, shape)
+                cells = split_columns(records, dialect, shape)
                 _check_keys(cells, layout, dialect, records.numbers, is_export)
                 if is_export:
                     cells["word"] = pc.replace_substring_regex(
@@ -59,7 +59,7 @@ def _by_place(names: list[str], options: Options) -> Options:
     return replace(options, key_column=key, vector_columns=vector)
 
 
-def _read_records(path: Path, options: Options, dialect: Dialect) -> Generator[Lines, None, None]:
+def read_records(path: Path, options: Options, dialect: Dialect) -> Generator[Lines, None, None]:
     """Lines, joined where a quoted cell runs over several. Each has the number of its first."""
     mark = re.escape(dialect.delimiter)
     padding = " *" * dialect.padded
@@ -92,7 +92,7 @@ def _read_records(path: Path, options: Options, dialect: Dialect) -> Generator[L
         raise Fault(f"a quote is never closed; {_STRAY_QUOTE}", start)
 
 
-def _split_columns(records: Lines, dialect: Dialect, shape: Shape) -> dict[str, pa.Array]:
+def split_columns(records: Lines, dialect: Dialect, shape: Shape) -> dict[str, pa.Array]:
     text = pc.ascii_rtrim(records.text.view(pa.string()), " \r").view(pa.binary())
     if dialect.padded:
         mark = re.escape(dialect.delimiter)

@@ -21,7 +21,7 @@ _SUFFIXES = {
     **{f".{name}": name for name in ("npz", "npy", "csv", "tsv")},
     ".bin": "word2vec-binary",
 }
-_SIGNATURES = {
+SIGNATURES = {
     b"PAR1\x15": "parquet",
     b"ARROW1\0": "arrow",
     b"\xff\xff\xff\xff": "arrow",
@@ -65,7 +65,7 @@ def detect_format(path: Path, format: str | None, options: Options) -> str:
         if head.startswith(signature):
             raise Fault(f"this is {what}")
     if format is None:
-        format = next((name for mark, name in _SIGNATURES.items() if head.startswith(mark)), None)
+        format = next((name for mark, name in SIGNATURES.items() if head.startswith(mark)), None)
     if format is None:
         format = _by_suffix(path)
         if format in (None, "word2vec", "word2vec-binary"):

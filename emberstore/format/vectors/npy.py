@@ -53,12 +53,16 @@ class Stored(NamedTuple):
 
 
 def open_npy(path: Path, options: Options) -> Source:
+    return _open({"vector": npy_array(path)}, options, None)
+
+
+def npy_array(path: Path) -> Stored:
     @contextmanager
     def opener() -> Iterator[IO[bytes]]:
         with open_bytes(path) as (stream, _):
             yield cast(IO[bytes], stream)
 
-    return _open({"vector": _read_header(opener)}, options, None)
+    return _read_header(opener)
 
 
 def open_npz(path: Path, options: Options) -> Source:
@@ -107,7 +111,7 @@ def _read_header(opener: Opener) -> Stored:
 def _read_metadata(stored: Stored) -> bytes:
     if stored.dtype != np.uint8 or len(stored.shape) != 1 or stored.shape[0] > _MAX_METADATA_BYTES:
         raise damaged("its settings are not a short array of bytes")
-    return b"".join(part.tobytes() for part in _slices(stored, _MAX_METADATA_BYTES))
+    return b"".join(part.tobytes() for part in read_slices(stored, _MAX_METADATA_BYTES))
 
 
 def _open(arrays: Mapping[str, Stored], options: Options, metadata: bytes | None) -> Source:
@@ -134,10 +138,12 @@ def _open(arrays: Mapping[str, Stored], options: Options, metadata: bytes | None
 
     def chunks() -> Iterator[Chunk]:
         with ExitStack() as stack:
-            slices = {n: stack.enter_context(closing(_slices(s, rows))) for n, s in used.items()}
+            slices = {
+                n: stack.enter_context(closing(read_slices(s, rows))) for n, s in used.items()
+            }
             for done in range(0, total, rows):
                 with decoding(done + 1):
-                    columns = {name: _to_arrow(next(parts)) for name, parts in slices.items()}
+                    columns = {name: to_arrow(next(parts)) for name, parts in slices.items()}
                 if layout.word is not None and "id" in arrays:
                     columns[layout.word] = _empty_as_null(columns[layout.word])
                 count = min(rows, total - done)
@@ -172,7 +178,7 @@ def _check_readable(name: str, stored: Stored, rows: int) -> None:
         )
 
 
-def _slices(stored: Stored, rows: int) -> Generator[NDArray[Any], None, None]:
+def read_slices(stored: Stored, rows: int) -> Generator[NDArray[Any], None, None]:
     total = stored.shape[0]
     with ExitStack() as stack:
         stream = stack.enter_context(stored.open())
@@ -204,7 +210,7 @@ def _slices(stored: Stored, rows: int) -> Generator[NDArray[Any], None, None]:
             yield part.reshape(count, *stored.shape[1:])
 
 
-def _to_arrow(part: NDArray[Any]) -> pa.Array:
+def to_arrow(part: NDArray[Any]) -> pa.Array:
     part = part.astype(part.dtype.newbyteorder("="), copy=False)
     if part.ndim == 2:
         return pa.FixedSizeListArray.from_arrays(pa.array(part.ravel()), part.shape[1])

@@ -1,0 +1,5 @@
+"""Users' logs of ids, streamed as batches. See docs/capacity.md."""
+
+from .reader import TraceOptions, TraceReader
+
+__all__ = ["TraceOptions", "TraceReader"]
