@@ -1,0 +1,1 @@
+"""`emberstore plan`: what each capacity would give on a trace of ids."""
