@@ -5,14 +5,18 @@ from emberstore.tools.exporting import export_table
 from emberstore.tools.importing import Imported, import_table
 from emberstore.tools.inspecting import Inspection, TableReport, inspect
 from emberstore.tools.merging import merge
+from emberstore.tools.planning.report import CapacityReport, Plan
+from emberstore.tools.planning.run import plan
 from emberstore.tools.stressing.options import StressOptions
 from emberstore.tools.stressing.report import StressReport
 from emberstore.tools.stressing.run import stress
 from emberstore.tools.verifying import Verification, verify
 
 __all__ = [
+    "CapacityReport",
     "Imported",
     "Inspection",
+    "Plan",
     "StressOptions",
     "StressReport",
     "TableReport",
@@ -22,6 +26,7 @@ __all__ = [
     "import_table",
     "inspect",
     "merge",
+    "plan",
     "stress",
     "verify",
 ]

@@ -2,12 +2,10 @@
 
 import contextlib
 import os
-import re
 import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +16,9 @@ import emberstore
 from emberstore import tools
 from emberstore.format.vectors import FORMATS, WRITABLE_FORMATS
 from emberstore.tools import display
+from emberstore.tools.counts import to_count
 from emberstore.tools.display import progress_bar, say
+from emberstore.tools.planning.command import plan_command
 from emberstore.tools.stressing.options import BUILD_ORDERS, TRAFFICS
 from emberstore.tools.stressing.reference import OPTIMIZERS
 
@@ -35,17 +35,7 @@ AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Plot = Annotated[Path | None, Option(help="Draw a picture too, as .png, .svg or .pdf.")]
 ForcePlot = Annotated[bool, Option("--force", help="Overwrite the picture if it exists.")]
 
-_COUNT = re.compile(r"([0-9][0-9_]{0,30}(?:\.[0-9]{1,12})?)([kKMG]?)")
 _STRESS = tools.StressOptions
-
-
-def _count(text: str) -> int | str:
-    """A number such as 250000, 250k or 1.5M. Other text is left for the function to judge."""
-    if match := _COUNT.fullmatch(text):
-        value = Fraction(match[1].replace("_", "")) * 1000 ** " KMG".index(match[2].upper() or " ")
-        if value.denominator == 1:
-            return int(value)
-    return text
 
 
 @contextlib.contextmanager
@@ -241,7 +231,7 @@ def _stress(
 ) -> None:
     """Build a large table, train it, measure it, then reopen it and check every row."""
     arguments = {name: value for name, value in context.params.items() if name != "as_json"}
-    arguments |= {"rows": _count(rows), "capacity": capacity and _count(capacity)}
+    arguments |= {"rows": to_count(rows), "capacity": capacity and to_count(capacity)}
     arguments["disk_buffer"] = int(disk_buffer) if disk_buffer.isdecimal() else disk_buffer
     with _terminating_like_ctrl_c(), display.Stages() as stages:
         report = tools.stress(**arguments, progress=stages.progress, status=stages.status)
@@ -252,6 +242,9 @@ def _stress(
     for problem in () if as_json else report.check.problems:
         say(f"wrong: {problem}", error=True)
     raise typer.Exit(0 if report.ok else 1)
+
+
+app.command("plan")(plan_command)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -18,7 +18,7 @@ from emberstore.tools.inspecting import Inspection
 from emberstore.tools.stressing.report import StressReport
 
 _OPTIONS = (
-    "delimiter|dtype|duplicates|encoding|force|format|header|key_column|keys|merge|quoted|"
+    "columns|delimiter|dtype|duplicates|encoding|force|format|header|key_column|keys|merge|quoted|"
     "replace|skip_lines|spaced_words|table|vector_columns|with_state"
 )
 _ARGUMENT = re.compile(rf'(?<= )({_OPTIONS})=("[^"]*"|True|False)?(?![\w/])')

@@ -7,9 +7,11 @@ import typer
 from typer import Argument, Option
 
 from emberstore.tools import display
+from emberstore.tools.counts import to_count
 from emberstore.tools.display import progress_bar, say
 from emberstore.tools.planning import run
 from emberstore.tools.planning.report import Plan
+from emberstore.tools.stressing.reference import OPTIMIZERS
 
 
 def plan_command(
@@ -26,13 +28,11 @@ def plan_command(
         list[str] | None,
         Option(
             "--capacity",
-            help="Rows, or a size such as 4GiB; may be repeated. By default 1% to 100% of the ids.",
+            help="Rows, 250k, or a size, 4GiB; may be repeated. By default 1% to all of the ids.",
         ),
     ] = None,
     dim: Annotated[int, Option(help="The length of a vector.")] = run.DIM,
-    optimizer: Annotated[
-        str, Option(help=f"One of {', '.join(run.OPTIMIZERS)} or none.")
-    ] = "adagrad",
+    optimizer: Annotated[str, Option(help=f"One of {', '.join(OPTIMIZERS)} or none.")] = "adagrad",
     dtype: Annotated[str, Option(help="float32 or float64.")] = "float32",
     shared_ids: Annotated[
         bool, Option("--shared-ids", help="Equal values in different columns are one id.")
@@ -50,7 +50,7 @@ def plan_command(
     """Replay a log of ids, and show the hit rate and memory of a range of capacities."""
     arguments = {name: value for name, value in context.params.items() if name != "as_json"}
     arguments["columns"] = columns or ()
-    arguments["capacities"] = [int(text) if text.isdecimal() else text for text in capacities or ()]
+    arguments["capacities"] = [to_count(text) for text in capacities or ()]
     arguments["delimiter"] = "\t" if delimiter == r"\t" else delimiter
     with progress_bar("Replaying") as progress:
         report = run.plan(**arguments, progress=progress)

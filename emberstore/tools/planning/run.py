@@ -18,15 +18,8 @@ from emberstore.tools.planning.replay import Replay
 from emberstore.tools.planning.report import CapacityReport, Plan
 from emberstore.tools.planning.sample import IdSample
 from emberstore.tools.plots import PlotFile
+from emberstore.tools.stressing.reference import OPTIMIZERS
 
-OPTIMIZERS = {
-    "sgd": optim.SGD,
-    "adagrad": optim.Adagrad,
-    "rowwise_adagrad": optim.RowwiseAdagrad,
-    "adam": optim.Adam,
-    "adamw": optim.AdamW,
-    "ftrl": optim.Ftrl,
-}
 BATCH, DIM, MAX_IDS = 1024, 64, 2_000_000
 _PERCENTS = (1, 2, 5, 10, 20, 30, 50, 70, 100)
 _MIN_SAMPLED_ROWS = 1000
@@ -137,7 +130,7 @@ def _settings(dim: int, optimizer: optim.Optimizer | str | None, dtype: str) -> 
                 f"optimizer must be one of {', '.join(OPTIMIZERS)} or none, "
                 f"not {_checks.show(optimizer)}"
             )
-        optimizer = None if name == "none" else OPTIMIZERS[name](1.0)  # only its state matters
+        optimizer = OPTIMIZERS.get(name)
     settings = TableSettings(dim, dtype=dtype, optimizer=optimizer)
     return dataclasses.replace(settings, state=settings.optimizer_state)
 
