@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run ratings test lint bench bench-training bench-options bench-snapshots clean
+.PHONY: run ratings test lint bench bench-training bench-options bench-policy bench-snapshots clean
 
 # Train a click model. DATA=file reads a Criteo-format log instead of generating one.
 run: $(VENV)/.core
@@ -26,6 +26,10 @@ bench:
 	$(MAKE) bench-training
 	$(MAKE) bench-options
 	$(MAKE) bench-snapshots
+	$(MAKE) bench-policy
+
+bench-policy: $(VENV)/.core
+	$(BIN)/python -m benchmarks.policy $(ARGS)
 
 bench-snapshots: $(VENV)/.core
 	$(BIN)/python -m benchmarks.snapshots $(ARGS)

@@ -148,6 +148,14 @@ def test_victims_are_distinct_and_those_in_use_go_last(size, data):
     assert len(victims & in_use) == max(0, count - size + len(in_use - {-1}))
 
 
+def test_announced_rows_go_just_before_those_in_use():
+    arena = arena_of(3, 1)
+    policy.warm(arena, np.array([2, 2, 2, 1]), 0)
+    arena.expected[1] = 1
+    victims = [set(policy.coldest(arena, n, np.array([0]), 0).tolist()) for n in (1, 2)]
+    assert victims == [{2}, {2, 1}]
+
+
 @pytest.mark.parametrize("start", [0, heat.CLOCK_TICKS // 2 - 150, heat.CLOCK_TICKS - 150])
 def test_the_order_of_victims_holds_when_the_clock_wraps(start):
     arena, clock = arena_of(4, 1), start

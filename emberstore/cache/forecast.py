@@ -3,8 +3,7 @@
 A sample of ids is watched from each use to the next, cached or not. That gives the rate at which
 records return, for each level of warmth and span of age. A record is worth the most hits per tick
 that keeping it for some while can earn. Steady traffic thus ranks by frequency, drifting traffic
-by recency, and ids that never return rank last. The measure is that of LHD (Beckmann, Chen and
-Cidon, 2018).
+by recency, and ids that never return rank last. The measure is known as hit density.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +25,7 @@ _REVIEWS_PER_TURN = 16
 _MIN_IDS_PER_REVIEW = 2048
 
 # Spans of age grow by half doublings up to 64 turns. Rates are learned by span, and interpolated
-# to finer steps, which halved the loss to LRU on traffic where recency is all that counts.
+# to finer steps, which keeps the order close to LRU's where recency is all that counts.
 _EDGES = np.array([0, 4, *np.round(8 * 2 ** (np.arange(19) / 2))], np.int64)
 _SPANS, _HORIZON, _STEPS_PER_SPAN = len(_EDGES) - 1, int(_EDGES[-1]), 4
 _STEPS = _SPANS * _STEPS_PER_SPAN

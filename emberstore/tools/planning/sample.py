@@ -1,7 +1,6 @@
 """A trace's distinct ids, or a bounded share of them that is chosen by hash.
 
-A cache of that share of a capacity, given every use of those ids, misses that share as often
-(Waldspurger and others, SHARDS, 2015).
+A cache of that share of a capacity, given every use of those ids, misses that share as often.
 """
 
 from collections.abc import Iterable
