@@ -1,0 +1,17 @@
+"""The error for a framework that is not installed."""
+
+import importlib
+
+
+def require(framework: str) -> None:
+    """Import a framework, whose module has the name of our extra and of our back end."""
+    try:
+        importlib.import_module(framework)
+    except ModuleNotFoundError as error:
+        if error.name != framework:  # it is there but broken, and its own error says more
+            raise
+        raise ModuleNotFoundError(
+            f"emberstore.nn.{framework} needs {framework}, which is not installed. Install "
+            f'emberstore[{framework}]: in a clone, pip install ".[{framework}]"',
+            name=framework,
+        ) from None

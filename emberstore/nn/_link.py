@@ -1,0 +1,208 @@
+"""A table as layers use it: reads on the way forward, and gradients held until the step.
+
+All layers over one table share one `Link`, as tied layers share a parameter. A read leaves nothing
+behind, so a forward pass with no backward cannot leak.
+"""
+
+import enum
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from emberstore import _checks
+from emberstore._arrays import as_vectors
+from emberstore._record import Floats
+from emberstore.nn import _gradients
+from emberstore.nn._gradients import Gradient
+from emberstore.nn._request import Request
+from emberstore.store.table import Table
+
+MAX_MICRO_BATCHES = 32
+MAX_GRADIENT_MEMORY = "1GiB"
+
+_PASSES_WITHOUT_OPTIMIZER = 3
+_MAX_PARTS = 1024
+_UNSUMMED_BYTES = 64 << 20
+
+
+class NotSteppedWarning(UserWarning):
+    """A table keeps getting gradients, and `TableOptimizer.step` does not apply them."""
+
+
+class Use(enum.Enum):
+    EVALUATE = enum.auto()  # changes nothing
+    FROZEN = enum.auto()  # only keeps the rows from expiring
+    TRAIN = enum.auto()  # counts, admits, and expects a gradient
+    REPEAT = enum.auto()  # a training read done again: it expects a gradient, and counts nothing
+
+    @property
+    def learns(self) -> bool:
+        """Whether the back end should pass this read's gradient to `Link.gather`."""
+        return self in (Use.TRAIN, Use.REPEAT)
+
+
+class Limits(NamedTuple):
+    """How far a loop may go without a step."""
+
+    micro_batches: int  # before a warning
+    gradient_bytes: int  # before an error
+
+    @classmethod
+    def checked(cls, max_micro_batches: object, max_gradient_memory: object) -> "Limits":
+        return cls(
+            _checks.integer("max_micro_batches", max_micro_batches, 1),
+            _checks.size_bytes("max_gradient_memory", max_gradient_memory),
+        )
+
+
+_UNCLAIMED = Limits.checked(_PASSES_WITHOUT_OPTIMIZER, MAX_GRADIENT_MEMORY)
+_LINKS: "weakref.WeakValueDictionary[int, Link]" = weakref.WeakValueDictionary()
+_LINKS_LOCK = threading.Lock()
+
+
+class Link:
+    """Get one from `Link.of`. Its methods are safe from several threads."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.dim, self.dtype, self.read_only = table.dim, table.dtype, table.read_only
+        self.limits = _UNCLAIMED
+        self.lock = threading.RLock()
+        self._parts: list[Gradient] = []
+        self._guards: list[Callable[[], None]] = []
+        self._bytes = self._summed_bytes = 0
+        self._is_summed = False
+        self._passes = 0  # backward passes since the last step, each known by the read after it
+        self._in_backward = False
+
+    @classmethod
+    def of(cls, table: Table) -> "Link":
+        # Not only a Table: whatever stands for one has these methods.
+        if not all(hasattr(table, name) for name in ("lookup", "pool", "update")):
+            raise TypeError(f"table must come from Store.table, not be {_checks.show(table)}")
+        with _LINKS_LOCK:
+            link = _LINKS.get(id(table))  # a link keeps its table alive, and so its id
+            if link is None:
+                link = _LINKS[id(table)] = cls(table)
+            return link
+
+    def use(self, *, training: bool, trainable: bool) -> Use:
+        """`training` is false in evaluation mode, and where gradients are turned off."""
+        if self.read_only or not training:
+            return Use.EVALUATE
+        return Use.TRAIN if trainable else Use.FROZEN
+
+    def read(self, request: Request, use: Use) -> Floats:
+        """A new array of `request.shape + (dim,)`."""
+        table, train = self.table, use is Use.TRAIN
+        if train:
+            self.begin_pass()
+        if request.offsets is None:
+            vectors = table.lookup(request.ids, train=train)
+        else:
+            vectors = table.pool(
+                request.ids,
+                request.offsets,
+                mode=request.mode,
+                weights=request.weights,
+                train=train,
+            )
+        if use is Use.FROZEN:
+            table.touch(request.ids)
+        return vectors.reshape(*request.shape, self.dim)
+
+    def entries(self, request: Request) -> Floats:
+        """Each entry's own vector, for `weight_grads`. Take it just after the read."""
+        return self.table.lookup(request.ids, train=False)
+
+    def weight_grads(self, request: Request, entries: Floats, grads: Any) -> Floats:
+        """The flat gradient of the request's weights, given that of its result."""
+        gradient = self._gradient(request, grads)
+        return _gradients.for_weights(gradient, entries, self.table.padding_id)
+
+    def gather(self, request: Request, grads: Any, guard: Callable[[], None] | None = None) -> None:
+        """Hold the gradient of a read's result until the step.
+
+        `grads` is not copied. If its memory may be written meanwhile, pass a copy, or a `guard`
+        that raises if that has happened.
+        """
+        gradient = self._gradient(request, grads)
+        with self.lock:
+            # The doubling keeps the cost of summing in proportion to what arrives.
+            large = self._passes and self._bytes > 2 * self._summed_bytes + _UNSUMMED_BYTES
+            if large or len(self._parts) >= _MAX_PARTS:
+                self.summed()
+            self._parts.append(gradient)
+            if guard:
+                self._guards.append(guard)
+            self._bytes += gradient.nbytes
+            self._in_backward, self._is_summed = True, False
+
+    def pending(self) -> Gradient | None:
+        """All that was gathered, as one update."""
+        with self.lock:
+            parts = self._intact_parts()
+            return _gradients.joined(parts, self.table.padding_id) if parts else None
+
+    def summed(self) -> Gradient | None:
+        """As `pending`, with a row for each distinct id. To scale or clip, change it in place."""
+        with self.lock:
+            if self._parts and not self._is_summed:
+                total = _gradients.summed(self._intact_parts(), self.table.padding_id)
+                self._parts, self._guards, self._is_summed = [total], [], True
+                self._bytes = self._summed_bytes = total.nbytes
+            return self._parts[0] if self._parts else None
+
+    def discard(self, *, stepped: bool = False) -> None:
+        with self.lock:
+            if stepped and self._parts:
+                self._passes, self._in_backward = 0, False
+            self._parts, self._guards = [], []
+            self._bytes = self._summed_bytes = 0
+
+    def begin_pass(self) -> None:
+        """Before a training read: tell a loop that does not step, and stop it from growing."""
+        with self.lock:
+            if not self._in_backward:
+                return
+            if self._bytes > self.limits.gradient_bytes:
+                self.summed()
+            if self._bytes > self.limits.gradient_bytes:
+                raise RuntimeError(
+                    f"table {self.table.name!r} holds {self._bytes:,} bytes of gradients that no "
+                    "step has applied. Call TableOptimizer(model).step() or zero_grad(), or raise "
+                    "its max_gradient_memory"
+                )
+            self._in_backward = False
+            self._passes += 1
+            if self._passes == self.limits.micro_batches:
+                warnings.warn(self._not_stepped(), stacklevel=2)
+
+    def _not_stepped(self) -> NotSteppedWarning:
+        advice = (
+            "The framework's own optimizers do not train a table: make a TableOptimizer(model) "
+            "and call its step(), or freeze the layer"
+            if self.limits is _UNCLAIMED
+            else "Call TableOptimizer.step() after the backward pass and before any zero_grad(); "
+            "to gather more passes on purpose, raise its max_micro_batches"
+        )
+        return NotSteppedWarning(
+            f"table {self.table.name!r} has had {self._passes} backward passes and no step, so it "
+            f"is not learning. {advice}"
+        )
+
+    def _gradient(self, request: Request, grads: Any) -> Gradient:
+        return Gradient(request, as_vectors(grads, "grads", request.shape, self.dim, self.dtype))
+
+    def _intact_parts(self) -> list[Gradient]:
+        for guard in self._guards:
+            guard()
+        return self._parts
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            f"a layer over table {self.table.name!r} cannot be pickled or copied. Save the model's "
+            "weights and commit the store; for a second model, build it over the same table"
+        )

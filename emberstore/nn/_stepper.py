@@ -1,0 +1,80 @@
+"""One step over several tables: what every back end's `TableOptimizer` is built on."""
+
+import contextlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from emberstore.nn._gradients import Gradient
+from emberstore.nn._link import MAX_GRADIENT_MEMORY, MAX_MICRO_BATCHES, Limits, Link
+
+
+class Stepper:
+    """`layers` gives the link of each table layer in a model, and whether that layer trains."""
+
+    def __init__(
+        self,
+        layers: Iterable[tuple[Link, bool]],
+        max_micro_batches: int = MAX_MICRO_BATCHES,
+        max_gradient_memory: str = MAX_GRADIENT_MEMORY,
+    ) -> None:
+        limits, layers = Limits.checked(max_micro_batches, max_gradient_memory), list(layers)
+        if not layers:
+            raise ValueError("the model has no emberstore layer, so there is no table to step")
+        for link, trainable in layers:
+            if trainable and not link.read_only and link.table.optimizer is None:
+                raise ValueError(
+                    f"table {link.table.name!r} has no optimizer; give it one with "
+                    f"store.table({link.table.name!r}, optimizer=...), or freeze its layer"
+                )
+        self.links = list(dict.fromkeys(link for link, _ in layers))
+        for link in self.links:
+            link.limits = limits
+
+    def step(self) -> None:
+        """Give each table that has gradients one summed update, which uses them up.
+
+        If any is not finite, no table changes and all are kept until `zero_grad`.
+        """
+        with contextlib.ExitStack() as locks:
+            for link in sorted(self.links, key=id):  # one order, for steppers that overlap
+                locks.enter_context(link.lock)
+            pending = {link: found for link in self.links if (found := link.pending())}
+            if len(pending) > 1:
+                _require_finite(pending)
+            for link, gradient in pending.items():
+                try:
+                    _update(link, gradient)
+                except ValueError:
+                    _require_finite({link: gradient})  # to say it in a layer's terms
+                    raise
+                link.discard(stepped=True)
+
+    def skip(self) -> None:
+        """A step that applies nothing, on purpose: after a scaled loss has overflowed, say."""
+        for link in self.links:
+            link.discard(stepped=True)
+
+    def zero_grad(self) -> None:
+        for link in self.links:
+            link.discard()
+
+
+def _update(link: Link, gradient: Gradient) -> None:
+    request, values = gradient
+    if request.offsets is None:
+        link.table.update(request.ids, values)
+    else:
+        link.table.update_pooled(
+            request.ids, request.offsets, values, mode=request.mode, weights=request.weights
+        )
+
+
+def _require_finite(pending: dict[Link, Gradient]) -> None:
+    for link, gradient in pending.items():
+        if not (finite := np.isfinite(gradient.values)).all():
+            raise ValueError(
+                f"the gradients of table {link.table.name!r} must be finite, but one holds "
+                f"{gradient.values.flat[finite.argmin()]}. No table was changed; zero_grad() "
+                "discards them"
+            ) from None

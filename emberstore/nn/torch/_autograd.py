@@ -1,0 +1,98 @@
+"""Reads of tables as one node of the autograd graph."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from emberstore.nn._link import Link, Use
+from emberstore.nn.torch._inputs import Input, to_numpy
+from emberstore.nn.torch._mailbox import Mailbox
+
+
+class Read(NamedTuple):
+    mailbox: Mailbox
+    anchor: Tensor
+    input: Input
+    use: Use
+
+
+def current_use(link: Link, *, training: bool, trainable: bool) -> Use:
+    """What a read means here and now. Checkpointing runs it twice, and it must count once."""
+    # Reentrant checkpointing makes its first run inside a Function, where both kinds of gradient
+    # are off. `no_grad` leaves the forward kind on.
+    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    training = training and (torch.is_grad_enabled() or in_function)
+    use = link.use(training=training, trainable=trainable)
+    in_backward = torch._C._current_graph_task_id() != -1
+    return Use.REPEAT if use is Use.TRAIN and in_backward else use
+
+
+def run(reads: Sequence[Read]) -> list[Tensor]:
+    for read in reads:
+        if read.use is Use.TRAIN:
+            read.mailbox.settle()
+    anchors = [read.anchor if read.use.learns else None for read in reads]
+    weights = [read.input.weights if torch.is_grad_enabled() else None for read in reads]
+    results = _Reads.apply(reads, *anchors, *weights)  # type: ignore[no-untyped-call]
+    return [
+        result if offsets is None else torch.nested.nested_tensor_from_jagged(result, offsets)
+        for result, offsets in zip(results, (read.input.offsets for read in reads), strict=True)
+    ]
+
+
+class _Reads(torch.autograd.Function):
+    """Takes the reads, then an anchor for each, then weights for each. Either may be None."""
+
+    @staticmethod
+    def forward(ctx: Any, reads: Sequence[Read], *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        arrays = [read.mailbox.link.read(read.input.request, read.use) for read in reads]
+        weighted = ctx.needs_input_grad[1 + len(reads) :]
+        ctx.reads = reads
+        ctx.entries = [
+            read.mailbox.link.entries(read.input.request) if needed else None
+            for read, needed in zip(reads, weighted, strict=True)
+        ]
+        results = [
+            torch.from_numpy(array).to(read.input.device, read.anchor.dtype)
+            for read, array in zip(reads, arrays, strict=True)
+        ]
+        ctx.set_materialize_grads(False)  # an unused result must not step its rows
+        ctx.mark_non_differentiable(
+            *(results[i] for i, read in enumerate(reads) if not (read.use.learns or weighted[i]))
+        )
+        return tuple(results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        marks: list[Tensor | None] = [None] * len(grads)
+        weight_grads: list[Tensor | None] = [None] * len(grads)
+        for i, (read, grad) in enumerate(zip(ctx.reads, grads, strict=True)):
+            if grad is None:
+                continue
+            request, weights = read.input.request, read.input.weights
+            if read.use.learns and _accumulates(read.anchor):
+                marks[i] = read.mailbox.mark_for(read.anchor)
+                deliver = functools.partial(read.mailbox.deliver, read.anchor, request, grad)
+                torch.autograd.Variable._execution_engine.queue_callback(deliver)
+            elif read.use.learns:
+                marks[i] = torch.zeros_like(read.anchor)
+            if ctx.entries[i] is not None:
+                flat = read.mailbox.link.weight_grads(request, ctx.entries[i], to_numpy(grad))
+                weight_grads[i] = torch.from_numpy(flat).to(weights).view(weights.shape)
+        return None, *marks, *weight_grads
+
+
+def _accumulates(anchor: Tensor) -> bool:
+    """Whether this pass adds to the anchor's `.grad`; `autograd.grad` does not, for one."""
+    if not anchor.requires_grad:
+        return False
+    node = torch.autograd.graph.get_gradient_edge(anchor).node
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # how it answers for a leaf whose gradient `autograd.grad` returns
+        return False

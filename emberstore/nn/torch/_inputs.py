@@ -1,0 +1,105 @@
+"""PyTorch's forms of ids and bags, as requests."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from emberstore import _checks
+from emberstore._record import Ints
+from emberstore.nn._request import Request
+
+
+class Input(NamedTuple):
+    request: Request
+    device: torch.device
+    weights: Tensor | None = None  # the tensor that the weights' gradient goes to
+    offsets: Tensor | None = None  # if the result is to be a jagged tensor
+
+
+def to_numpy(tensor: Tensor) -> Any:
+    """Without a copy, if it is on the CPU and NumPy has its type."""
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+
+
+def of_ids(ids: object) -> Input:
+    ids = _tensor(ids, "input")
+    if ids.is_nested:
+        values, offsets = _unnest(ids)
+        return of_ids(values)._replace(offsets=offsets)
+    if ids.layout is not torch.strided:
+        raise TypeError("a sparse tensor holds bags; give it to an EmbeddingBag")
+    return Input(Request.of_ids(to_numpy(ids)), ids.device)
+
+
+def of_bags(ids: object, offsets: object, weights: object, mode: str, *, closed: bool) -> Input:
+    """`closed` says that the offsets end with the number of ids."""
+    ids = _tensor(ids, "input")
+    weights = None if weights is None else _tensor(weights, "per_sample_weights")
+    if offsets is not None:
+        if ids.is_nested or ids.layout is not torch.strided or ids.dim() != 1:
+            raise ValueError("offsets go only with flat ids; other inputs have a bag in each row")
+        make = Request.of_offsets if closed else Request.of_starts
+        offsets = to_numpy(_tensor(offsets, "offsets"))
+        return Input(make(to_numpy(ids), offsets, _values(weights), mode), ids.device, weights)
+    if ids.is_nested:
+        return _of_nested(ids, weights, mode)
+    if ids.layout is not torch.strided:
+        if weights is not None:
+            raise ValueError("per_sample_weights must be left out: a sparse tensor has its own")
+        return _of_sparse(ids, mode)
+    return Input(Request.of_padded(to_numpy(ids), _values(weights), mode), ids.device, weights)
+
+
+def every_id(ids: object) -> Ints:
+    """The ids in an input of any form."""
+    ids = _tensor(ids, "input")
+    sparse = ids.layout is not torch.strided and not ids.is_nested
+    return (_of_sparse(ids, "sum") if sparse else of_ids(ids)).request.ids
+
+
+def _of_nested(ids: Tensor, weights: Tensor | None, mode: str) -> Input:
+    values, offsets = _unnest(ids)
+    if weights is not None:
+        weights, weight_offsets = _unnest(weights) if weights.is_nested else (weights, None)
+        if weight_offsets is None or not torch.equal(offsets, weight_offsets):
+            raise ValueError("per_sample_weights must be nested, with the lengths of the ids")
+    return of_bags(values, offsets, weights, mode, closed=True)
+
+
+def _of_sparse(matrix: Tensor, mode: str) -> Input:
+    """Column numbers are ids, and values their weights."""
+    if matrix.layout not in (torch.sparse_coo, torch.sparse_csr):
+        raise TypeError(f"a sparse input must be COO or CSR, not {matrix.layout}")
+    if matrix.dim() != 2 or matrix.dense_dim():
+        raise ValueError(
+            f"a sparse input must have two sparse dimensions and no other, not the shape "
+            f"{tuple(matrix.shape)} with {matrix.sparse_dim()} sparse"
+        )
+    if matrix.layout is torch.sparse_csr:
+        ids, offsets = matrix.col_indices(), matrix.crow_indices()
+        return of_bags(ids, offsets, matrix.values(), mode, closed=True)
+    matrix = matrix.coalesce()  # autograd reaches the values of no other
+    (rows, ids), weights = to_numpy(matrix.indices()), matrix.values()
+    request = Request.of_coordinates(rows, ids, to_numpy(weights), mode, len(matrix))
+    return Input(request, matrix.device, weights)
+
+
+def _unnest(nested: Tensor) -> tuple[Tensor, Tensor]:
+    """Its values end to end, and offsets from 0 to their number."""
+    if nested.layout is torch.jagged:
+        jagged: Any = nested.contiguous()  # one made by `narrow` has gaps between its rows
+        return jagged.values(), jagged.offsets()
+    rows = nested.unbind()
+    lengths = torch.tensor([0, *map(len, rows)], device=nested.device)
+    return torch.cat(rows), lengths.cumsum(0)
+
+
+def _values(weights: Tensor | None) -> Any:
+    return None if weights is None else to_numpy(weights)
+
+
+def _tensor(value: object, argument: str) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{argument} must be a tensor, not {_checks.show(value)}")
+    return value

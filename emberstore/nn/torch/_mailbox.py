@@ -1,0 +1,115 @@
+"""Keeps a table's gathered gradients in step with what PyTorch does to `.grad`.
+
+Each layer has one parameter, its anchor: a single number that nothing reads. Autograd calls the
+layer back because of it, `requires_grad_(False)` freezes the layer through it, and a backward pass
+leaves a mark in its gradient. When the mark has gone, someone has called `zero_grad`.
+"""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from emberstore._record import Floats
+from emberstore.nn._link import Link
+from emberstore.nn._request import Request
+from emberstore.nn.torch._inputs import to_numpy
+
+# Too small to change a norm. Scaled down to nothing it is still -0.0, while `zero_()` writes +0.0.
+_MARK = -(2.0**-60)
+
+_MAILBOXES: "weakref.WeakValueDictionary[int, Mailbox]" = weakref.WeakValueDictionary()
+
+
+class Mailbox:
+    """One for each table; get it from `Mailbox.of`."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self._marked: dict[Tensor, int] = {}  # anchors, each with its version when it was marked
+        self._lent: tuple[Tensor, Floats] | None = None  # `grad`, and the array that it stands for
+
+    @classmethod
+    def of(cls, link: Link) -> "Mailbox":
+        with link.lock:
+            return _MAILBOXES.setdefault(id(link), cls(link))
+
+    def mark_for(self, anchor: Tensor) -> Tensor:
+        """The anchor's gradient, in a backward pass that will `deliver`."""
+        self.settle()
+        if anchor.grad is not None and _cleared(anchor):
+            anchor.grad.fill_(_MARK)
+        return torch.full_like(anchor, _MARK)
+
+    def deliver(self, anchor: Tensor, request: Request, grads: Tensor) -> None:
+        """Gather a gradient, once the backward pass is over and it is known who else holds it."""
+        if _is_shared(grads):
+            grads = grads.clone(memory_format=torch.contiguous_format)
+        version, name = grads._version, self.link.table.name
+
+        def guard() -> None:
+            if grads._version != version:
+                raise RuntimeError(
+                    f"a gradient for table {name!r} was changed in place between backward() and "
+                    "step(). Call zero_grad(), and pass backward() a clone of that tensor"
+                )
+
+        with self.link.lock:
+            self.link.gather(request, to_numpy(grads), guard)
+            self._marked[anchor] = anchor._version
+
+    def settle(self, *, stepping: bool = False) -> None:
+        """Pass on to the link what has been done to the anchors and to `grad`.
+
+        An optimizer over `model.parameters()` has the anchors too. Its `step()` and then
+        `zero_grad()`, just before the table's step, must not cost the table its gradients.
+        """
+        with self.link.lock:
+            if self._lent:
+                (tensor, array), self._lent = self._lent, None
+                if tensor.data_ptr() != array.ctypes.data:
+                    array[...] = to_numpy(tensor)
+            for anchor, version in self._marked.items():
+                if _cleared(anchor) and not (stepping and anchor._version != version):
+                    self.link.discard()
+                    self.forget()
+                    return
+
+    def forget(self) -> None:
+        """After the link has let go of its gradients."""
+        self._marked, self._lent = {}, None
+
+    def grad(self, device: torch.device) -> Tensor | None:
+        """The gradient of each distinct id. What is done to it in place reaches the step."""
+        with self.link.lock:
+            lent = self._lent
+            self.settle(stepping=True)
+            total = self.link.summed()
+            if total is None or not total.values.size:
+                return None
+            if lent is None or lent[1] is not total.values:
+                lent = torch.from_numpy(total.values).to(device), total.values
+            self._lent = lent
+            return lent[0]
+
+    def replace_grad(self, grad: Tensor) -> None:
+        with self.link.lock:
+            present = self.grad(grad.device)
+            if present is None or present.shape != grad.shape:
+                raise ValueError(
+                    f"the gradient of table {self.link.table.name!r} can be replaced only by None "
+                    "or by a tensor of its present shape"
+                )
+            assert self._lent
+            self._lent = grad, self._lent[1]
+
+
+def _cleared(anchor: Tensor) -> bool:
+    return anchor.grad is None or repr(anchor.grad.item()) == "0.0"
+
+
+def _is_shared(grads: Tensor) -> bool:
+    """Whether another tensor has its memory: autograd may have made a view of it some `.grad`."""
+    storage = grads.untyped_storage()
+    ours = 2 if grads._base is None else 3  # `storage`, `grads` and its base
+    return bool(torch._C._storage_Use_Count(storage._cdata) > ours)

@@ -1,0 +1,163 @@
+"""The optimizer that steps a model's tables."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from emberstore import _checks
+from emberstore.nn._link import MAX_GRADIENT_MEMORY, MAX_MICRO_BATCHES
+from emberstore.nn._stepper import Stepper
+from emberstore.nn.torch._layers import TableLayer
+
+
+class _Rows(Tensor):
+    """A table in a parameter group. Its `grad` is worked out only if someone asks for it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    layer: TableLayer
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self.layer._mailbox.grad(self.layer.anchor.device)
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        if grad is None:
+            self.layer._mailbox.link.discard()
+            self.layer._mailbox.forget()
+        else:
+            self.layer._mailbox.replace_grad(grad)
+
+
+class TableOptimizer(torch.optim.Optimizer):
+    """Steps every table in a model, each by its own rule.
+
+    There is a parameter group for each table, with its `name` and its rule's numbers. A loop is
+    warned when it goes beyond `max_micro_batches` without a step, and stopped once a table's
+    gradients outgrow `max_gradient_memory`.
+    """
+
+    # So that GradScaler calls `step` after an overflow too, which then counts as a step.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        *,
+        max_micro_batches: int = MAX_MICRO_BATCHES,
+        max_gradient_memory: str = MAX_GRADIENT_MEMORY,
+    ) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(
+                f"model must be a torch.nn.Module, not {_checks.show(model)}; pass the model "
+                "itself, not its parameters"
+            )
+        layers = [module for module in model.modules() if isinstance(module, TableLayer)]
+        self._stepper = Stepper(
+            [(layer._mailbox.link, layer.anchor.requires_grad) for layer in layers],
+            max_micro_batches,
+            max_gradient_memory,
+        )
+        self._layers = list({layer._mailbox: layer for layer in layers}.values())
+        self._agreed = [_numbers(layer) for layer in self._layers]
+        groups = []
+        for layer, numbers in zip(self._layers, self._agreed, strict=True):
+            rows = torch.zeros(0).as_subclass(_Rows)
+            rows.layer = layer
+            groups.append({"params": [rows], "name": layer.table.name, **numbers})
+        shared = {k: v for k, v in self._agreed[0].items() if all(k in n for n in self._agreed)}
+        super().__init__(groups, shared)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Give each table one update with the sum of its gradients, which uses them up.
+
+        If a gradient is not finite it raises, and no table changes.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the gradients that the tables have gathered."""
+        self._stepper.zero_grad()
+        self._forget()
+
+    def clip_grad_norm_(
+        self, max_norm: float, parameters: Iterable[Tensor] = (), norm_type: float = 2.0
+    ) -> Tensor:
+        """Clip the gradients of the tables and of `parameters` by their joint norm; return it."""
+        every = self._together(parameters)
+        return torch.nn.utils.clip_grad_norm_(every, max_norm, norm_type)
+
+    def clip_grad_value_(self, clip_value: float, parameters: Iterable[Tensor] = ()) -> None:
+        """Clamp each id's summed gradient, and the gradients of `parameters`."""
+        if every := [p for p in self._together(parameters) if p.grad is not None]:
+            torch.nn.utils.clip_grad_value_(every, clip_value)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if len(self.param_groups) == len(self._layers):
+            raise TypeError(
+                "a TableOptimizer steps only its model's tables; give other parameters to an "
+                "optimizer from torch.optim"
+            )
+        super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        saved = [group.get("name") for group in state_dict["param_groups"]]
+        names = [layer.table.name for layer in self._layers]
+        if saved != names:
+            raise ValueError(f"the state is for the tables {saved}, but the model has {names}")
+        super().load_state_dict(state_dict)
+        self._agreed = [{} for _ in self._layers]  # all that was loaded goes to the tables
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step(self) -> None:
+        # GradScaler sets these two for the length of the call.
+        overflowed, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        for layer in self._layers:
+            layer._mailbox.settle(stepping=True)
+        if overflowed:
+            self._stepper.skip()
+        else:
+            self._agree()
+            for link in self._stepper.links:
+                if scale is not None and (total := link.summed()):
+                    total.values[...] /= float(scale)
+            self._stepper.step()
+        self._forget()
+
+    def _agree(self) -> None:
+        """A number that changed in a group goes to the table's rule; any other comes from it."""
+        for i, (layer, group) in enumerate(zip(self._layers, self.param_groups, strict=True)):
+            numbers, rule = _numbers(layer), layer.table.optimizer
+            for key in numbers if rule else ():
+                if key in group and (value := _plain(group[key])) != self._agreed[i].get(key):
+                    setattr(rule, key, value)
+                    numbers[key] = value
+                elif key not in group or value != numbers[key]:
+                    group[key] = numbers[key]
+            self._agreed[i] = numbers
+
+    def _forget(self) -> None:
+        for layer in self._layers:
+            layer._mailbox.forget()
+
+    def _together(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        others = [parameters] if isinstance(parameters, Tensor) else parameters
+        return [*(group["params"][0] for group in self.param_groups), *others]
+
+
+def _numbers(layer: TableLayer) -> dict[str, Any]:
+    rule = layer.table.optimizer
+    if rule is None:
+        return {"lr": 0.0}  # a scheduler needs one in every group
+    return {key: value for key, value in vars(rule).items() if isinstance(value, float | tuple)}
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor) else value
