@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from emberstore.nn._link import Link, Use
+from emberstore.nn._reads import read_all
 from emberstore.nn.torch._inputs import Input, to_numpy
 from emberstore.nn.torch._mailbox import Mailbox
 
@@ -49,7 +50,7 @@ class _Reads(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, reads: Sequence[Read], *tensors: Tensor | None) -> tuple[Tensor, ...]:
-        arrays = [read.mailbox.link.read(read.input.request, read.use) for read in reads]
+        arrays = read_all([(read.mailbox.link, read.input.request, read.use) for read in reads])
         weighted = ctx.needs_input_grad[1 + len(reads) :]
         ctx.reads = reads
         ctx.entries = [

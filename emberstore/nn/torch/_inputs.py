@@ -51,6 +51,28 @@ def of_bags(ids: object, offsets: object, weights: object, mode: str, *, closed:
     return Input(Request.of_padded(to_numpy(ids), _values(weights), mode), ids.device, weights)
 
 
+def of_lengths(jagged: Any, mode: str) -> Input:
+    """Bags as values with lengths, and perhaps weights."""
+    if hasattr(jagged, "weights_or_none"):  # TorchRec's JaggedTensor
+        jagged = jagged.values(), jagged.lengths(), jagged.weights_or_none()
+    if not isinstance(jagged, tuple | list) or len(jagged) not in (2, 3):
+        raise TypeError(
+            "expected a tensor, (values, lengths) or (values, lengths, weights), "
+            f"not {_checks.show(jagged)}"
+        )
+    ids, lengths = _tensor(jagged[0], "values"), _tensor(jagged[1], "lengths")
+    weights = None if len(jagged) == 2 or jagged[2] is None else _tensor(jagged[2], "weights")
+    request = Request.of_lengths(to_numpy(ids), to_numpy(lengths), _values(weights), mode)
+    return Input(request, ids.device, weights)
+
+
+def of_sequences(jagged: object) -> Input:
+    """Values with lengths, for a vector each. As in TorchRec, weights play no part."""
+    request, device, *_ = of_lengths(jagged, "sum")
+    offsets = torch.tensor(request.offsets, device=device)
+    return Input(Request(request.ids, request.ids.shape), device, offsets=offsets)
+
+
 def every_id(ids: object) -> Ints:
     """The ids in an input of any form."""
     ids = _tensor(ids, "input")

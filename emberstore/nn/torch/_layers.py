@@ -32,6 +32,19 @@ class TableLayer(torch.nn.Module):
         """A hint that this input comes soon. It lets `es.prefetched` take the layer."""
         self.table.prefetch(_inputs.every_id(input))
 
+    def get_extra_state(self) -> Tensor:
+        """The rows stay in the store, so a state dict records which state of them it goes with."""
+        return torch.tensor(list(bytes.fromhex(self.table.state_token)), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if state.tolist() != self.get_extra_state().tolist():
+            raise RuntimeError(
+                f"table {self.table.name!r} is not in the state that these weights were saved "
+                "beside. Open, roll back or restore its store to that commit or snapshot first. To "
+                "load the other weights anyway, leave out the keys that end in '_extra_state' and "
+                "pass strict=False"
+            )
+
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.embedding_dim}"
 

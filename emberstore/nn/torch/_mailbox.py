@@ -9,6 +9,7 @@ import weakref
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from emberstore._record import Floats
 from emberstore.nn._link import Link
@@ -75,6 +76,13 @@ class Mailbox:
                     self.forget()
                     return
 
+    def note_step(self) -> None:
+        """Some optimizer is about to step. A fused one would leave no trace in the versions."""
+        if self._marked:
+            with self.link.lock:
+                self.settle(stepping=True)
+                torch.autograd.graph.increment_version(self._marked)
+
     def forget(self) -> None:
         """After the link has let go of its gradients."""
         self._marked, self._lent = {}, None
@@ -102,6 +110,16 @@ class Mailbox:
                 )
             assert self._lent
             self._lent = grad, self._lent[1]
+
+
+def _before_any_step(*_: object) -> None:
+    if not torch.compiler.is_compiling():  # a compiled step raises the versions by itself
+        for reference in _MAILBOXES.valuerefs():
+            if mailbox := reference():
+                mailbox.note_step()
+
+
+register_optimizer_step_pre_hook(_before_any_step)
 
 
 def _cleared(anchor: Tensor) -> bool:
