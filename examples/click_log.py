@@ -36,6 +36,7 @@ GOOD_LINE = re.compile("\t".join(pattern for _, pattern, _ in COLUMNS))
 @dataclass(frozen=True)
 class Impressions:
     ids: np.ndarray  # one for each feature of each impression
+    numbers: np.ndarray  # the integer features again, on a log scale, for dense layers
     clicked: np.ndarray
     true_logits: np.ndarray  # NaN unless the log is generated
 
@@ -43,11 +44,11 @@ class Impressions:
         return len(self.ids)
 
     def __getitem__(self, part: slice) -> Self:
-        return type(self)(self.ids[part], self.clicked[part], self.true_logits[part])
+        return type(self)(*(column[part] for column in vars(self).values()))
 
     @classmethod
     def join(cls, parts: Iterable[Self]) -> Self:
-        columns = zip(*((part.ids, part.clicked, part.true_logits) for part in parts), strict=True)
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
         return cls(*map(np.concatenate, columns))
 
     def batches(self, size: int) -> Iterator[Self]:
@@ -139,18 +140,29 @@ def _fault(cells: list[str]) -> ValueError:
 def _parse(lines: list[str]) -> Impressions:
     cells = pc.split_pattern(pc.ascii_lower(pa.array(lines)), "\t")
     labels, *columns = (pc.list_element(cells, n) for n in range(len(COLUMNS)))
-    # All features share one table, so each salts its values. An empty cell is a value too.
-    ids = [
-        es.hash_ids(_buckets(column) if name in INTEGERS else column, salt=name)
-        for name, column in zip(FEATURES, columns, strict=True)
-    ]
+    integers = [_integers(column) for column in columns[: len(INTEGERS)]]
+    values = [*map(_buckets, integers), *columns[len(INTEGERS) :]]
     clicked = labels.cast(pa.float64()).to_numpy() == 1
-    return Impressions(np.stack(ids, axis=1), clicked, np.full(len(lines), np.nan))
+    return Impressions(_ids(values), _log_scale(integers), clicked, np.full(len(lines), np.nan))
 
 
-def _buckets(column: pa.Array) -> np.ndarray:
+def _ids(values: list) -> np.ndarray:
+    """All features share one table, so each salts its values. An empty cell is a value too."""
+    ids = [es.hash_ids(value, salt=name) for name, value in zip(FEATURES, values, strict=True)]
+    return np.stack(ids, axis=1)
+
+
+def _integers(column: pa.Array) -> np.ndarray:
+    return pc.if_else(pc.equal(column, ""), "nan", column).cast(pa.float64()).to_numpy()
+
+
+def _log_scale(integers: list[np.ndarray]) -> np.ndarray:
+    values = np.nan_to_num(np.stack(integers, axis=1))
+    return (np.sign(values) * np.log1p(np.abs(values))).astype(np.float32)
+
+
+def _buckets(values: np.ndarray) -> np.ndarray:
     """Integers by sign and number of binary digits, so that close counts share a row."""
-    values = pc.if_else(pc.equal(column, ""), "nan", column).cast(pa.float64()).to_numpy()
     return np.nan_to_num(np.sign(values) * np.frexp(values)[1], nan=EMPTY_BUCKET).astype(np.int64)
 
 
@@ -172,5 +184,5 @@ def _generated_chunks(impressions: int, seed: int) -> Iterator[Impressions]:
         vectors = np.stack([factor[values[feature]] for feature, factor in factors.items()])
         pairwise = (vectors.sum(axis=0) ** 2 - (vectors**2).sum(axis=0)).sum(axis=1) / 2
         logits = linear + pairwise - 1.5
-        ids = [es.hash_ids(value, salt=name) for name, value in zip(FEATURES, values, strict=True)]
-        yield Impressions(np.stack(ids, axis=1), rng.logistic(size=count) < logits, logits)
+        numbers = _log_scale(values[: len(INTEGERS)])
+        yield Impressions(_ids(values), numbers, rng.logistic(size=count) < logits, logits)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -25,3 +27,14 @@ def store(path, clock):
     store = es.Store(path, clock=clock)
     yield store
     store.close(commit=False)
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs an example's main, and gives the lines that it printed by their labels."""
+
+    def run(main, *arguments):
+        main([str(argument) for argument in arguments])
+        return dict(re.findall(r"^(\S.*?)  +(.*)$", capsys.readouterr().out, re.MULTILINE))
+
+    return run

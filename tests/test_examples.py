@@ -30,17 +30,6 @@ Report = dict[str, str]
 Run = Callable[..., Report]
 
 
-@pytest.fixture
-def run(capsys: pytest.CaptureFixture[str]) -> Run:
-    """Runs an example's main, and gives the lines that it printed by their labels."""
-
-    def run(main: Callable[[list[str]], None], *arguments: object) -> Report:
-        main([str(argument) for argument in arguments])
-        return dict(re.findall(r"^(\S.*?)  +(.*)$", capsys.readouterr().out, re.MULTILINE))
-
-    return run
-
-
 def run_script(name: str, *arguments: object, cwd: Path) -> subprocess.CompletedProcess[str]:
     command = [sys.executable, str(ROOT / "examples" / name), *map(str, arguments)]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
@@ -209,7 +198,9 @@ class TestClickLog:
         monkeypatch.setattr(click_log, "CHUNK_SIZE", 64)
         monkeypatch.setattr(click_log, "MAX_HELD_OUT", 100)
         ids = es.hash_ids(np.arange(size))[:, None]
-        whole = click_log.Impressions(ids, np.zeros(size, bool), np.zeros(size))
+        whole = click_log.Impressions(
+            ids, np.zeros((size, 13)), np.zeros(size, bool), np.zeros(size)
+        )
         log = click_log.ClickLog(lambda: whole.batches(64))
         parts = [*log.training_batches(10), log.held_out]
         assert np.array_equal(click_log.Impressions.join(parts).ids, ids)
