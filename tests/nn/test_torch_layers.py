@@ -143,6 +143,14 @@ def test_requires_grad_freezes_and_thaws(twins):
     twins.assert_alike()
 
 
+def test_a_layer_frozen_between_forward_and_backward_does_not_train(twins):
+    loss = twins.ours(batches(1)[0])
+    twins.ours.embedding.requires_grad_(False)
+    loss.backward()
+    twins.tables.step()
+    assert twins.table.updates == 0
+
+
 def test_inference_mode_changes_nothing(twins, store):
     store.commit()
     with torch.inference_mode():

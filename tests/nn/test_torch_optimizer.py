@@ -1,5 +1,6 @@
 """TableOptimizer among PyTorch's own tools, against the same loop over `torch.nn.Embedding`."""
 
+import sys
 import warnings
 import weakref
 
@@ -91,6 +92,26 @@ def test_the_rate_can_be_set_on_the_table_and_is_committed(twins, store):
     resumed.load_state_dict(saved)
     resumed.step()
     assert twins.table.optimizer.lr == 0.5
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_step_hooks_are_called(twins, when, everywhere):
+    register, seen = getattr(twins.tables, f"register_step_{when}_hook"), []
+    if everywhere:
+        register = getattr(
+            sys.modules["torch.optim.optimizer"], f"register_optimizer_step_{when}_hook"
+        )
+    twins.ours(EVERY_ID).backward()
+    with register(lambda *_: seen.append(twins.table.updates)):
+        twins.tables.step()
+    assert seen == [0 if when == "pre" else 1]
+
+
+def test_a_profile_shows_the_step(twins):
+    with torch.autograd.profiler.profile() as profile:
+        twins.tables.step()
+    assert "Optimizer.step#TableOptimizer.step" in [event.name for event in profile.function_events]
 
 
 def test_a_closure_runs_before_the_step(twins):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from emberstore._record import Floats
 from emberstore.nn._link import Link, Use
 from emberstore.nn._reads import read_all
 from emberstore.nn.torch._inputs import Input, to_numpy
@@ -57,10 +58,7 @@ class _Reads(torch.autograd.Function):
             read.mailbox.link.entries(read.input.request) if needed else None
             for read, needed in zip(reads, weighted, strict=True)
         ]
-        results = [
-            torch.from_numpy(array).to(read.input.device, read.anchor.dtype)
-            for read, array in zip(reads, arrays, strict=True)
-        ]
+        results = list(map(_result, reads, arrays))
         ctx.set_materialize_grads(False)  # an unused result must not step its rows
         ctx.mark_non_differentiable(
             *(results[i] for i, read in enumerate(reads) if not (read.use.learns or weighted[i]))
@@ -72,11 +70,13 @@ class _Reads(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         marks: list[Tensor | None] = [None] * len(grads)
         weight_grads: list[Tensor | None] = [None] * len(grads)
+        edges = iter(ctx.next_functions)  # one for each input that is a tensor
         for i, (read, grad) in enumerate(zip(ctx.reads, grads, strict=True)):
+            accumulator = next(edges)[0] if read.use.learns else None
             if grad is None:
                 continue
             request, weights = read.input.request, read.input.weights
-            if read.use.learns and _accumulates(read.anchor):
+            if read.use.learns and read.anchor.requires_grad and _will_run(accumulator):
                 marks[i] = read.mailbox.mark_for(read.anchor)
                 deliver = functools.partial(read.mailbox.deliver, read.anchor, request, grad)
                 torch.autograd.Variable._execution_engine.queue_callback(deliver)
@@ -88,12 +88,14 @@ class _Reads(torch.autograd.Function):
         return None, *marks, *weight_grads
 
 
-def _accumulates(anchor: Tensor) -> bool:
-    """Whether this pass adds to the anchor's `.grad`; `autograd.grad` does not, for one."""
-    if not anchor.requires_grad:
-        return False
-    node = torch.autograd.graph.get_gradient_edge(anchor).node
+def _result(read: Read, array: Floats) -> Tensor:
+    result, device, dtype = torch.from_numpy(array), read.input.device, read.anchor.dtype
+    return result if (result.device, result.dtype) == (device, dtype) else result.to(device, dtype)
+
+
+def _will_run(accumulator: Any) -> bool:
+    """Whether this pass adds to an anchor's `.grad`; `autograd.grad` does not, for one."""
     try:
-        return bool(torch._C._will_engine_execute_node(node))
+        return bool(torch._C._will_engine_execute_node(accumulator))
     except RuntimeError:  # how it answers for a leaf whose gradient `autograd.grad` returns
         return False

@@ -1,15 +1,40 @@
 """The optimizer that steps a model's tables."""
 
+import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from emberstore import _checks
 from emberstore.nn._link import MAX_GRADIENT_MEMORY, MAX_MICRO_BATCHES
 from emberstore.nn._stepper import Stepper
 from emberstore.nn.torch._layers import TableLayer
+from emberstore.optim import Optimizer
+
+Step = TypeVar("Step", bound=Callable[..., Any])
+
+
+def _hooked_on_demand(step: Step) -> Step:
+    """PyTorch's wrapper of a step takes 0.15 ms, so use it only for a profiler or for hooks."""
+    hooked = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def choose(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        wanted = (
+            torch.compiler.is_compiling()
+            or torch.autograd.profiler._is_profiler_enabled
+            or self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_post_hooks
+            or len(_global_optimizer_pre_hooks) > 1  # one is the mailboxes', for other optimizers
+        )
+        return (hooked if wanted else step)(self, *args, **kwargs)
+
+    choose.hooked = True  # type: ignore[attr-defined]
+    return cast(Step, choose)
 
 
 class _Rows(Tensor):
@@ -61,7 +86,7 @@ class TableOptimizer(torch.optim.Optimizer):
             max_gradient_memory,
         )
         self._layers = list({layer._mailbox: layer for layer in layers}.values())
-        self._agreed = [_numbers(layer) for layer in self._layers]
+        self._agreed = [_numbers(layer.table.optimizer) for layer in self._layers]
         groups = []
         for layer, numbers in zip(self._layers, self._agreed, strict=True):
             rows = torch.zeros(0).as_subclass(_Rows)
@@ -70,6 +95,7 @@ class TableOptimizer(torch.optim.Optimizer):
         shared = {k: v for k, v in self._agreed[0].items() if all(k in n for n in self._agreed)}
         super().__init__(groups, shared)
 
+    @_hooked_on_demand
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Give each table one update with the sum of its gradients, which uses them up.
 
@@ -134,7 +160,8 @@ class TableOptimizer(torch.optim.Optimizer):
     def _agree(self) -> None:
         """A number that changed in a group goes to the table's rule; any other comes from it."""
         for i, (layer, group) in enumerate(zip(self._layers, self.param_groups, strict=True)):
-            numbers, rule = _numbers(layer), layer.table.optimizer
+            rule = layer.table.optimizer
+            numbers = _numbers(rule)
             for key in numbers if rule else ():
                 if key in group and (value := _plain(group[key])) != self._agreed[i].get(key):
                     setattr(rule, key, value)
@@ -152,8 +179,7 @@ class TableOptimizer(torch.optim.Optimizer):
         return [*(group["params"][0] for group in self.param_groups), *others]
 
 
-def _numbers(layer: TableLayer) -> dict[str, Any]:
-    rule = layer.table.optimizer
+def _numbers(rule: Optimizer | None) -> dict[str, Any]:
     if rule is None:
         return {"lr": 0.0}  # a scheduler needs one in every group
     return {key: value for key, value in vars(rule).items() if isinstance(value, float | tuple)}
