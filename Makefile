@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run ratings test lint bench bench-training bench-options bench-snapshots clean
+.PHONY: run ratings test lint bench bench-training bench-layers bench-options bench-snapshots clean
 
 # Train a click model. DATA=file reads a Criteo-format log instead of generating one.
 run: $(VENV)/.core
@@ -24,11 +24,15 @@ lint: $(VENV)/.dev
 # One after the other, even under make -j: nothing else may run while they are timed.
 bench:
 	$(MAKE) bench-training
+	$(MAKE) bench-layers
 	$(MAKE) bench-options
 	$(MAKE) bench-snapshots
 
 bench-snapshots: $(VENV)/.core
 	$(BIN)/python -m benchmarks.snapshots $(ARGS)
+
+bench-layers: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.layers $(ARGS)
 
 bench-options: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.options $(ARGS)

@@ -35,7 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=Workload.rows)
     parser.add_argument("--batch", type=int, default=Workload.batch, help="ids in a step")
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--steps", type=int, default=40, help="steps in a round")
     parser.add_argument("--path", type=Path, help="a folder on the disk to measure")
     args = parser.parse_args()

@@ -10,7 +10,14 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 @pytest.mark.parametrize(
     "name",
-    ["README.md", "docs/guide.md", "docs/snapshots.md", "docs/command.md", "docs/custom-rules.md"],
+    [
+        "README.md",
+        "docs/guide.md",
+        "docs/snapshots.md",
+        "docs/command.md",
+        "docs/custom-rules.md",
+        "docs/pytorch.md",
+    ],
 )
 def test_the_python_on_a_page_runs(name, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)

@@ -88,6 +88,10 @@ class Link:
                 link = _LINKS[id(table)] = cls(table)
             return link
 
+    def require_table(self) -> None:
+        """Before a call by name, which would reach a new table in place of a dropped one."""
+        _ = self.table.dim
+
     def use(self, *, training: bool, trainable: bool) -> Use:
         """`training` is false in evaluation mode, and where gradients are turned off."""
         if self.read_only or not training:

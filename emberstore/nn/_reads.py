@@ -1,4 +1,4 @@
-"""Several reads at once, with one call for all those that ask the same of one table."""
+"""Several reads at once, in as few calls of their stores as can be."""
 
 from collections.abc import Sequence
 
@@ -9,16 +9,36 @@ from emberstore.nn._request import Request
 
 def read_all(reads: Sequence[tuple[Link, Request, Use]]) -> list[Floats]:
     """What `Link.read` gives for each. Joined reads are counted together before any admission."""
-    alike: dict[tuple[Link, Use, str], list[int]] = {}
+    if len(reads) == 1:
+        link, request, use = reads[0]
+        return [link.read(request, use)]
+    calls: dict[tuple[object, Use, str], dict[Link, list[int]]] = {}
     for position, (link, request, use) in enumerate(reads):
-        alike.setdefault((link, use, request.mode), []).append(position)
+        call = calls.setdefault((link.table.store, use, request.mode), {})
+        call.setdefault(link, []).append(position)
     results: dict[int, Floats] = {}
-    for (link, use, _), positions in alike.items():
-        requests = [reads[position][1] for position in positions]
-        whole = requests[0] if len(requests) == 1 else Request.joined(requests)
-        vectors, start = link.read(whole, use).reshape(-1, link.dim), 0
-        for position, request in zip(positions, requests, strict=True):
-            part = vectors[start : start + request.size]
-            results[position] = part.reshape(*request.shape, link.dim)
-            start += request.size
+    for (_, use, _), call in calls.items():
+        joined = {link: Request.joined([reads[p][1] for p in call[link]]) for link in call}
+        for link, vectors in _read_together(joined, use).items():
+            start = 0
+            for position in call[link]:
+                request = reads[position][1]
+                part = vectors[start : start + request.size]
+                results[position] = part.reshape(*request.shape, link.dim)
+                start += request.size
     return [results[position] for position in range(len(reads))]
+
+
+def _read_together(requests: dict[Link, Request], use: Use) -> dict[Link, Floats]:
+    """Of tables in one store."""
+    for link in requests:
+        link.require_table()
+        if use is Use.TRAIN:
+            link.begin_pass()
+    store = next(iter(requests)).table.store
+    wanted = {link.table.name: request.for_store() for link, request in requests.items()}
+    found = store.lookup(wanted, train=use is Use.TRAIN)
+    if use is Use.FROZEN:
+        for link, request in requests.items():
+            link.table.touch(request.ids)
+    return {link: found[link.table.name] for link in requests}

@@ -9,6 +9,7 @@ from emberstore import _checks
 from emberstore._arrays import as_ids, as_reals
 from emberstore._ragged import as_bags
 from emberstore._record import Floats, Ints
+from emberstore.store.several import Bags
 
 MODES = ("sum", "mean", "sqrtn")
 
@@ -90,6 +91,8 @@ class Request(NamedTuple):
     @classmethod
     def joined(cls, requests: Sequence[Self]) -> Self:
         """One flat request for several of one mode. Among bags, a lone id is a bag of one."""
+        if len(requests) == 1:
+            return requests[0]._replace(shape=(requests[0].size,))
         ids, size = np.concatenate([r.ids for r in requests]), sum(r.size for r in requests)
         if all(r.offsets is None for r in requests):
             return cls(ids, (size,))
@@ -98,6 +101,12 @@ class Request(NamedTuple):
         if any(r.weights is not None for r in requests):
             weights = np.concatenate([r.weights_or_ones for r in requests])
         return cls(ids, (size,), offsets, weights, requests[0].mode)
+
+    def for_store(self) -> Ints | Bags:
+        """As `Store.lookup` and `Store.update` take it."""
+        if self.offsets is None:
+            return self.ids
+        return Bags(self.ids, self.offsets, self.mode, self.weights)
 
     @property
     def size(self) -> int:

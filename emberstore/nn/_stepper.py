@@ -39,16 +39,21 @@ class Stepper:
         with contextlib.ExitStack() as locks:
             for link in sorted(self.links, key=id):  # one order, for steppers that overlap
                 locks.enter_context(link.lock)
-            pending = {link: found for link in self.links if (found := link.pending())}
-            if len(pending) > 1:
-                _require_finite(pending)
-            for link, gradient in pending.items():
+            stores: dict[object, dict[Link, Gradient]] = {}
+            for link in self.links:
+                if gradient := link.pending():
+                    stores.setdefault(link.table.store, {})[link] = gradient
+            if len(stores) > 1:  # a store refuses only for its own tables
+                for pending in stores.values():
+                    _require_finite(pending)
+            for pending in stores.values():
                 try:
-                    _update(link, gradient)
+                    _update(pending)
                 except ValueError:
-                    _require_finite({link: gradient})  # to say it in a layer's terms
+                    _require_finite(pending)  # to say it in a layer's terms
                     raise
-                link.discard(stepped=True)
+                for link in pending:
+                    link.discard(stepped=True)
 
     def skip(self) -> None:
         """A step that applies nothing, on purpose: after a scaled loss has overflowed, say."""
@@ -60,9 +65,16 @@ class Stepper:
             link.discard()
 
 
-def _update(link: Link, gradient: Gradient) -> None:
-    request, values = gradient
-    if request.offsets is None:
+def _update(pending: dict[Link, Gradient]) -> None:
+    """Step tables of one store, all or none."""
+    link, (request, values) = next(iter(pending.items()))
+    if len(pending) > 1:
+        updates = {}
+        for link, (request, values) in pending.items():
+            link.require_table()
+            updates[link.table.name] = request.for_store(), values
+        link.table.store.update(updates)
+    elif request.offsets is None:
         link.table.update(request.ids, values)
     else:
         link.table.update_pooled(

@@ -6,10 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import emberstore as es
 import emberstore.nn.torch as enn
 from tests.nn.support import DIM, START, dense, filled, matrix
+from tests.support import contents
 
 VALUES, LENGTHS = torch.tensor([1, 4, 4, 7, 2]), torch.tensor([0, 3, 2], dtype=torch.int32)
 STARTS, GRID = torch.tensor([0, 0, 3]), torch.tensor([[4, 5], [6, 6], [1, 9]])
@@ -89,6 +91,65 @@ def test_unused_and_frozen_features_are_not_stepped(tables):
     assert tables["user.id"].updates == 0
     moved = (matrix(tables["seen"]) != torch.tensor(START)).any(1)
     assert moved.nonzero().flatten().tolist() == [1, 4]
+
+
+def test_a_frozen_collection_keeps_the_rows_that_it_reads(store, tables, clock):
+    model = enn.EmbeddingBagCollection(tables, freeze=True)
+    clock.now += 100
+    model({"seen": GRID[:1], "user.id": GRID[1:2] + 500, "bought": GRID[2:]})
+    for name in ("shared", "own"):
+        store.table(name, max_cold_secs=50).evict()
+    assert (set(contents(store["shared"])), len(store["own"])) == ({4, 5, 1, 9}, 0)
+
+
+def test_tables_of_one_name_in_two_stores_stay_apart(store):
+    with es.Store() as other:
+        tables = {"a": filled(store), "b": filled(other)}
+        model, a, b = enn.EmbeddingCollection(tables), dense(), dense()
+        ours, theirs = model({"a": VALUES, "b": GRID}), {"a": a(VALUES), "b": b(GRID)}
+        assert_one_step_alike(model, tables, ours, theirs, {"a": a.weight, "b": b.weight})
+
+
+def test_a_new_table_does_not_take_the_place_of_a_dropped_one(store, tables):
+    model, batch = enn.EmbeddingCollection(tables), dict.fromkeys(tables, GRID + 100)
+    optimizer = enn.TableOptimizer(model)
+    sum(model(batch).values()).sum().backward()
+    store.drop("own")
+    new = filled(store, "own")
+    for call in (lambda: model(batch), optimizer.step):
+        with pytest.raises(es.ClosedError, match="'own' was dropped"):
+            call()
+    assert (len(new), new.updates, store["shared"].updates) == (len(START), 0, 0)
+
+
+def test_a_result_that_overflows_in_one_table_stops_all(tables):
+    tables["user.id"].optimizer.lr = 1e30
+    model = enn.EmbeddingCollection(tables)
+    optimizer = enn.TableOptimizer(model)
+    sum(model(dict.fromkeys(tables, GRID)).values()).sum().mul(1e30).backward()
+    with pytest.raises(ValueError, match="'own'"):
+        optimizer.step()
+    for table in tables.values():
+        assert_close(matrix(table), torch.tensor(START))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore:The .grad attribute of a")
+@pytest.mark.parametrize("wrapper", ["compile", "checkpoint"])
+def test_a_collection_can_be_compiled_or_checkpointed(tables, wrapper):
+    model, shared, own = enn.EmbeddingBagCollection(tables), dense().weight, dense().weight
+
+    def squashed(features):
+        return {feature: bags.tanh() for feature, bags in model(features).items()}
+
+    features = dict.fromkeys(tables, (VALUES, LENGTHS))
+    if wrapper == "compile":
+        ours = torch.compile(squashed, backend="aot_eager")(features)
+    else:
+        ours = checkpoint(squashed, features, use_reentrant=False)
+    weights = {"seen": shared, "user.id": own, "bought": shared}
+    theirs = {name: F.embedding_bag(VALUES, w, STARTS).tanh() for name, w in weights.items()}
+    assert_one_step_alike(model, tables, ours, theirs, weights)
+    assert contents(tables["seen"])[4]["count"] == 4
 
 
 def test_evaluation_mode_and_the_state_dict_reach_every_table(tables):

@@ -49,8 +49,6 @@ class Recorder:
 
     def __getattr__(self, name):
         assert not name.startswith("_")
-        if name == "store":
-            raise AttributeError(name)
         return getattr(self.__table, name)
 
     def lookup(self, ids, **options):
