@@ -116,7 +116,7 @@ def run(make_model: Callable[..., Model], description: str, arguments: list[str]
 
 def parse_options(description: str, arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--nodes", type=positive_integer, default=50_000, help="(%(default)s)")
+    parser.add_argument("--nodes", type=positive_integer, default=10_000, help="(%(default)s)")
     parser.add_argument("--epochs", type=positive_integer, default=2, help="(%(default)s)")
     parser.add_argument(
         "--cached", type=share, default=0.1, help="the share of rows in memory (%(default)s)"
