@@ -54,7 +54,8 @@ def main() -> None:
         mean, spread = statistics.mean(measured), f"{min(measured):,.0f} to {max(measured):,.0f}"
         step_ms = mean * workload.batch / 1e6
         print(f"  {name:<16}{mean:>7,.0f} ns per id  ({spread}), {step_ms:.2f} ms a step")
-    print(f"  {sum(layer) / sum(plain):.2f} times the NumPy API's time (target {TARGET} at most)")
+    target = f" (target {TARGET} at most)" if workload == Workload() else ""
+    print(f"  {sum(layer) / sum(plain):.2f} times the NumPy API's time{target}")
 
 
 if __name__ == "__main__":

@@ -77,7 +77,6 @@ def test_the_click_model_learns_as_it_does_on_nn_embedding(run, tmp_path):
         torch_dlrm.learn(model, optimizers, batch)
     expected = auc(log.held_out.clicked, torch_dlrm.predict(model, log.held_out))
 
-    print(ours["Held-out AUC"], "against", expected, "and untrained", before)
     assert figures(ours["Held-out AUC"])[0] == pytest.approx(expected, abs=0.005)
     assert expected > max(before + 0.05, 0.58)
     assert spilled(ours["Categories"])
