@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
         "docs/command.md",
         "docs/custom-rules.md",
         "docs/capacity.md",
+        "docs/pytorch.md",
     ],
 )
 def test_the_python_on_a_page_runs(name, tmp_path, monkeypatch):
