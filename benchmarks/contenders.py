@@ -22,13 +22,76 @@ class Emberstore:
         for part in workload.parts():
             self.table.assign(workload.ids[part], workload.first_vectors(part))
 
-    def step(self, step: Step) -> np.ndarray:
-        vectors = self.table.lookup(step.ids)
-        self.table.update(step.ids, self.workload.grads)
+    def step(self, step: Step, model=lambda: None) -> np.ndarray:
+        workload = self.workload
+        if workload.bag > 1:
+            vectors = self.table.pool(step.ids, workload.offsets, mode="sum")
+            self.table.update_pooled(step.ids, workload.offsets, workload.grads, mode="sum")
+        else:
+            vectors = self.table.lookup(step.ids)
+            model()
+            self.table.update(step.ids, workload.grads)
         return vectors
 
     def close(self) -> None:
         self.store.close(commit=False)
+
+
+class EmberstoreTables:
+    def __init__(self, workload: Workload, folder: Path, capacity: int) -> None:
+        self.store, rule = es.Store(folder), es.optim.Adagrad(lr=workload.lr)
+        names = [f"t{number}" for number in range(workload.tables)]
+        self.grads = dict(zip(names, np.split(workload.grads, len(names)), strict=True))
+        for name in names:
+            table = self.store.table(name, workload.dim, capacity=capacity, optimizer=rule)
+            for part in workload.parts():
+                table.assign(workload.ids[part], workload.first_vectors(part))
+
+    def step(self, step: Step) -> dict[str, np.ndarray]:
+        ids = dict(zip(self.grads, step.ids.reshape(len(self.grads), -1), strict=True))
+        vectors = self.store.lookup(ids)
+        self.store.update({name: (ids[name], grads) for name, grads in self.grads.items()})
+        return vectors
+
+    def close(self) -> None:
+        self.store.close(commit=False)
+
+
+class Fbgemm:
+    """FBGEMM's CPU table, with Adagrad fused into its backward pass. It is handed row numbers.
+
+    Single ids go in as bags of one, which is over twice as fast as its mode without pooling.
+    """
+
+    def __init__(self, workload: Workload, threads: int) -> None:
+        from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
+
+        self.threads = threads
+        shape = workload.rows, workload.dim, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU
+        self.layer = ops.SplitTableBatchedEmbeddingBagsCodegen(
+            [shape] * workload.tables,
+            optimizer=ops.OptimType.EXACT_ADAGRAD,
+            learning_rate=workload.lr,
+            eps=1e-10,
+        )
+        for weights in self.layer.split_embedding_weights():
+            for part in workload.parts():
+                weights[part[0] : part[-1] + 1] = torch.from_numpy(workload.first_vectors(part))
+        self.use(workload)
+
+    def use(self, workload: Workload) -> None:
+        self.offsets = torch.from_numpy(workload.offsets)
+        self.grads = torch.from_numpy(np.hstack(np.split(workload.grads, workload.tables)))
+
+    def step(self, step: Step) -> np.ndarray:
+        if torch.get_num_threads() != self.threads:
+            torch.set_num_threads(self.threads)
+        vectors = self.layer(torch.from_numpy(step.positions), self.offsets)
+        vectors.backward(self.grads)
+        return vectors.detach().numpy()
+
+    def close(self) -> None:
+        del self.layer
 
 
 class TorchEmbedding:

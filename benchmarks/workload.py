@@ -27,6 +27,8 @@ class Workload:
     exponent: float = 1.05
     lr: float = 0.05
     seed: int = 0
+    bag: int = 1  # ids that are summed into one vector
+    tables: int = 1  # that each have `rows` rows, and an equal share of the batch
 
     @cached_property
     def ids(self) -> np.ndarray:
@@ -37,11 +39,15 @@ class Workload:
     @cached_property
     def grads(self) -> np.ndarray:
         rng = np.random.default_rng(self.seed + 1)
-        return rng.standard_normal((self.batch, self.dim), np.float32)
+        return rng.standard_normal((self.batch // self.bag, self.dim), np.float32)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        return np.arange(0, self.batch + 1, self.bag)
 
     def steps(self, count: int) -> list[Step]:
         rng = np.random.default_rng(self.seed + 2)
-        cumulative = np.cumsum(np.arange(1, self.rows + 1) ** -self.exponent)
+        cumulative = np.cumsum(np.arange(1.0, self.rows + 1) ** -self.exponent)
         by_rank = rng.permutation(self.rows)
         draws = (rng.random(self.batch) * cumulative[-1] for _ in range(count))
         positions = (by_rank[cumulative.searchsorted(draw)] for draw in draws)

@@ -73,3 +73,30 @@ def public_data(name):
     if not (folder / name).exists():
         pytest.skip(f"{name} is not here; set EMBERSTORE_TEST_DATA to a folder that has it")
     return folder / name
+
+
+class Background:
+    """Takes the place of the prefetching threads, so that a test says what runs when."""
+
+    def __init__(self, monkeypatch):
+        self.reads, self.turns = [], []
+
+        def hold(workers, job):
+            (self.turns if workers._name == "emberstore-planner" else self.reads).append(job)
+
+        monkeypatch.setattr("emberstore.tiers.workers.Workers.start", hold)
+
+    def read(self, count=None):
+        """Let some of the reads that were started finish, or all."""
+        for _ in self.reads[:count]:
+            self.reads.pop(0).help()
+
+    def turn(self):
+        """Let idle tables plan and land what they can."""
+        while self.turns:
+            self.turns.pop(0).help()
+
+    def settle(self):
+        while self.reads or self.turns:
+            self.turn()
+            self.read()

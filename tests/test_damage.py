@@ -117,9 +117,8 @@ def test_a_missing_store_is_not_made_unless_asked(path, option):
 def test_rows_that_are_missing_without_a_trace_are_noticed(copied):
     with es.Store(copied) as store:
         engine = store._session.engine()
-        engine.disk.database.write(
-            engine.tables["t"].state.family, Space.RECORD.keys(IDS[:1]), None
-        )
+        lost = Space.RECORD.keys(IDS[:1]), [None]
+        engine.disk.database.ingest(engine.tables["t"].state.family, [lost])
         with pytest.raises(es.CorruptionError, match="should have 20000 rows"):
             store["t"].scan().read_all()
 

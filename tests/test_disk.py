@@ -1,4 +1,4 @@
-"""The disk tier: its queue, its memory budget and direct I/O."""
+"""The disk tier: its write buffers, its memory budget and direct I/O."""
 
 import os
 import threading
@@ -9,81 +9,94 @@ import pytest
 
 import emberstore as es
 from emberstore.tiers.rocks import Database
-from tests.support import vectors_for
+from tests.support import contents, vectors_for
 
 
 @pytest.fixture
 def gate(monkeypatch):
     """Background writes wait until this is set."""
-    gate, write = threading.Event(), Database.write
-    monkeypatch.setattr(Database, "write", lambda *call: (gate.wait(60), write(*call)))
+    gate, ingest = threading.Event(), Database.ingest
+    monkeypatch.setattr(Database, "ingest", lambda *call: (gate.wait(60), ingest(*call)))
     yield gate
     gate.set()
 
 
-def test_reads_see_the_newest_queued_write(store, gate):
-    table = store.table("t", 1, capacity=1)
+def test_reads_see_the_newest_waiting_write(store, gate):
+    table, queue = store.table("t", 1, capacity=1), store._session.engine().disk.queue
     for value in (1, 2):
-        table.assign([1, 2, 3], np.full((3, 1), value))
+        table.assign([1, 2, 3, 4], np.full((4, 1), value))
+        with queue._lock:
+            queue._seal(*queue._open)
     table.delete([2])
-    table.assign([4], [[4]])
-    assert table.lookup([1, 2, 3], train=False).tolist() == [[2], [0], [2]]
-    assert store._session.engine().disk.queue._parcels
+    table.assign([4, 5], [[4], [5]])
+    table.lookup([6, 7])
+    assert table.lookup([1, 2, 3, 4], train=False).tolist() == [[2], [0], [2], [4]]
+    assert (len(queue._sealed), len(queue._open)) == (2, 1)
+    gate.set()
+    assert [contents(table)[i]["vector"] for i in (1, 3, 4)] == [[2], [2], [4]]
 
 
-def test_the_queue_holds_the_caller_back_at_its_bound(path, gate, monkeypatch):
+@pytest.mark.parametrize("tables", [1, 20])
+def test_the_buffers_hold_the_caller_back_at_their_bound(path, gate, monkeypatch, tables):
     with es.Store(path, disk_buffer="1MiB") as store:
-        table, ids = store.table("t", 64, capacity=1), np.arange(5000)
-        queue, queued = store._session.engine().disk.queue, []
-        has_room = queue._has_room
+        ids, queue, held = np.arange(100), store._session.engine().disk.queue, []
+        wait = queue._changed.wait
 
-        def watch(parcel):
-            queued.append(sum(waiting.size_bytes for waiting in queue._parcels))
-            return has_room(parcel) or gate.set()  # writes start only once the queue is full
+        def watch(*timeout):
+            if threading.current_thread() is threading.main_thread():
+                buffers = [*queue._open.values(), *queue._sealed]
+                held.append(sum(8 * c._used for b in buffers for c in b.spaces.values()))
+                gate.set()  # writes start only once the buffers are full
+            return wait(*timeout)
 
-        monkeypatch.setattr(queue, "_has_room", watch)
-        table.assign(ids, vectors_for(ids, 64))
-        assert gate.is_set()
-        assert 2**15 < max(queued) <= 2**20 / 16
-        assert (table.lookup(ids) == vectors_for(ids, 64)).all()
+        monkeypatch.setattr(queue._changed, "wait", watch)
+        for part in range(40):
+            table = store.table(f"t{part % tables}", 64, capacity=1)
+            table.assign(ids + 100 * part, vectors_for(ids + 100 * part, 64))
+        assert 2**20 / 4 < max(held) <= 2**20 * 3 / 8
+        assert (table.lookup(ids + 3900) == vectors_for(ids + 3900, 64)).all()
 
 
-def test_indexes_stay_within_the_budget_as_the_table_grows(path):
-    def index_bytes(store):
-        database = store._session.engine().disk.database
-        (family,) = database._families.values()
-        whole = family.passing.property_int_value("rocksdb.estimate-table-readers-mem")
-        return database.paged, whole + database._block_cache.get_usage()
+def test_indexes_stay_within_the_budget_as_tables_grow(path):
+    def held_bytes(store):
+        return store._session.engine().disk.catalog.held_bytes
 
-    ids = np.random.default_rng(0).permutation(400_000)  # about 1.1 MB of indexes and filters
+    ids = np.arange(200_000)  # about 1 MB of indexes and filters in all
     with es.Store(path, disk_buffer="1MiB") as store:
-        table = store.table("t", 48, capacity=100)
-        assert index_bytes(store)[0] is False
-        for part in np.split(ids, 40):
-            table.assign(part, vectors_for(part, 48))
-        assert index_bytes(store)[0] is True
+        for part in np.split(ids, 20):
+            for name in "ab":
+                store.table(name, 48, capacity=100).assign(part, vectors_for(part, 48))
+                assert held_bytes(store) <= 2**19
     with es.Store(path, disk_buffer="1MiB") as store:
-        assert (store["t"].lookup(ids[::7], train=False) == vectors_for(ids[::7], 48)).all()
-        paged, used = index_bytes(store)
-        assert paged
-        assert 2**17 < used < 1.1 * 2**19
+        for name in "aba":
+            assert (store[name].lookup(ids[::7], train=False) == vectors_for(ids[::7], 48)).all()
+        assert 2**18 < held_bytes(store) <= 2**19
+        store.drop("a")
+        store.drop("b")
+        assert held_bytes(store) == 0
 
 
-def test_direct_io_reaches_the_files(path):
+@pytest.mark.parametrize("direct", [False, True])
+def test_direct_io_passes_the_page_cache_by(path, direct):
+    def device_bytes():
+        return int(Path("/proc/self/io").read_text().split("read_bytes:")[1].split()[0])
+
     path.mkdir()
     try:
-        os.close(os.open(path.parent / "probe", os.O_CREAT | os.O_RDWR | os.O_DIRECT))
+        (path.parent / "probe").write_bytes(bytes(4096))
+        before, probe = device_bytes(), os.open(path.parent / "probe", os.O_RDONLY | os.O_DIRECT)
     except (OSError, AttributeError):
         pytest.skip("this filesystem has no direct I/O")
+    memory = np.empty(8192, np.uint8)
+    os.readv(probe, [memory[-memory.ctypes.data % 4096 :][:4096]])
+    os.close(probe)
+    if device_bytes() == before:
+        pytest.skip("this filesystem has no device whose reads are counted")
     ids = np.arange(3000)
-    with es.Store(path, direct_io=True) as store:
-        store.table("t", 8, capacity=10).assign(ids, vectors_for(ids, 8))
+    with es.Store(path, direct_io=direct) as store:
+        store.table("t", 200, capacity=1).assign(ids, vectors_for(ids, 200))
         store.commit()
-        assert (store["t"].lookup(ids) == vectors_for(ids, 8)).all()
-        flags = [
-            int(Path("/proc/self/fdinfo", link.name).read_text().split()[3], 8)
-            for link in Path("/proc/self/fd").iterdir()
-            if link.resolve().match(f"{path}/work/*/*.sst")
-        ]
-        assert flags
-        assert all(flag & os.O_DIRECT for flag in flags)
+        store["t"].lookup(ids, train=False)
+        before = device_bytes()
+        assert (store["t"].lookup(ids, train=False) == vectors_for(ids, 200)).all()
+        assert (device_bytes() - before > 3000 * 800) == direct

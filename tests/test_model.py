@@ -20,7 +20,7 @@ from hypothesis.stateful import (
 
 import emberstore as es
 from tests.model import ModelTable
-from tests.support import EDGE_IDS, Clock, contents
+from tests.support import EDGE_IDS, Background, Clock, contents
 
 POOL = [*EDGE_IDS, *range(1, 14)]
 names = st.sampled_from(["a", "A"])
@@ -54,8 +54,9 @@ def prune_and_flip(vector, count, rare):
 
 
 class StoreAgainstDicts(RuleBasedStateMachine):
-    def __init__(self):
+    def __init__(self, background):
         super().__init__()
+        self.background = background
         self.folder = Path(tempfile.mkdtemp())
         self.clock = Clock()
         self.store = es.Store(self.folder / "store", clock=self.clock)
@@ -71,6 +72,7 @@ class StoreAgainstDicts(RuleBasedStateMachine):
             self.snapshot(delta=True, track=False)
         finally:
             self.store.close(commit=False)
+            self.background.settle()
             shutil.rmtree(self.folder)
 
     def pair(self, name):
@@ -160,6 +162,18 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         expected = model.pool(bags, weights, mode, self.clock.now if train else None)
         np.testing.assert_array_equal(pooled, expected, strict=True)
         model.update_pooled(bags, weights, mode, grads, self.clock.now)
+
+    @rule(name=names, ids=batches, stages=st.integers(0, 3))
+    def prefetch(self, name, ids, stages):
+        self.pair(name)[0].prefetch(ids)
+        for stage in (self.background.turn, self.background.read, self.background.turn)[:stages]:
+            stage()
+
+    @rule(reads=st.integers(0, 3), turn=st.booleans())
+    def work_in_the_background(self, reads, turn):
+        self.background.read(reads)
+        if turn:
+            self.background.turn()
 
     @rule(name=names, rare=st.integers(0, 3))
     def transform(self, name, rare):
@@ -269,13 +283,16 @@ class StoreAgainstDicts(RuleBasedStateMachine):
             assert max(stats.cached_rows, stats.cached_counters) <= (table.capacity or len(POOL))
 
 
-def test_the_store_is_a_dict(monkeypatch):
+def test_the_store_is_a_dict(monkeypatch, caplog):
+    background = Background(monkeypatch)
+    monkeypatch.setattr("emberstore.tiers.lookahead._PERIOD_CALLS", 2)
     # So that twenty ids span several sweeps, chunks and files.
     monkeypatch.setattr("emberstore.cache.arena._SWEEP_SLOTS", 4)
     monkeypatch.setattr("emberstore.format.streams._MAX_CHUNK_RECORDS", 3)
     for name in ("_BATCH_BYTES", "FILE_BYTES", "DELTA_FILE_BYTES"):
         monkeypatch.setattr(f"emberstore.format.snapshot.writer.{name}", 200)
     run_state_machine_as_test(
-        StoreAgainstDicts,
+        lambda: StoreAgainstDicts(background),
         settings=settings(max_examples=150, stateful_step_count=50, phases=[Phase.generate]),
     )
+    assert "prefetching" not in caplog.text

@@ -123,7 +123,7 @@ class Table:
         """
         flat, _ = as_ids(ids)
         self._session.check_process()
-        self._live().tiers.lookahead.announce(flat, self._turn)
+        self._live().tiers.announce(flat, self._turn)
 
     def touch(self, ids: ArrayLike) -> None:
         """Mark these ids' rows as used now, so that they do not expire. Nothing else changes."""

@@ -26,7 +26,7 @@ class Awaited:
         return self._entries.size if self._entries else 0
 
     def add(self, ids: Ints, sightings: Ints) -> Ints:
-        """Note distinct ids. Returns, in order, those that are new, as far as there is room."""
+        """Note distinct ids. Returns those that are new, as far as there is room."""
         entries = self._take()
         slots = entries.find(ids)[0]
         known = np.flatnonzero(slots >= 0)
@@ -37,7 +37,7 @@ class Awaited:
         records["id"], records["sightings"], records["renewed"] = ids[fresh], sightings[fresh], True
         entries.append(records, dirty=False)
         self._entries = entries
-        return np.sort(ids[fresh])
+        return ids[fresh]
 
     def tickets(self, ids: Ints) -> Ints:
         if not (self._entries and self._entries.size):

@@ -24,7 +24,7 @@ from emberstore.tiers.workers import Job
 
 _MAX_WAITING = 1024  # announcements that are not planned, and fetches that are not landed
 _MAX_ANNOUNCED_IDS = 1 << 22
-_WITNESSES = 32
+_WITNESSES, _SAMPLED_SLOTS = 32, 512
 # An announcement lapses after one to two periods. A period has to last this long by both measures.
 _PERIOD_CALLS, _PERIOD_CACHES = 256, 4
 
@@ -55,8 +55,7 @@ class Lookahead:
         self._tickets = itertools.count(1)
         self._witnesses: Ints = np.empty(0, np.int64)  # a sample of the rows that landed last
         self._period_calls = self._period_ids = 0
-        self._budget = cold.disk.resources.prefetch_bytes // 2
-        self._awaited = Awaited(self._budget)
+        self._awaited = Awaited(cold.disk.resources.prefetch_bytes // 2)
         cold.before_write = self._awaited.forget
 
     def announce(self, ids: Ints, turn: Turn) -> None:
@@ -95,16 +94,23 @@ class Lookahead:
         count = sum(fetch.ticket <= last for fetch in self._fetches)
         return self.collect(count) if count else None
 
-    def is_due(self) -> bool:
-        """Whether the oldest read is done, and its rows would not wait long in a full cache."""
+    def is_due(self, in_use: int) -> bool:
+        """Whether the oldest read is done, and its rows can land without doing harm.
+
+        In a full cache they must not wait long, so those that landed last have to be in use by
+        now. Nor may they push out other announced rows, or the `in_use` that await an update.
+        """
         if not (self._fetches and self._fetches[0].read and self._fetches[0].read.ready):
             return False
         rows, size = self._rows, len(self._fetches[0].ids)
         if rows.size + size <= rows.capacity:
             return True
         slots = rows.find(self._witnesses)[0]
-        unused = int(np.count_nonzero(rows.expected[slots[slots >= 0]]))
-        return 2 * unused <= len(slots) and 2 * size <= rows.capacity
+        if 2 * np.count_nonzero(rows.expected[slots[slots >= 0]]) > len(slots):
+            return False
+        sample = rows.expected[: rows.size : 1 + rows.size // _SAMPLED_SLOTS]
+        announced = rows.size * int(np.count_nonzero(sample)) // max(1, len(sample))
+        return 2 * announced + size + in_use <= rows.capacity
 
     def collect(self, count: int) -> Landing:
         """Finish the oldest reads."""
@@ -148,9 +154,10 @@ class Lookahead:
             self._cold.disk.prefetcher.ask_turn(self._turn)
 
     def _queue_fetches(self, ids: Ints) -> None:
-        size = max(1, self._budget // 2 // self._rows.dtype.itemsize)
+        """A long announcement is fetched in pieces, from its start."""
+        size = max(1, self._cold.disk.resources.prefetch_bytes // 4 // self._rows.dtype.itemsize)
         for start in range(0, len(ids), size):
-            fetch = _Fetch(next(self._tickets), ids[start : start + size])
+            fetch = _Fetch(next(self._tickets), np.sort(ids[start : start + size]))
             self._awaited.issue(fetch.ids, fetch.ticket)
             self._fetches.append(fetch)
 

@@ -29,6 +29,7 @@ from emberstore.tiers import compute
 from emberstore.tiers.cold import ColdTable
 from emberstore.tiers.disk import Disk
 from emberstore.tiers.lookahead import Landing, Lookahead
+from emberstore.tiers.prefetcher import Turn
 from emberstore.tiers.vocabulary import Vocabulary
 
 MAX_CACHED_COUNTERS = 1 << 20
@@ -116,12 +117,16 @@ class Residency:
                 slots[missing] = self.rows.find(ids[missing])[0]
         return slots, len(ids) - misses
 
+    def announce(self, ids: Ints, turn: Turn) -> None:
+        """Needs no lock. While nothing is on disk or about to go there, there is nothing to do."""
+        if len(ids) and not (self.all_cached and self.rows.size + len(ids) <= self.rows.capacity):
+            self.lookahead.announce(ids, turn)
+
     def work_ahead(self, in_use: Callable[[], Ints]) -> None:
         """Do between calls what the next ones would have to do for announced ids."""
         self.cold.disk.take_turn()
         self.lookahead.plan(all_cached=self.all_cached)
-        while self.lookahead.is_due():
-            spared = in_use()
+        while self.lookahead.is_due(len(spared := in_use())):
             self._land(self.lookahead.collect(1), spared)
             self.trim(spared)
 

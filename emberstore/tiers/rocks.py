@@ -26,6 +26,7 @@ from emberstore.format.files import read_into_page_cache, sync
 from emberstore.tiers.resources import Resources
 
 BLOCK_BYTES = 4096
+_CHECKSUM = rocksdict.ChecksumType.xxhash64
 _FILE_BYTES = 128 << 20
 _FILTER_BITS = 10
 _RUNS_TO_MERGE = 12  # a read probes one more filter for each, which costs less than merging early
@@ -62,7 +63,7 @@ def _translated(doing: str) -> Iterator[None]:
 def _options(resources: Resources) -> rocksdict.Options:
     table = rocksdict.BlockBasedOptions()
     table.set_format_version(6)  # the first with a checksum on the footer
-    table.set_checksum_type(rocksdict.ChecksumType.xxhash64())
+    table.set_checksum_type(_CHECKSUM())
     table.set_block_size(BLOCK_BYTES)
     table.set_bloom_filter(_FILTER_BITS, False)  # an id that is new costs no read
     # Indexes and filters come in small blocks, so that nobody has to hold a whole one in memory.

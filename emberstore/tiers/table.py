@@ -32,6 +32,7 @@ class _Lookup(NamedTuple):
     batch: Batch
     slots: Ints
     valid_at: int | None  # the arena's `removals`; None if some id had no row
+    updates: int  # the table's, at that time
 
 
 class _Newcomers(NamedTuple):
@@ -181,8 +182,8 @@ class TieredTable:
 
     def work_ahead(self) -> None:
         """Between calls: bring in announced rows, sparing those that await their update."""
-        self.tiers.work_ahead(self._slots_of_last)
-        self._slots_of_last()
+        self.tiers.work_ahead(self._awaiting_update)
+        self._awaiting_update()  # so that the update need not find them again
 
     def touch(self, ids: Ints, now: int) -> None:
         try:
@@ -221,12 +222,13 @@ class TieredTable:
 
     def _remember(self, batch: Batch, slots: Ints, *, complete: bool = False) -> None:
         complete = complete or slots.min(initial=0) >= 0
-        self._last = _Lookup(batch, slots, self.tiers.rows.removals if complete else None)
+        valid_at = self.tiers.rows.removals if complete else None
+        self._last = _Lookup(batch, slots, valid_at, self.state.updates)
 
-    def _slots_of_last(self) -> Ints:
-        """Those of the last lookup's rows that are cached, found again if they have moved."""
+    def _awaiting_update(self) -> Ints:
+        """The slots of the last lookup's rows, if no update has followed it."""
         last, rows = self._last, self.tiers.rows
-        if last is None:
+        if last is None or last.updates != self.state.updates:
             return NO_SLOTS
         if last.valid_at == rows.removals:
             return last.slots

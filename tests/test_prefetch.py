@@ -1,0 +1,335 @@
+"""Prefetching: it reads ahead and keeps rows cached, and it never changes a result."""
+
+import logging
+import threading
+
+import numpy as np
+import pytest
+
+import emberstore as es
+from emberstore.tiers.cold import ColdTable
+from tests.support import Background, contents, flip_bit, run_python, vectors_for
+
+IDS = np.arange(1000)
+
+
+@pytest.fixture(autouse=True)
+def no_background_errors(caplog):
+    yield
+    assert not [r for r in caplog.get_records("call") if r.levelno >= logging.ERROR]
+
+
+@pytest.fixture
+def background(monkeypatch):
+    return Background(monkeypatch)
+
+
+@pytest.fixture
+def table(store):
+    """Ids 0 to 999, of which the last hundred are cached and well used."""
+    table = store.table("t", 2, capacity=100, optimizer=es.optim.SGD(1), max_cold_secs=10)
+    table.assign(IDS, vectors_for(IDS, 2))
+    for _ in range(20):
+        table.lookup(IDS[900:])
+    table.update([], [])
+    store.commit()
+    return table
+
+
+def reads_of(table, call):
+    before = table.stats().disk_reads
+    call()
+    return table.stats().disk_reads - before
+
+
+def test_a_lookup_finds_announced_rows_cached(table, background):
+    before, stats = contents(table), table.stats()
+    table.prefetch([[5, 6], [7, 5]])
+    assert table.stats() == stats  # nothing was done on this thread
+    background.settle()
+    assert (table.stats().prefetched, table.stats().cached_rows) == (3, 100)
+    assert contents(table) == before
+    assert not table.store.changed_since_commit
+    assert reads_of(table, lambda: table.lookup([5, 6, 7])) == 0
+    assert table.stats().misses == stats.misses
+
+
+@pytest.mark.parametrize("stage", range(3))
+def test_a_lookup_that_comes_early_does_the_rest_itself(table, background, stage):
+    table.prefetch(IDS[:30])
+    for advance in (background.turn, background.read)[:stage]:
+        advance()
+    assert (table.lookup(IDS[:30]) == vectors_for(IDS[:30], 2)).all()
+    background.settle()
+    assert table.stats().prefetched == 30
+
+
+def update(table, clock):
+    table.update([1], [[-1, -1]])
+
+
+def assign(table, clock):
+    table.assign([1], [[7, 7]])
+
+
+def delete(table, clock):
+    table.delete([1])
+
+
+def expire(table, clock):
+    clock.now += 11
+    assert table.evict() == 1000
+
+
+def delete_and_return(table, clock):
+    table.delete([1])
+    table.lookup([1])
+
+
+def transform(table, clock):
+    def negate(vector):
+        vector[0] = -vector[0]
+
+    table.transform(negate)
+
+
+def roll_back(table, clock):
+    table.store.commit(keep="before")
+    update(table, clock)
+    table.store.commit()
+    table.store.rollback("before")
+
+
+@pytest.mark.parametrize("demoted", [False, True])
+@pytest.mark.parametrize("read_first", [False, True])
+@pytest.mark.parametrize(
+    "change", [update, assign, delete, expire, delete_and_return, transform, roll_back]
+)
+def test_a_row_that_changes_while_it_is_read_stays_changed(
+    table, clock, background, change, read_first, demoted
+):
+    table.prefetch([1, 2])
+    background.turn()
+    if read_first:
+        background.read()
+    change(table, clock)
+    if demoted:
+        table.store.table("t", demote_after_secs=0)
+        clock.now += 1
+        table.store.commit()
+        assert table.stats().cached_rows == 0
+    expected = contents(table)
+    background.settle()
+    vectors = table.lookup([1, 2], train=False).tolist()
+    assert vectors == [expected.get(i, {"vector": [0, 0]})["vector"] for i in (1, 2)]
+    assert contents(table) == expected
+
+
+def test_an_id_that_was_found_absent_costs_no_second_read(table, background, monkeypatch):
+    asked, read = [], ColdTable.read_here
+    monkeypatch.setattr(ColdTable, "read_here", lambda c, ids: asked.extend(ids) or read(c, ids))
+    table.prefetch([-1, -2])
+    background.settle()
+    table.lookup([-1, -2, -3])
+    assert asked == [-2, -1, -3]
+
+
+def test_an_id_that_was_found_absent_and_then_stored_is_read(table, clock, background):
+    table.prefetch([-1])
+    background.settle()
+    table.assign([-1], [[3, 4]])
+    table.store.table("t", demote_after_secs=0)
+    clock.now += 1
+    table.evict()
+    assert table.stats().cached_rows == 0
+    assert table.lookup([-1]).tolist() == [[3, 4]]
+
+
+def test_waiting_counters_are_fetched_too(store, background):
+    table = store.table("t", 2, capacity=8, admission=es.admit.MinCount(2))
+    for part in np.split(IDS[:80], 10):
+        table.lookup(part)
+    table.prefetch(IDS[:4])
+    background.settle()
+    assert reads_of(table, lambda: table.lookup(IDS[:4])) == 0
+    assert len(table) == table.stats().prefetched == 4
+
+
+def scan_past(table, start=100):
+    """Cold ids, one call after another, which push out whatever is coldest."""
+    for part in np.split(IDS[start : start + 400], 20):
+        table.lookup(part)
+        table.lookup(part)
+
+
+@pytest.mark.parametrize("announced", [False, True])
+def test_announced_rows_stay_until_their_lookup(table, background, announced):
+    table.lookup(IDS[:10])
+    if announced:
+        table.prefetch(IDS[:5])  # however they are split, and cached or not
+        table.prefetch(IDS[5:20])
+        background.settle()
+    scan_past(table)
+    assert reads_of(table, lambda: table.lookup(IDS[:10])) == (0 if announced else 10)
+    scan_past(table, 500)
+    assert reads_of(table, lambda: table.lookup(IDS[:10])) == 10
+
+
+def test_an_announcement_that_is_never_followed_lapses(table, background, monkeypatch):
+    monkeypatch.setattr("emberstore.tiers.lookahead._PERIOD_CALLS", 10)
+    for start in (0, 20, 40):
+        table.prefetch(IDS[start : start + 20])
+    table.prefetch([-1])
+    background.settle()
+    for _ in range(2):
+        scan_past(table)
+    assert reads_of(table, lambda: table.lookup(IDS[:60])) == 60
+    assert not table._live().tiers.lookahead.active
+
+
+@pytest.mark.parametrize("capacity", [4, 30, 100])
+def test_deep_lookahead_reads_no_row_twice(store, background, capacity):
+    table = store.table("t", 2, capacity=1)
+    table.assign(IDS, vectors_for(IDS, 2))
+    store.table("t", capacity=capacity)
+    for ids in es.prefetched(np.split(IDS[100:900], 40), lambda ids: (table, ids), depth=12):
+        background.settle()
+        assert (table.lookup(ids) == vectors_for(ids, 2)).all()
+        assert table.stats().cached_rows <= capacity
+    assert 799 <= table.stats().disk_reads == table.stats().prefetched <= 800
+
+
+def test_rows_that_await_their_update_are_not_pushed_out(table, background):
+    table.prefetch(IDS[:20])
+    table.prefetch(IDS[20:40])
+    table.lookup(IDS[:20])
+    background.settle()
+    assert table.stats().prefetched == 40
+    assert reads_of(table, lambda: table.update(IDS[:20], np.ones((20, 2)))) == 0
+    assert (table.lookup(IDS[:20]) == vectors_for(IDS[:20], 2) - 1).all()
+
+
+def test_reads_ahead_keep_to_their_share_of_the_buffer(path, background):
+    ids = np.arange(20_000)
+    with es.Store(path, disk_buffer="1MiB") as store:
+        table = store.table("t", 64, capacity=10)
+        table.assign(ids, vectors_for(ids, 64))
+        prefetcher = store._session.engine().disk.prefetcher
+        for part in np.split(ids, 200):
+            table.prefetch(part)
+        background.settle()
+        assert 2**16 < sum(prefetcher.held_bytes.values()) <= 2**17
+        assert len(table._live().tiers.lookahead._awaited) < 2**16 / 32
+        store.drop("t")
+        assert not prefetcher.held_bytes
+        background.settle()
+
+
+def test_damage_is_raised_by_the_lookup_and_not_by_the_hint(table, path, background):
+    table.store.close()
+    (file,) = path.glob("commits/*/db/*.sst")
+    flip_bit(file, 100)
+    with es.Store(path) as store:
+        store["t"].prefetch([0])
+        background.settle()
+        with pytest.raises(es.CorruptionError):
+            store["t"].lookup([0])
+
+
+def test_prefetch_does_not_wait_for_the_table(table):
+    with table._lock:
+        other = threading.Thread(target=table.prefetch, args=([1, 2],))
+        other.start()
+        other.join(60)
+        assert not other.is_alive()
+
+
+def test_bad_ids_and_a_closed_store_are_refused(table):
+    with pytest.raises(TypeError, match="ids must be integers"):
+        table.prefetch(np.array([1.5]))
+    table.prefetch([])
+    table.prefetch(IDS)
+    table.store.close()
+    with pytest.raises(es.ClosedError):
+        table.prefetch([1])
+
+
+@pytest.mark.parametrize("options", [{}, {"threads": 1}, {"threads": 5, "disk_buffer": "1MiB"}])
+def test_real_threads_change_no_bit(path, clock, options):
+    def train(store, capacity, depth):
+        rules = {"optimizer": es.optim.Adam(0.1), "admission": es.admit.MinCount(2)}
+        table, rng = store.table("t", 8, capacity=capacity, **rules), np.random.default_rng(0)
+        batches, seen = rng.zipf(1.1, (120, 1500)) % 30_000, []
+        for step, ids in enumerate(es.prefetched(batches, lambda ids: {table: ids}, depth)):
+            seen.append(table.lookup(ids))
+            table.update(ids, seen[-1] + 1)
+            if step % 7 == 0:
+                table.delete(batches[(step + 2) % 120, :200])
+                table.assign(batches[(step + 1) % 120, :200], seen[-1][:200])
+        return np.array(seen), contents(table), table.stats()
+
+    with es.Store(path, clock=clock, **options) as store, es.Store(clock=clock) as reference:
+        seen, rows, stats = train(store, 3000, 5)
+        expected_seen, expected_rows, expected_stats = train(reference, None, 0)
+    assert (seen == expected_seen).all()
+    assert (rows, stats.waiting) == (expected_rows, expected_stats.waiting)
+    assert stats.prefetched > 0.8 * stats.disk_reads > 0
+
+
+def test_a_process_can_exit_with_reads_under_way(path):
+    run_python(
+        """
+        import sys, numpy as np, emberstore as es
+        table, ids = es.Store(sys.argv[1]).table("t", 8, capacity=1000), np.arange(200_000)
+        table.lookup(ids)
+        table.store.commit()
+        for part in np.split(ids, 20):
+            table.prefetch(part)
+        table.lookup(ids[:10])
+        """,
+        path,
+    )
+
+
+class Announcements:
+    def __init__(self):
+        self.ids = []
+
+    def prefetch(self, ids):
+        self.ids.append(ids)
+
+
+@pytest.mark.parametrize("depth", [0, 2, 9])
+def test_prefetched_announces_depth_batches_ahead(depth):
+    a, b = Announcements(), Announcements()
+    batches = es.prefetched(iter(range(5)), lambda batch: {a: batch, b: -batch}, depth=depth)
+    assert not a.ids
+    assert [(batch, len(a.ids)) for batch in batches] == [
+        (n, min(5, n + 1 + depth)) for n in range(5)
+    ]
+    assert (a.ids, b.ids) == ([0, 1, 2, 3, 4], [0, -1, -2, -3, -4])
+
+
+def test_prefetched_takes_a_pair_or_several():
+    table = Announcements()
+    assert list(es.prefetched([1], lambda batch: (table, batch))) == [1]
+    assert list(es.prefetched([2], lambda batch: [(table, batch), (table, 3)])) == [2]
+    assert table.ids == [1, 2, 3]
+
+
+@pytest.mark.parametrize("failing", ["source", "ids_of"])
+def test_prefetched_gives_the_batches_before_an_error(failing):
+    table, seen = Announcements(), []
+    source = (n // (2 - n) * 0 + n if failing == "source" else n for n in range(5))
+    with pytest.raises(ZeroDivisionError):
+        seen.extend(es.prefetched(source, lambda n: (table, 1 // (2 - n))))
+    assert seen == [0, 1]
+
+
+def test_prefetched_refuses_bad_arguments():
+    with pytest.raises(ValueError, match="depth"):
+        es.prefetched([], len, depth=-1)
+    with pytest.raises(TypeError, match="ids_of must be a function"):
+        es.prefetched([], "ids")
+    with pytest.raises(TypeError, match="ids_of must return"):
+        next(es.prefetched([np.arange(3)], lambda batch: batch))
