@@ -16,7 +16,7 @@ from tests.support import contents, vectors_for
 def gate(monkeypatch):
     """Background writes wait until this is set."""
     gate, ingest = threading.Event(), Database.ingest
-    monkeypatch.setattr(Database, "ingest", lambda *call: (gate.wait(60), ingest(*call)))
+    monkeypatch.setattr(Database, "ingest", lambda *a, **k: (gate.wait(60), ingest(*a, **k)))
     yield gate
     gate.set()
 

@@ -97,10 +97,10 @@ def test_it_finds_what_rocksdb_finds(family, monkeypatch, pool, words, size, in_
 
 def test_the_newest_of_many_runs_wins_while_rocksdb_merges_them(family):
     family = family()
-    for run in range(60):
+    for run in range(130):
         family.write(family.rng.integers(0, 300, 100 if run % 7 else 3), ("row", "deletion"))
         family.check(np.arange(300))
-    assert len(family.database.files("f")) < 30
+    assert len(family.database.files("f")) <= 81
 
 
 def test_filters_spare_nearly_all_reads_of_new_ids(family):

@@ -64,10 +64,12 @@ class FileEntry:
 
 def read_into_page_cache(path: Path) -> None:
     """Reading it leaves larger pages there than advice does, and so cheaper reads later."""
-    buffer = bytearray(1 << 20)
-    with path.open("rb", buffering=0) as file:
-        while file.readinto(buffer):
-            pass
+    with path.open("rb") as file, open(os.devnull, "wb") as sink:
+        try:
+            while os.sendfile(sink.fileno(), file.fileno(), None, 1 << 24):  # this copies nothing
+                pass
+        except (OSError, TypeError):  # only Linux sends to anything but a socket
+            shutil.copyfileobj(file, sink)
 
 
 def write_synced(path: Path, data: bytes | memoryview) -> None:

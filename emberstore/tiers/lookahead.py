@@ -24,6 +24,7 @@ from emberstore.tiers.workers import Job
 
 _MAX_WAITING = 1024  # announcements that are not planned, and fetches that are not landed
 _MAX_ANNOUNCED_IDS = 1 << 22
+_MAX_KEPT, _WORTH_KEEPING = 12, range(1 << 12, 1 << 17)  # batches, and the ids in one
 _WITNESSES, _SAMPLED_SLOTS = 32, 512
 # An announcement lapses after one to two periods. A period has to last this long by both measures.
 _PERIOD_CALLS, _PERIOD_CACHES = 256, 4
@@ -51,6 +52,7 @@ class Lookahead:
         self._cold, self._rows, self._counters = cold, rows, counters
         self._inbox: deque[Ints] = deque(maxlen=_MAX_WAITING)
         self._overdue = False  # a call has passed the inbox by
+        self._grouped: deque[Batch] = deque(maxlen=_MAX_KEPT)
         self._fetches: deque[_Fetch] = deque()
         self._tickets = itertools.count(1)
         self._witnesses: Ints = np.empty(0, np.int64)  # a sample of the rows that landed last
@@ -71,7 +73,9 @@ class Lookahead:
         """Mark the announced records that are cached, and start to read the others."""
         self._overdue = False
         for _ in range(len(self._inbox)):
-            _, ids, sightings, _ = Batch.of(self._inbox.popleft())
+            _, ids, sightings, _ = batch = Batch.of(self._inbox.popleft())
+            if len(batch.ids) in _WORTH_KEEPING:
+                self._grouped.append(batch)
             for arena in (self._rows, self._counters):
                 if arena.size:
                     slots = arena.find(ids)[0]
@@ -81,6 +85,15 @@ class Lookahead:
             if len(ids) and not all_cached and len(self._fetches) < _MAX_WAITING:
                 self._queue_fetches(self._awaited.add(ids, sightings))
         self._start_reads()
+
+    def batch_of(self, ids: Ints) -> Batch:
+        """The ids grouped, which is done already if they were announced just like this."""
+        for position, batch in enumerate(self._grouped):
+            if batch.is_of(ids):
+                for _ in range(position + 1):
+                    self._grouped.popleft()
+                return batch
+        return Batch.of(ids)
 
     def plan_if_urgent(self, *, all_cached: bool) -> None:
         """Before a call. If reads are under way, the background gets a chance to plan instead."""
@@ -185,6 +198,7 @@ class Lookahead:
     def _age(self) -> None:
         self._period_calls = self._period_ids = 0
         self._awaited.age()
+        self._grouped.clear()
         while self._fetches and not len(
             self._awaited.holding(self._fetches[0].ids, self._fetches[0].ticket)
         ):

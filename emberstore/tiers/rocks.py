@@ -28,9 +28,11 @@ from emberstore.tiers.resources import Resources
 BLOCK_BYTES = 4096
 _CHECKSUM = rocksdict.ChecksumType.xxhash64
 _FILE_BYTES = 128 << 20
-_FILTER_BITS = 10
-_RUNS_TO_MERGE = 12  # a read probes one more filter for each, which costs less than merging early
-_MAX_RUNS = 2 * _RUNS_TO_MERGE
+_FILTER_BITS = 12  # one needless read in 250 probes
+# A read probes a filter for each run, at a hundredth of what it costs to merge a row once more.
+_RUNS_TO_MERGE = 40
+_MAX_RUNS = 80
+_MAX_STALE_PERCENT = 60  # of the oldest run's size, that the others may have before all are merged
 _POLL_SECS = 0.005
 _LISTED = re.compile(r" (\d+):(\d+)\[.*?\]\['([0-9A-F]+)' .*? \.\. '([0-9A-F]+)' .*")
 
@@ -82,9 +84,12 @@ def _options(resources: Resources) -> rocksdict.Options:
 
     options.set_compaction_style(rocksdict.DBCompactionStyle.universal())
     universal = rocksdict.UniversalCompactOptions()
-    universal.max_size_amplification_percent = 60
+    universal.max_size_amplification_percent = _MAX_STALE_PERCENT
     options.set_universal_compaction_options(universal)
     options.set_level_zero_file_num_compaction_trigger(_RUNS_TO_MERGE)
+    options.set_level_zero_slowdown_writes_trigger(_MAX_RUNS)
+    options.set_level_zero_stop_writes_trigger(2 * _MAX_RUNS)
+    options.set_compaction_readahead_size(min(1 << 20, resources.disk_buffer_bytes // 1024))
     options.set_target_file_size_base(_FILE_BYTES)
     options.set_max_background_jobs(resources.threads)
 
@@ -206,7 +211,12 @@ class Database:
         return cursor
 
     def ingest(
-        self, name: str, chunks: Iterable[Entries], check: Callable[[], None] = lambda: None
+        self,
+        name: str,
+        chunks: Iterable[Entries],
+        check: Callable[[], None] = lambda: None,
+        *,
+        read_soon: bool = False,
     ) -> None:
         """Write entries whose keys ascend across all chunks.
 
@@ -218,6 +228,8 @@ class Database:
         try:
             while self._write_file(path, chunks):
                 with _translated("write rows"):
+                    if read_soon and not self._direct_io:
+                        read_into_page_cache(path)  # RocksDB has just dropped it from there
                     while self._merging_is_behind(name):
                         check()
                         time.sleep(_POLL_SECS)
@@ -246,8 +258,6 @@ class Database:
             with _translated("write rows"):
                 sync(path)  # RocksDB is about to, but would hold the GIL while it waits
                 writer.finish()
-                if not self._direct_io:
-                    read_into_page_cache(path)  # the writer has just dropped it from there
         return writer is not None
 
     def _merging_is_behind(self, name: str) -> bool:

@@ -135,7 +135,8 @@ class WriteBehind:
             if self._stopped:
                 return False
             buffer = self._sealed[0]
-        self._database.ingest(buffer.family, self._entries(buffer), self._pacer.check_running)
+        entries, check = self._entries(buffer), self._pacer.check_running
+        self._database.ingest(buffer.family, entries, check, read_soon=True)
         with self._lock:
             self._sealed.popleft()
             self._sealed_bytes -= buffer.size_bytes
