@@ -1,0 +1,91 @@
+"""The cells over one table."""
+
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor
+
+from emberstore import _checks
+from emberstore.nn._link import Link
+from emberstore.nn._request import checked_mode
+from emberstore.nn.mindspore import _autograd, _inputs
+from emberstore.nn.mindspore._saving import TokenParameter
+from emberstore.store.table import Table
+
+
+class TableLayer(ms.nn.Cell):
+    def __init__(self, table: Table, *, freeze: bool = False) -> None:
+        super().__init__()
+        self._link = Link.of(table)
+        # Until `set_train`. A cell starts with False, yet MindSpore's own layers learn in that mode.
+        self.training = None
+        self.anchor = ms.Parameter(
+            Tensor(np.zeros(1, np.float32)), "anchor", not _checks.flag("freeze", freeze)
+        )
+        self.state_token = TokenParameter(table)
+
+    @property
+    def table(self) -> Table:
+        return self._link.table
+
+    @property
+    def embedding_size(self) -> int:
+        return self._link.dim
+
+    def prefetch(self, ids: Any) -> None:
+        """A hint that this input comes soon. It lets `es.prefetched` take the layer."""
+        self.table.prefetch(_inputs.every_id(ids))
+
+    def get_extra_state(self) -> Tensor:
+        """The token again, since `load_state_dict` writes to a parameter without asking it."""
+        return Tensor(self.state_token.data.asnumpy().copy())
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.state_token.set_data(state)
+
+    def extend_repr(self) -> str:
+        return f"{self.table.name!r}, {self.embedding_size}"
+
+    def _read(self, given: _inputs.Input) -> Tensor:
+        return _autograd.read(self._link, self.anchor, given, training=self.training)
+
+
+class Embedding(TableLayer):
+    """`mindspore.nn.Embedding` over a table. A `TableOptimizer` trains it."""
+
+    def construct(self, ids: Tensor) -> Tensor:
+        """Vectors of shape `ids.shape + (dim,)`, on the device of the ids."""
+        _require_pynative(self.anchor)
+        return self._read(_inputs.of_ids(ids))
+
+
+class EmbeddingBag(TableLayer):
+    """One vector for each bag of ids. `mode` is "sum", "mean" or "sqrtn"."""
+
+    def __init__(self, table: Table, mode: str = "mean", *, freeze: bool = False) -> None:
+        super().__init__(table, freeze=freeze)
+        self.mode = checked_mode(mode)
+
+    def construct(
+        self, ids: Any, offsets: Tensor | None = None, weights: Tensor | None = None
+    ) -> Tensor:
+        """`ids` is flat with `offsets`, or padded or sparse with a bag in each row.
+
+        In a COO or CSR matrix, the column numbers are the ids and the values their weights.
+        """
+        _require_pynative(self.anchor)
+        return self._read(_inputs.of_bags(ids, offsets, weights, self.mode))
+
+    def extend_repr(self) -> str:
+        return f"{super().extend_repr()}, mode={self.mode!r}"
+
+
+@ms.constexpr(reuse_result=False, check=False)
+def _require_pynative(anchor: Tensor | None) -> None:
+    """The compiler runs a constexpr as it meets it, with None for each value it does not know."""
+    if anchor is None:
+        raise RuntimeError(
+            "emberstore's layers call Python, so they run only in PyNative mode. Give "
+            "mindspore.jit the layers after them"
+        )

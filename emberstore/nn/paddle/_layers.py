@@ -1,0 +1,98 @@
+"""The layers over one table."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.jit.marker import force_dynamic
+
+from emberstore import _checks
+from emberstore.nn import _token
+from emberstore.nn._link import Link
+from emberstore.nn._request import checked_mode
+from emberstore.nn.paddle import _autograd, _inputs
+from emberstore.nn.paddle._mailbox import Mailbox
+from emberstore.store.table import Table
+
+
+class TableLayer(paddle.nn.Layer):
+    def __init__(self, table: Table, *, freeze: bool = False) -> None:
+        super().__init__()
+        self._mailbox = Mailbox.of(Link.of(table))
+        zero = paddle.nn.initializer.Constant(0)
+        self.anchor = self.create_parameter([1], dtype="float32", default_initializer=zero)
+        self.anchor.stop_gradient = _checks.flag("freeze", freeze)
+
+    @property
+    def table(self) -> Table:
+        return self._mailbox.link.table
+
+    @property
+    def embedding_dim(self) -> int:
+        return self._mailbox.link.dim
+
+    def prefetch(self, ids: Tensor) -> None:
+        """A hint that this input comes soon. It lets `es.prefetched` take the layer."""
+        self.table.prefetch(_inputs.every_id(ids))
+
+    def extra_repr(self) -> str:
+        return f"{self.table.name!r}, {self.embedding_dim}"
+
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        *args: Any,
+        **options: Any,
+    ) -> Any:
+        """Adds the table's token. A parent's `state_dict` and `set_state_dict` both come here."""
+        state = super()._state_dict_impl(
+            destination, include_sublayers, structured_name_prefix, *args, **options
+        )
+        if paddle.in_dynamic_mode():
+            token = paddle.to_tensor(_token.of(self.table))
+            token.name, token.set_value = f"{self.anchor.name}_state_token", self._require_state
+            state[f"{structured_name_prefix}state_token"] = token
+        return state
+
+    def _require_state(self, saved: Any) -> None:
+        way_out = "leave out the keys that end in 'state_token'"
+        _token.require(self.table, np.asarray(saved), way_out)
+
+    def _read(self, given: _inputs.Input) -> Tensor:
+        return _autograd.read(self._mailbox, self.anchor, given, training=self.training)
+
+
+class Embedding(TableLayer):
+    """`paddle.nn.Embedding` over a table. A `TableOptimizer` trains it."""
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """Vectors of shape `ids.shape + (dim,)`, in the place of the ids."""
+        return self._read(_inputs.of_ids(ids))
+
+
+class EmbeddingBag(TableLayer):
+    """One vector for each bag of ids. `mode` is "sum", "mean" or "sqrtn"."""
+
+    def __init__(self, table: Table, mode: str = "mean", *, freeze: bool = False) -> None:
+        super().__init__(table, freeze=freeze)
+        self.mode = checked_mode(mode)
+
+    def forward(
+        self, ids: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
+    ) -> Tensor:
+        """`ids` is flat with `offsets`, or padded or sparse with a bag in each row.
+
+        In a COO or CSR matrix, the column numbers are the ids and the values their weights.
+        """
+        return self._read(_inputs.of_bags(ids, offsets, weights, self.mode))
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"
+
+
+# `to_static` then ends its graph at these layers, and starts another after them.
+force_dynamic(Embedding)
+force_dynamic(EmbeddingBag)

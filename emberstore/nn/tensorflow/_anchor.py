@@ -1,0 +1,94 @@
+"""The variable through which a Keras optimizer, and so `model.fit`, steps a table.
+
+Each layer has one weight, its anchor: a number that stays zero. Because of it, a tape calls the
+layer back. Because it has `overwrite_with_gradient`, an optimizer keeps no state for it and applies
+its gradient with a plain `assign`, which is where the tables step.
+"""
+
+import inspect
+import weakref
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from emberstore.nn import _scaling
+from emberstore.nn._link import MAX_MICRO_BATCHES
+from emberstore.nn._stepper import Stepper
+from emberstore.nn.tensorflow import _ops
+from emberstore.nn.tensorflow._mailbox import Mailbox
+
+# The scale that each scaler has at its next step, unless it skips one first.
+_NEXT_SCALES: "weakref.WeakKeyDictionary[Any, float]" = weakref.WeakKeyDictionary()
+
+
+class Anchor(keras.Variable):
+    def __init__(self, mailbox: Mailbox) -> None:
+        super().__init__("zeros", shape=(), dtype="float32", autocast=False, name="anchor")
+        self.overwrite_with_gradient = True
+        self.mailbox = mailbox
+
+    @tf.autograph.experimental.do_not_convert
+    def assign(self, value: Any) -> Any:
+        if optimizers := _calling_optimizers():
+            _step(optimizers[0], optimizers[-1], value)
+        return self.value
+
+    def _export_to_saved_model_graph(self, *_args: Any, **_options: Any) -> Any:
+        raise unexportable(self.mailbox)
+
+
+def unexportable(mailbox: Mailbox) -> TypeError:
+    return TypeError(
+        f"a layer over table {mailbox.link.table.name!r} calls Python, so it cannot go into a "
+        "SavedModel. Save a .keras file and commit the store"
+    )
+
+
+def _calling_optimizers() -> list[Any]:
+    """Innermost first. Keras tells a variable nothing of the loss scale or of its fellows."""
+    found, frame = [], inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "apply" and isinstance(
+            owner := frame.f_locals.get("self"), keras.optimizers.Optimizer
+        ):
+            found.append(owner)
+    return found
+
+
+def _step(optimizer: Any, outermost: Any, mark: Any) -> None:
+    """Step all of an optimizer's tables together. Its other anchors then find nothing to do."""
+    scaler = outermost if isinstance(outermost, keras.optimizers.LossScaleOptimizer) else None
+    batches = optimizer.gradient_accumulation_steps or 1
+    anchors = [each for each in optimizer._trainable_variables if isinstance(each, Anchor)]
+    mailboxes = list(dict.fromkeys(anchor.mailbox for anchor in anchors))
+    if scaler and batches > 1:
+        raise ValueError(
+            f"table {mailboxes[0].link.table.name!r} cannot train with both a LossScaleOptimizer "
+            "and gradient_accumulation_steps; use a fixed loss_scale_factor instead"
+        )
+    stepper = Stepper(
+        [(anchor.mailbox.link, anchor.trainable) for anchor in anchors], batches + MAX_MICRO_BATCHES
+    )
+    for mailbox in mailboxes:
+        mailbox.link.limits = mailbox.chosen_limits or mailbox.link.limits
+
+    def step(mark: Any, scale: Any, good_steps: Any) -> list[Any]:
+        if mark != 0:  # while it accumulates, an optimizer assigns a variable its own value
+            if scaler:
+                if scale < _NEXT_SCALES.get(scaler, scaler.initial_scale):
+                    stepper.skip()
+                doubles = good_steps == scaler.dynamic_growth_steps - 1
+                _NEXT_SCALES[scaler] = float(scale) * (2 if doubles else 1)
+            for mailbox in mailboxes:
+                mailbox.flush()
+            try:
+                _scaling.divide(stepper, float(scale) * batches)
+                stepper.step()
+            finally:  # Keras has no zero_grad, so a refused gradient would refuse all later ones
+                stepper.zero_grad()
+        return [np.True_]
+
+    state = mark, outermost.scale_loss(1.0), scaler.step_counter if scaler else 0
+    _ops.call(step, [tf.convert_to_tensor(each) for each in state], [tf.bool])

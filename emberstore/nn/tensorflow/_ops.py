@@ -1,0 +1,91 @@
+"""A table's read as a differentiable operation, eager or in a graph. It needs no Keras."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from emberstore.nn._link import NotSteppedWarning, Use
+from emberstore.nn.tensorflow._inputs import Input
+from emberstore.nn.tensorflow._mailbox import Mailbox
+
+# An anchor's gradient: too small to change a norm, but not zero, which would mean "no step".
+_MARK = np.float32(2.0**-60)
+
+
+def call(function: Callable[..., Any], tensors: Sequence[Any], dtypes: Sequence[Any]) -> Any:
+    """Run a function from arrays to a list of arrays: now, or whenever the graph runs."""
+    if not tf.executing_eagerly():
+        return tf.numpy_function(function, list(tensors), list(dtypes), stateful=True)
+    # Not through an operation, which would turn every error into one of TensorFlow's.
+    results = function(*(np.asarray(tensor) for tensor in tensors))
+    return [tf.convert_to_tensor(result) for result in results]
+
+
+@tf.autograph.experimental.do_not_convert
+def read(mailbox: Mailbox, given: Input, use: Use, anchor: tf.Tensor, *, guessed: bool) -> Any:
+    """The vectors. Computing the gradient of `anchor`, a float32 scalar, gathers the table's.
+
+    Nothing is kept in Python between the two ways, so a graph may run either any number of times.
+    `guessed` says that the caller did not choose the use.
+    """
+    link, dtype = mailbox.link, tf.as_dtype(mailbox.link.dtype)
+    weights = [] if given.weights is None else [given.weights]
+    # A step may come before the weights' gradient does. Evaluation seldom needs it at all.
+    keeps_entries = bool(weights) and use is not Use.EVALUATE
+    borrowed = not tf.executing_eagerly()  # a graph reuses the memory of the arrays that it lends
+
+    def forward(*arrays: Any) -> list[Any]:
+        request = given.make(*arrays)
+        if use is Use.TRAIN:
+            mailbox.flush()
+        return [link.read(request, use), *([link.entries(request)] if keeps_entries else [])]
+
+    def gather(grads: Any, *arrays: Any) -> list[Any]:
+        mailbox.deliver(given.make(*arrays), grads.copy() if borrowed else grads)
+        # NaN lets a loss scaler see an overflow that only the table's gradient has.
+        return [_MARK if np.isfinite(grads).all() else np.float32("nan")]
+
+    def for_weights(grads: Any, *arrays: Any) -> list[Any]:
+        request = given.make(*arrays[keeps_entries:])
+        entries = arrays[0] if keeps_entries else link.entries(request)
+        return [link.weight_grads(request, entries, grads).reshape(arrays[-1].shape)]
+
+    @tf.custom_gradient
+    def differentiable(_anchor: tf.Tensor, *weights: tf.Tensor) -> Any:
+        tensors = [*given.tensors, *weights]
+        vectors, *entries = call(forward, tensors, [dtype] * (1 + keeps_entries))
+        vectors.set_shape(given.shape.concatenate([link.dim]))
+
+        def backward(grads: Any) -> list[Any]:
+            grads = tf.convert_to_tensor(grads)  # a gather further on gives slices
+            results = [None]
+            if use.learns:
+                results = call(gather, [grads, *tensors], [tf.float32])
+                results[0].set_shape(())
+            elif guessed:
+                warnings.warn(_evaluated(link.table.name), stacklevel=2)
+            for each in weights:
+                (result,) = call(for_weights, [grads, *entries, *tensors], [dtype])
+                result.set_shape(each.shape)
+                results.append(tf.cast(result, each.dtype))
+            return results
+
+        return vectors, backward
+
+    if not tf.executing_eagerly():  # TensorFlow moves a graph's tensors to where they are used
+        return given.nest(differentiable(anchor, *weights))
+    vectors, device = differentiable(anchor, *weights), given.tensors[0].device
+    if vectors.device != device:
+        with tf.device(device):
+            vectors = tf.identity(vectors)
+    return given.nest(vectors)
+
+
+def _evaluated(name: str) -> NotSteppedWarning:
+    return NotSteppedWarning(
+        f"a gradient reached table {name!r}, which was read for evaluation, so it is not learning. "
+        "Call the model with training=True, or with training=False if that is meant"
+    )
