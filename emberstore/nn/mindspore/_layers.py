@@ -13,6 +13,11 @@ from emberstore.nn.mindspore import _autograd, _inputs
 from emberstore.nn.mindspore._saving import TokenParameter
 from emberstore.store.table import Table
 
+_ONLY_PYNATIVE = (
+    "emberstore's layers call Python, so they run only in PyNative mode. Give mindspore.jit the "
+    "layers after them"
+)
+
 
 class TableLayer(ms.nn.Cell):
     def __init__(self, table: Table, *, freeze: bool = False) -> None:
@@ -37,15 +42,18 @@ class TableLayer(ms.nn.Cell):
         """A hint that this input comes soon. It lets `es.prefetched` take the layer."""
         self.table.prefetch(_inputs.every_id(ids))
 
-    def get_extra_state(self) -> Tensor:
-        """The token again, since `load_state_dict` writes to a parameter without asking it."""
-        return Tensor(self.state_token.data.asnumpy().copy())
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.state_token.set_data(state)
-
     def extend_repr(self) -> str:
         return f"{self.table.name!r}, {self.embedding_size}"
+
+    def _save_to_state_dict(self, *args: Any, **options: Any) -> None:
+        self.state_token.refresh()
+        super()._save_to_state_dict(*args, **options)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **options: Any) -> None:
+        """`load_state_dict` writes to a parameter without calling its `set_data`."""
+        if (saved := state.get(f"{prefix}state_token")) is not None:
+            self.state_token.set_data(saved)
+        super()._load_from_state_dict(state, prefix, *args, **options)
 
     def _read(self, given: _inputs.Input) -> Tensor:
         return _autograd.read(self._link, self.anchor, given, training=self.training)
@@ -56,7 +64,8 @@ class Embedding(TableLayer):
 
     def construct(self, ids: Tensor) -> Tensor:
         """Vectors of shape `ids.shape + (dim,)`, on the device of the ids."""
-        _require_pynative(self.anchor)
+        if _compiling(self.anchor):
+            raise RuntimeError(_ONLY_PYNATIVE)
         return self._read(_inputs.of_ids(ids))
 
 
@@ -74,7 +83,8 @@ class EmbeddingBag(TableLayer):
 
         In a COO or CSR matrix, the column numbers are the ids and the values their weights.
         """
-        _require_pynative(self.anchor)
+        if _compiling(self.anchor):
+            raise RuntimeError(_ONLY_PYNATIVE)
         return self._read(_inputs.of_bags(ids, offsets, weights, self.mode))
 
     def extend_repr(self) -> str:
@@ -82,10 +92,6 @@ class EmbeddingBag(TableLayer):
 
 
 @ms.constexpr(reuse_result=False, check=False)
-def _require_pynative(anchor: Tensor | None) -> None:
+def _compiling(anchor: Tensor | None) -> bool:
     """The compiler runs a constexpr as it meets it, with None for each value it does not know."""
-    if anchor is None:
-        raise RuntimeError(
-            "emberstore's layers call Python, so they run only in PyNative mode. Give "
-            "mindspore.jit the layers after them"
-        )
+    return anchor is None

@@ -7,7 +7,7 @@ import mindspore as ms
 from emberstore.nn import _token
 from emberstore.store.table import Table
 
-_WAY_OUT = "leave out the keys that hold 'state_token' or '_extra_state'"
+_WAY_OUT = "leave out the keys that end in 'state_token'"
 
 
 class TokenParameter(type(ms.Parameter(0.0))):
@@ -31,8 +31,11 @@ class TokenParameter(type(ms.Parameter(0.0))):
 
     @property
     def data(self) -> Any:
-        self.assign_value(ms.Tensor(_token.of(self._table)))
+        self.refresh()
         return self
+
+    def refresh(self) -> None:
+        self.assign_value(ms.Tensor(_token.of(self._table)))
 
     def set_data(self, data: ms.Tensor, slice_shape: bool = False) -> Any:
         _token.require(self._table, data.asnumpy(), _WAY_OUT)

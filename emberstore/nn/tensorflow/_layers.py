@@ -6,13 +6,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager.record import should_record_backprop
+from tensorflow.python.saved_model.save_context import in_save_context
 
 from emberstore import _checks
 from emberstore.nn import _token
 from emberstore.nn._link import Link, Use
 from emberstore.nn._request import checked_mode
 from emberstore.nn.tensorflow import _inputs, _ops, _saving
-from emberstore.nn.tensorflow._anchor import Anchor
+from emberstore.nn.tensorflow._anchor import Anchor, unexportable
 from emberstore.nn.tensorflow._mailbox import Mailbox
 from emberstore.store.table import Table
 
@@ -30,6 +31,7 @@ class TableLayer(keras.layers.Layer):
         self._checkpointed = _saving.CheckpointedToken(self._mailbox)
         with keras.name_scope(self.name):
             self.anchor = Anchor(self._mailbox)
+        self.anchor.trainable = self.trainable
         self.built = True
 
     @property
@@ -65,12 +67,11 @@ class TableLayer(keras.layers.Layer):
         _token.require(self.table, store["state_token"], way_out)
 
     def _read(self, given: _inputs.Input, training: bool | None) -> Any:
+        if in_save_context():
+            raise unexportable(self._mailbox)
         link, anchor, guessed = self._mailbox.link, tf.identity(self.anchor.value), training is None
         if guessed:  # `fit` passes nothing to a model whose `call` has no such argument
-            with tf.init_scope():
-                outer_tape = should_record_backprop([tf.identity(self.anchor.value)])
-            traced_under_tape = outer_tape and not tf.executing_eagerly()
-            training = should_record_backprop([anchor]) and not traced_under_tape
+            training = should_record_backprop([anchor])
         use = link.use(training=bool(training), trainable=self.trainable)
         doubtful = guessed and use is Use.EVALUATE and self.trainable and not link.read_only
         vectors = _ops.read(self._mailbox, given, use, anchor, guessed=doubtful)

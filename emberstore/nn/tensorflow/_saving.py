@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from emberstore import _checks
 from emberstore.nn import _token
-from emberstore.nn.tensorflow._anchor import unexportable
 from emberstore.nn.tensorflow._mailbox import Mailbox
 from emberstore.store.table import Table
 
@@ -51,9 +50,6 @@ class CheckpointedToken(tf.train.experimental.PythonState):
     def serialize(self) -> str:
         return self._mailbox.link.table.state_token
 
-    def deserialize(self, string_value: str) -> None:
-        saved = list(bytes.fromhex(string_value))
+    def deserialize(self, string_value: str | bytes) -> None:
+        saved = list(bytes.fromhex(tf.compat.as_str(string_value)))
         _token.require(self._mailbox.link.table, saved, "restore only the other layers")
-
-    def _export_to_saved_model_graph(self, *_args: Any, **_options: Any) -> Any:
-        raise unexportable(self._mailbox)
