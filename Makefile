@@ -2,7 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run ratings test lint bench bench-training bench-layers bench-options bench-snapshots clean
+# Each has a virtual environment of its own: MindSpore needs NumPy 1, and fails beside Paddle.
+FRAMEWORKS := tensorflow paddle mindspore
+VENVS ?= .venvs
+TESTED_tensorflow := tensorflow==2.22.0 keras==3.16.0
+TESTED_paddle := paddlepaddle==3.3.1
+TESTED_mindspore := mindspore==2.10.0
+
+.PHONY: run ratings test test-all lint bench bench-training bench-layers bench-options bench-snapshots clean
 
 # Train a click model. DATA=file reads a Criteo-format log instead of generating one.
 run: $(VENV)/.core
@@ -13,6 +20,14 @@ ratings: $(VENV)/.core
 	$(BIN)/python examples/ratings.py $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 test: $(VENV)/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+# As `test`, which skips the frameworks other than PyTorch. Here none may be skipped.
+test-all: $(VENV)/.dev $(FRAMEWORKS:%=$(VENVS)/%/.ready)
+	EMBERSTORE_ALL_FRAMEWORKS=1 \
+	EMBERSTORE_PYTHON_TENSORFLOW=$(VENVS)/tensorflow/bin/python \
+	EMBERSTORE_PYTHON_PADDLE=$(VENVS)/paddle/bin/python \
+	EMBERSTORE_PYTHON_MINDSPORE=$(VENVS)/mindspore/bin/python \
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: $(VENV)/.dev
@@ -41,7 +56,7 @@ bench-training: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.training $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info
+	rm -rf $(VENV) $(VENVS) build dist *.egg-info
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -54,3 +69,8 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ $(VENV)/.core
+
+$(VENVS)/%/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable ".[$*,test]" $(TESTED_$*)
+	touch $@

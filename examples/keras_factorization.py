@@ -37,7 +37,7 @@ class Model:
 def inputs(known: factorization.Block, at: np.ndarray) -> tuple:
     rows, columns = known.indices
     rated = tf.RaggedTensor.from_value_rowids(columns, rows, len(known.users))
-    return known.users, rated, *at
+    return tf.constant(known.users), rated, *tf.unstack(at)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Runs the contract suite once for each adapter. Some frameworks cannot share a process.
+"""Runs the contract suite, and the tests in only/, in a process for each framework.
 
 EMBERSTORE_PYTHON_<FRAMEWORK> names an interpreter other than this one. A framework that is not
 installed is skipped, unless EMBERSTORE_ALL_FRAMEWORKS is set.
@@ -6,6 +6,7 @@ installed is skipped, unless EMBERSTORE_ALL_FRAMEWORKS is set.
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 
@@ -18,12 +19,21 @@ FRAMEWORKS = sorted(file.stem for file in (ROOT / "tests/nn/adapters").glob("[a-
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_the_contract_holds(framework):
+    run_in(framework, "tests/nn/contract.py")
+
+
+@pytest.mark.parametrize("framework", [name for name in FRAMEWORKS if name != "torch"])
+def test_what_is_special_to_a_framework(framework):
+    run_in(framework, f"tests/nn/only/{framework}.py")
+
+
+def run_in(framework, file):
     python = os.environ.get(f"EMBERSTORE_PYTHON_{framework.upper()}")
     wanted = python or os.environ.get("EMBERSTORE_ALL_FRAMEWORKS")
     if not wanted and importlib.util.find_spec(framework) is None:
-        pytest.skip(f"{framework} is not installed")
+        pytest.skip(f"{framework} is not installed; make test-all installs it")
     result = subprocess.run(
-        [python or sys.executable, "-m", "pytest", "-q", "tests/nn/contract.py"],
+        [python or sys.executable, "-m", "pytest", "-q", file],
         cwd=ROOT,
         env=os.environ | {"EMBERSTORE_FRAMEWORK": framework},
         capture_output=True,
@@ -31,6 +41,7 @@ def test_the_contract_holds(framework):
         timeout=1200,
     )
     assert result.returncode == 0, result.stdout + result.stderr
+    assert not re.search(r"\d+ (skipped|xfailed)", result.stdout), result.stdout
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

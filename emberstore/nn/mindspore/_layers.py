@@ -11,19 +11,15 @@ from emberstore.nn._link import Link
 from emberstore.nn._request import checked_mode
 from emberstore.nn.mindspore import _autograd, _inputs
 from emberstore.nn.mindspore._saving import TokenParameter
+from emberstore.nn.mindspore._uncompiled import uncompiled
 from emberstore.store.table import Table
-
-_ONLY_PYNATIVE = (
-    "emberstore's layers call Python, so they run only in PyNative mode. Give mindspore.jit the "
-    "layers after them"
-)
 
 
 class TableLayer(ms.nn.Cell):
     def __init__(self, table: Table, *, freeze: bool = False) -> None:
         super().__init__()
         self._link = Link.of(table)
-        # Until `set_train`. A cell starts with False, yet MindSpore's own layers learn in that mode.
+        # Until `set_train`. A cell starts with False, in which MindSpore's own layers learn.
         self.training = None
         self.anchor = ms.Parameter(
             Tensor(np.zeros(1, np.float32)), "anchor", not _checks.flag("freeze", freeze)
@@ -64,9 +60,7 @@ class Embedding(TableLayer):
 
     def construct(self, ids: Tensor) -> Tensor:
         """Vectors of shape `ids.shape + (dim,)`, on the device of the ids."""
-        if _compiling(self.anchor):
-            raise RuntimeError(_ONLY_PYNATIVE)
-        return self._read(_inputs.of_ids(ids))
+        return self._read(_inputs.of_ids(uncompiled(ids)))
 
 
 class EmbeddingBag(TableLayer):
@@ -83,15 +77,7 @@ class EmbeddingBag(TableLayer):
 
         In a COO or CSR matrix, the column numbers are the ids and the values their weights.
         """
-        if _compiling(self.anchor):
-            raise RuntimeError(_ONLY_PYNATIVE)
-        return self._read(_inputs.of_bags(ids, offsets, weights, self.mode))
+        return self._read(_inputs.of_bags(uncompiled(ids), offsets, weights, self.mode))
 
     def extend_repr(self) -> str:
         return f"{super().extend_repr()}, mode={self.mode!r}"
-
-
-@ms.constexpr(reuse_result=False, check=False)
-def _compiling(anchor: Tensor | None) -> bool:
-    """The compiler runs a constexpr as it meets it, with None for each value it does not know."""
-    return anchor is None

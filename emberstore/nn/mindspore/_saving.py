@@ -10,7 +10,7 @@ from emberstore.store.table import Table
 _WAY_OUT = "leave out the keys that end in 'state_token'"
 
 
-class TokenParameter(type(ms.Parameter(0.0))):
+class TokenParameter(type(ms.Parameter(0.0))):  # type: ignore[misc]
     """`save_checkpoint` reads `data`, and `load_param_into_net` calls `set_data`."""
 
     def __new__(cls, table: Table) -> Any:

@@ -68,6 +68,11 @@ def _step(optimizer: Any, outermost: Any, mark: Any) -> None:
             f"table {mailboxes[0].link.table.name!r} cannot train with both a LossScaleOptimizer "
             "and gradient_accumulation_steps; use a fixed loss_scale_factor instead"
         )
+    if optimizer.use_ema:  # Keras would fail at the end of `fit`, having no average of an anchor
+        raise ValueError(
+            f"table {mailboxes[0].link.table.name!r} cannot train under an optimizer with use_ema, "
+            "since no average is kept of its rows"
+        )
     stepper = Stepper(
         [(anchor.mailbox.link, anchor.trainable) for anchor in anchors], batches + MAX_MICRO_BATCHES
     )

@@ -1,4 +1,4 @@
-"""TensorFlow's forms of ids and bags. In a graph they have no values yet, so a request must wait."""
+"""TensorFlow's forms of ids and bags. In a graph they have no values yet, so requests wait."""
 
 import functools
 from collections.abc import Callable

@@ -94,9 +94,9 @@ class Embedding(TableLayer):
         return self._read(_inputs.of_ids(ids), training)
 
     def compute_mask(self, ids: Any, previous_mask: Any = None) -> Any:
-        if not self.mask_padding:
+        if not self.mask_padding or (padding_id := self.table.padding_id) is None:
             return None
-        return keras.ops.not_equal(keras.ops.cast(ids, "int64"), np.int64(self.table.padding_id))
+        return keras.ops.not_equal(keras.ops.cast(ids, "int64"), np.int64(padding_id))
 
     def compute_output_spec(self, ids: Any, training: bool | None = None) -> keras.KerasTensor:
         _inputs.require_integers(ids.dtype, "ids")

@@ -13,11 +13,11 @@ from tests.nn.only.support import (
     IDS,
     START,
     TARGETS,
+    example,
+    figures,
     filled,
     matrix,
     moved,
-    example,
-    figures,
     run_the_manual,
     spilled,
 )
@@ -125,7 +125,8 @@ def test_a_checkpoint_loads_beside_its_table_and_no_other(store, tmp_path, way):
 
 
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
-def test_compiling_the_layer_is_refused(store, kind):
+def test_compiling_the_layer_is_refused(store, kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # the compiler leaves a report of its failure
     layer = kind(filled(store))
 
     @ms.jit

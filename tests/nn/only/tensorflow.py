@@ -15,11 +15,11 @@ from tests.nn.only.support import (
     ROWS,
     START,
     TARGETS,
+    example,
+    figures,
     filled,
     matrix,
     moved,
-    example,
-    figures,
     run_the_manual,
     spilled,
 )
@@ -120,10 +120,14 @@ def test_a_scaler_skips_just_the_steps_that_overflow(store, eagerly):
     assert_alike(table, ours, reference, theirs)
 
 
-def test_a_scaler_with_accumulation_is_refused(store):
-    model = sequential(nn.Embedding(filled(store)))
-    with pytest.raises(ValueError, match="'t' cannot train with both"):
-        fit(model, Scaler(SGD(0.1, gradient_accumulation_steps=2)))
+@pytest.mark.parametrize(
+    "optimizer",
+    [lambda: Scaler(SGD(gradient_accumulation_steps=2)), lambda: SGD(use_ema=True)],
+    ids=["scaler with accumulation", "moving average"],
+)
+def test_optimizers_that_a_table_cannot_follow_are_refused(store, optimizer):
+    with pytest.raises(ValueError, match="table 't' cannot train"):
+        fit(sequential(nn.Embedding(filled(store))), optimizer())
 
 
 def test_a_mixed_policy_gives_its_type_and_trains(store):
@@ -134,20 +138,15 @@ def test_a_mixed_policy_gives_its_type_and_trains(store):
     assert table.updates == 8
 
 
-@pytest.mark.parametrize(
-    "optimizer",
-    [lambda: keras.optimizers.AdamW(global_clipnorm=1.0), lambda: SGD(use_ema=True)],
-    ids=["clipped", "averaged"],
-)
-def test_fit_steps_a_shared_table_once_and_a_frozen_one_never(store, optimizer):
+def test_fit_steps_a_shared_table_once_and_a_frozen_one_never(store):
     tables = [filled(store, name, optimizer=es.optim.AdamW(0.1)) for name in ("shared", "frozen")]
     frozen = nn.Embedding(tables[1], trainable=False)
     model = Subclassed(nn.Embedding(tables[0]), nn.Embedding(tables[0]), frozen)
-    fit(model, optimizer())
+    fit(model, keras.optimizers.AdamW(global_clipnorm=1.0))
     assert [table.updates for table in tables] == [8, 0]
     assert not moved(tables[1])
     frozen.trainable = True
-    fit(model, optimizer())
+    fit(model, keras.optimizers.AdamW(global_clipnorm=1.0))
     assert [table.updates for table in tables] == [16, 8]
 
 
@@ -300,8 +299,12 @@ def test_bad_inputs_are_refused(store):
     other = tf.ragged.constant([[1.0], [1.0, 1.0]])
     for error, message, call in [
         (ValueError, "in the same places", lambda: bag(ids, weights=other, training=True)),
-        (tf.errors.OpError, "the same places", tf.function(lambda: bag(ids, weights=other), autograph=False)),
-        (ValueError, "in the same places", lambda: bag(ids.to_sparse(), None, other.to_sparse())),
+        (
+            tf.errors.OpError,
+            "the same places",
+            tf.function(lambda: bag(ids, weights=other), autograph=False),
+        ),
+        (ValueError, "the same places", lambda: bag(ids.to_sparse(), None, other.to_sparse())),
         (TypeError, "must be a RaggedTensor", lambda: bag(ids, weights=tf.ones(3))),
         (TypeError, "must be dense", lambda: bag(ids.to_tensor(), weights=other)),
         (ValueError, "only with flat ids", lambda: bag(ids, tf.constant([0, 3]))),
@@ -335,6 +338,7 @@ def test_a_dataset_can_prefetch(store, monkeypatch):
     assert announced == [[1, 2], [3]]
 
 
+@pytest.mark.filterwarnings("ignore:Skipping nested container")  # beside any error in loading
 def test_a_saved_model_loads_beside_its_table_and_no_other(path, tmp_path):
     file = tmp_path / "model.keras"
     with es.Store(path) as store:
