@@ -1,4 +1,4 @@
-"""The header of a record. A record has the same bytes in the cache, in the queue and on disk.
+"""The header of a record. A record has the same bytes in the cache, in a buffer and on disk.
 
 A row is a header followed by its vector and optimizer state. A counter, which stands for an id
 that waits for admission, is a header alone.

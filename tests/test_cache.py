@@ -1,12 +1,17 @@
 """The hot tier: its index and its memory."""
 
+import collections
+
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import emberstore as es
 from emberstore._record import HEADER
+from emberstore.cache import policy
 from emberstore.cache.arena import Arena
+from emberstore.cache.batch import Batch
 from emberstore.cache.pages import Pages
 from tests.model import mix
 
@@ -66,3 +71,28 @@ def test_a_size_covers_all_that_the_cache_holds(store):
         assert table.stats().cache_bytes <= 2**20
     assert table.stats().cache_bytes > 0.95 * 2**20
     assert len(store._session.engine().tables["t"].tiers.rows.records) < 1.2 * 2**20 / 224
+
+
+@pytest.mark.parametrize("size", [0, 1, 2**16 - 1, 2**16, 70_000])
+@pytest.mark.parametrize("kinds", [3, 2**62])
+def test_a_batch_groups_ids_in_order_of_first_appearance(size, kinds):
+    ids = np.random.default_rng(0).integers(-kinds, kinds, size)
+    batch, expected = Batch.of(ids), collections.Counter(ids.tolist())
+    assert batch.distinct.tolist() == list(expected)
+    assert batch.sightings.tolist() == list(expected.values())
+    assert (batch.distinct[batch.groups] == ids).all()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_policy_never_takes_a_slot_in_use_while_there_are_others(seed):
+    """Rows are replaced in the middle of a call, so results depend on this."""
+    rng = np.random.default_rng(seed)
+    size = int(rng.integers(2, 3000))
+    arena, records = Arena(HEADER, size), np.zeros(size, HEADER)
+    records["id"], records["heat"] = np.arange(size), rng.integers(-(2**31), 2**31, size)
+    arena.append(records, dirty=False)
+    arena.expected[:size], arena.hand = rng.integers(0, 2, size), int(rng.integers(size))
+    in_use = (arena.hand + np.arange(rng.integers(1, size))) % size
+    count = int(rng.choice([1, size - len(in_use)]))
+    victims = policy.coldest(arena, count, in_use, float(rng.integers(10**5)))
+    assert len(np.setdiff1d(victims, in_use)) == count

@@ -6,6 +6,8 @@ import numpy as np
 
 from emberstore._jit import kernel
 from emberstore._record import Ints
+from emberstore.cache.index import AHEAD
+from emberstore.cache.intrinsics import address, prefetch
 from emberstore.random import mix
 
 
@@ -20,7 +22,10 @@ class Batch(NamedTuple):
         size = len(ids)
         distinct, sightings = np.empty(size, np.int64), np.empty(size, np.int64)
         groups = np.empty(size, np.int32)
-        buckets = np.empty(1 << (2 * size).bit_length(), np.int32)
+        narrow = size < 2**16  # then twice the buckets take the same room in the processor's cache
+        buckets = np.empty(
+            1 << (2 * size).bit_length() + narrow, np.uint16 if narrow else np.uint32
+        )
         count = _group(ids, buckets, distinct, sightings, groups)
         return cls(ids, distinct[:count], sightings[:count], groups)
 
@@ -38,21 +43,27 @@ class Batch(NamedTuple):
 
 @kernel
 def _group(ids: Ints, buckets: Any, distinct: Ints, sightings: Ints, groups: Any) -> int:
-    mask = np.uint64(len(buckets) - 1)
+    """A bucket holds its group plus one. Whether an id is new cannot be predicted, so that is
+    never branched on: each id is entered as if it were, and kept if it turns out to be."""
+    mask, one, count = np.uint64(len(buckets) - 1), np.uint64(1), np.uint64(0)
     buckets[:] = 0
-    count = 0
+    for i in range(len(ids)):  # each id's home, for now
+        groups[i] = mix(ids[i]) & mask
     for i in range(len(ids)):
-        position = mix(ids[i]) & mask
-        while buckets[position] and distinct[np.uint32(buckets[position] - 1)] != ids[i]:
-            position = (position + np.uint64(1)) & mask
-        if not buckets[position]:
-            distinct[count], sightings[count] = ids[i], 0
-            count += 1
-            buckets[position] = count
-        group = np.uint32(buckets[position] - 1)
-        groups[i] = group
+        if i + AHEAD < len(ids):
+            prefetch(address(buckets, np.uint32(groups[i + AHEAD])))
+        distinct[count], sightings[count] = ids[i], 0
+        position = np.uint64(np.uint32(groups[i]))
+        while True:
+            taken = np.uint64(buckets[position])
+            group = taken - one if taken else count
+            if distinct[group] == ids[i]:
+                break
+            position = (position + one) & mask
+        buckets[position], groups[i] = group + one, group
         sightings[group] += 1
-    return count
+        count += np.uint64(taken == 0)
+    return int(count)
 
 
 @kernel

@@ -52,6 +52,7 @@ class Lookahead:
         self._cold, self._rows, self._counters = cold, rows, counters
         self._inbox: deque[Ints] = deque(maxlen=_MAX_WAITING)
         self._overdue = False  # a call has passed the inbox by
+        self._looked_up = False  # since the last announcement
         self._grouped: deque[Batch] = deque(maxlen=_MAX_KEPT)
         self._fetches: deque[_Fetch] = deque()
         self._tickets = itertools.count(1)
@@ -66,8 +67,11 @@ class Lookahead:
         room = _MAX_ANNOUNCED_IDS - sum(map(len, self._inbox.copy()))
         if room > 0:
             self._inbox.append(ids if len(ids) <= room else ids[:room].copy())
-            self.active = True
-            self._wake()
+            # In a steady loop a lookup comes next, and should not have to wait for the planning.
+            steady = self._looked_up and len(self._fetches) > 1
+            self.active, self._looked_up = True, False
+            if not steady:
+                self._wake()
 
     def plan(self, *, all_cached: bool) -> None:
         """Mark the announced records that are cached, and start to read the others."""
@@ -159,7 +163,8 @@ class Lookahead:
         cached = self._rows.size + self._counters.size
         if self._period_calls >= _PERIOD_CALLS and self._period_ids >= _PERIOD_CACHES * cached:
             self._age()
-        if self._fetches:
+        self._looked_up = True
+        if self._fetches or self._inbox:
             self._wake()
 
     def _wake(self) -> None:

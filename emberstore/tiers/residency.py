@@ -3,7 +3,7 @@
 These hold between calls:
 
 1. An id has a row, a counter or nothing. Its current record is in the first of these that knows
-   the id: the two arenas (never both), the write queue from its newest parcel, RocksDB.
+   the id: the two arenas (never both), the write buffers from the newest, RocksDB.
 2. A cached record that is not dirty equals the one in the disk tier, but for its heat.
 3. Each arena is within its capacity. Counters have their own, so they never displace a row.
 4. A fetched record is cached only if its id was not written since it was announced.
