@@ -100,3 +100,28 @@ def test_direct_io_passes_the_page_cache_by(path, direct):
         before = device_bytes()
         assert (store["t"].lookup(ids, train=False) == vectors_for(ids, 200)).all()
         assert (device_bytes() - before > 3000 * 800) == direct
+
+
+def test_old_versions_of_a_small_table_do_not_pile_up(store):
+    ids, table = np.arange(2000), store.table("t", 64)
+    database, sizes = store._session.engine().disk.database, []
+    for _ in range(12):
+        table.lookup(ids)
+        store.commit()
+        family = database._families[database.families[0]]
+        while family.property_int_value("rocksdb.compaction-pending") or database.running_jobs():
+            os.sched_yield()
+        sizes.append(table.stats().disk_bytes)
+    assert max(sizes) < 3.1 * sizes[0]
+
+
+def test_a_large_table_is_merged_later(path):
+    ids = np.arange(60_000)
+    with es.Store(path, disk_buffer="1MiB") as store:
+        store.table("t", 64, capacity=10).lookup(ids)
+        for part in np.split(np.random.default_rng(0).permutation(ids), 60)[:30]:
+            store["t"].lookup(part)
+        store.commit()
+        database = store._session.engine().disk.database
+        assert database._runs_to_merge.get(database.families[0], 40) >= 24
+        assert len({file.run for file in database.files(database.families[0])}) > 3

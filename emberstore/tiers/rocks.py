@@ -29,8 +29,9 @@ BLOCK_BYTES = 4096
 _CHECKSUM = rocksdict.ChecksumType.xxhash64
 _FILE_BYTES = 128 << 20
 _FILTER_BITS = 12  # one needless read in 250 probes
-# A read probes a filter for each run, at a hundredth of what it costs to merge a row once more.
-_RUNS_TO_MERGE = 40
+# RocksDB merges nothing until there are so many runs. A probe of one more filter costs far less
+# than merging a row once more, so a table gets as many as its share of stale rows allows.
+_RUNS_TO_MERGE = (3, 6, 12, 24, 40)
 _MAX_RUNS = 80
 _MAX_STALE_PERCENT = 60  # of the oldest run's size, that the others may have before all are merged
 _POLL_SECS = 0.005
@@ -86,7 +87,7 @@ def _options(resources: Resources) -> rocksdict.Options:
     universal = rocksdict.UniversalCompactOptions()
     universal.max_size_amplification_percent = _MAX_STALE_PERCENT
     options.set_universal_compaction_options(universal)
-    options.set_level_zero_file_num_compaction_trigger(_RUNS_TO_MERGE)
+    options.set_level_zero_file_num_compaction_trigger(_RUNS_TO_MERGE[-1])
     options.set_level_zero_slowdown_writes_trigger(_MAX_RUNS)
     options.set_level_zero_stop_writes_trigger(2 * _MAX_RUNS)
     options.set_compaction_readahead_size(min(1 << 20, resources.disk_buffer_bytes // 1024))
@@ -139,9 +140,10 @@ class Database:
     def __init__(self, path: Path, resources: Resources, *, read_only: bool = False) -> None:
         self.path = path
         self.cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
-        self._direct_io = resources.direct_io
+        self._resources = resources
         self._options = _options(resources)
         self._loads: dict[str, int] = {}
+        self._runs_to_merge: dict[str, int] = {}
         self._numbers = itertools.count(1)
         access = rocksdict.AccessType
         with _translated(f"open {path}"):
@@ -228,8 +230,9 @@ class Database:
         try:
             while self._write_file(path, chunks):
                 with _translated("write rows"):
-                    if read_soon and not self._direct_io:
+                    if read_soon and not self._resources.direct_io:
                         read_into_page_cache(path)  # RocksDB has just dropped it from there
+                    self._tune_merging(name)
                     while self._merging_is_behind(name):
                         check()
                         time.sleep(_POLL_SECS)
@@ -259,6 +262,18 @@ class Database:
                 sync(path)  # RocksDB is about to, but would hold the GIL while it waits
                 writer.finish()
         return writer is not None
+
+    def _tune_merging(self, name: str) -> None:
+        files = self.files(name) or []
+        oldest_bytes = sum(file.size_bytes for file in files if file.run == files[-1].run)
+        # A write buffer makes a file of about half of `write_bytes`.
+        affordable = oldest_bytes * _MAX_STALE_PERCENT / 100 / (self._resources.write_bytes / 2)
+        runs = min(_RUNS_TO_MERGE, key=lambda runs: abs(runs - affordable))
+        current = self._runs_to_merge.get(name, _RUNS_TO_MERGE[-1])
+        # A change rewrites RocksDB's file of options, so it waits until the next run would tell.
+        if runs != current and len({file.run for file in files}) + 1 >= min(runs, current):
+            self._families[name].set_options({"level0_file_num_compaction_trigger": str(runs)})
+            self._runs_to_merge[name] = runs
 
     def _merging_is_behind(self, name: str) -> bool:
         if self._database.property_int_value("rocksdb.background-errors"):

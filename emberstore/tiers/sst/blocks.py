@@ -155,7 +155,9 @@ def filter_line(block: Any, size: Any, hashed: Any) -> Any:
 @inline
 def may_hold(line: Any, probes: Any, hashed: Any) -> bool:
     state, all_set = hashed >> _THIRTY_TWO, np.uint64(1)
-    for _ in range(probes):  # with no early exit, whose branch could not be predicted
+    for probe in range(probes):
+        if probe == 4 and not all_set:  # any sooner, and this branch could not be predicted
+            break
         bit = state >> np.uint64(23)
         all_set &= load8(line + np.int64(bit >> np.uint64(3))) >> (bit & np.uint64(7))
         state = state * np.uint64(0x9E3779B9) & _LOW_32
