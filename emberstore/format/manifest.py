@@ -30,6 +30,7 @@ class TableState:
     change: int = 1  # what changed records are stamped with; commits and snapshots raise it
     snapshot_id: str | None = None  # the snapshot that a delta may follow
     snapshot_change: int = 0  # the highest change number in it; -1 if all rows are rewritten
+    snapshot_revision: int = -1  # while `revision` equals this, the table is that snapshot's
     words_change: int = 0  # the change number of the vocabulary
     oldest_seen: int = _checks.INT64_MAX  # no record's last_seen is below this
     heat_clock: float = 0.0
@@ -51,6 +52,12 @@ class TableState:
     def tracks_changes(self) -> bool:
         """Whether a delta on its last snapshot could hold less than the whole table."""
         return self.snapshot_id is not None and self.snapshot_change >= 0
+
+    @property
+    def held_snapshot(self) -> str | None:
+        """The id of a snapshot that has exactly this table's records, if there is one."""
+        unchanged = self.tracks_changes and self.revision == self.snapshot_revision
+        return self.snapshot_id if unchanged else None
 
     @property
     def info(self) -> TableInfo:
@@ -117,6 +124,7 @@ class Head:
     latest: int = 0  # the commit that the store opens at
     explicit: int | None = None  # the commit that `rollback()` returns to
     kept: dict[str, int] = field(default_factory=dict)
+    id: str | None = None  # in a sharded store, the same in the heads that were prepared together
 
     @property
     def live_commits(self) -> set[int]:

@@ -9,15 +9,20 @@ from emberstore import _checks
 from emberstore.errors import ClosedError
 from emberstore.format.layout import to_arrow
 from emberstore.format.streams import Chunk
+from emberstore.store.leases import Lease
 from emberstore.store.session import Session
 
 
 class Scan:
-    """Unlike a generator, it goes on failing once it has failed, and never looks finished."""
+    """Unlike a generator, it goes on failing once it has failed, and never looks finished.
+
+    Make it while the table is locked. It keeps to its commit through a reader's refreshes.
+    """
 
     def __init__(self, session: Session, chunks: Iterator[Chunk], schema: pa.Schema) -> None:
         self._session, self._chunks, self._schema = session, chunks, schema
         self._error: BaseException | None = None
+        self._lease: Lease | None = session.leases.in_use()
 
     def __iter__(self) -> Self:
         return self
@@ -31,8 +36,9 @@ class Scan:
                 if len(chunk.rows):
                     return to_arrow(chunk.rows, self._schema)
         except BaseException as error:
-            self._error = error
+            self._error, self._lease = error, None
             raise
+        self._lease = None
         raise StopIteration
 
 

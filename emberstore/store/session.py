@@ -1,7 +1,7 @@
 """One opening of a store: who may use its engine, and when it ends.
 
 A table's call takes that table's lock. A call on the whole store takes the store's lock and then
-every table's.
+every table's. A reader changes engines with all of them held, so no call ever sees two.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from pathlib import Path
 
 from emberstore import _checks
 from emberstore.errors import ClosedError, EmberstoreError, ReadOnlyError
+from emberstore.store.leases import Leases
 from emberstore.tiers.engine import Engine
 
 _OPEN: "weakref.WeakSet[Session]" = weakref.WeakSet()
@@ -29,12 +30,13 @@ class Session:
         self.scratch = scratch
         self.forked = False
         self.last_time = engine.origin.time  # so that a close does not depend on the clock
-        self._engine = engine
+        self.leases = Leases(engine)
+        self.refresh_lock = threading.RLock()  # taken before any other
         self._clock = clock
         self._store_lock = threading.RLock()
         self._table_locks: dict[str, threading.RLock] = {}
         # Runs at exit too. It never commits: only `close` knows that the state is wanted.
-        self._release = weakref.finalize(self, _release, engine, self.path if scratch else None)
+        self._release = weakref.finalize(self, _release, self.leases, engine.folder.path if scratch else None)
         _OPEN.add(self)
 
     @property
@@ -58,9 +60,10 @@ class Session:
             raise ClosedError(f"the store at {self.path} is closed")
         if writing and self.read_only:
             raise ReadOnlyError(f"the store at {self.path} was opened with read_only=True")
+        engine = self.leases.in_use().engine
         if healthy:
-            self._engine.health.check()
-        return self._engine
+            engine.health.check()
+        return engine
 
     def check_process(self) -> None:
         """Before any lock is taken: in a forked child it may be held by a thread that is gone."""
@@ -91,7 +94,8 @@ class Session:
             with self._store_lock:
                 for name in self.engine().tables.keys() & names:
                     stack.enter_context(self.table_lock(name))
-            yield self.engine(writing=writing)
+                engine = self.engine(writing=writing)
+            yield engine
 
     def work_ahead(self, name: str) -> None:
         """On a background thread, whenever a table's announced ids have something to be done."""
@@ -109,21 +113,25 @@ class Session:
         try:
             self._release()
         finally:
-            self._engine.folder.close()  # even after Ctrl-C, the store can be opened again
+            # Even after Ctrl-C, the store can be opened again.
+            self.leases.newest.engine.folder.close()
 
     def _disown(self) -> None:
         """In a forked child. Freeing a RocksDB handle here would write to the parent's files."""
         self.forked = True
         self._release.detach()
-        for lock in self._engine.folder.locks.values():
-            lock.abandon()
-        for handle in (self._engine, *self._engine.disk.database.cursors):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
+        for lease in self.leases.live():
+            lease.end.detach()
+            engine = lease.engine
+            for lock in engine.folder.locks.values():
+                lock.abandon()
+            for handle in (engine, *(engine.disk.database.cursors if engine.is_open else ())):
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
 
 
-def _release(engine: Engine, scratch: Path | None) -> None:
+def _release(leases: Leases, scratch: Path | None) -> None:
     try:
-        engine.close()
+        leases.close()
     finally:
         if scratch:
             shutil.rmtree(scratch, ignore_errors=True)

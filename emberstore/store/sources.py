@@ -30,6 +30,7 @@ def is_store(path: Path) -> bool:
         return True
     if (path / MANIFEST).exists() or any(path.glob("*.arrow")):
         return False
+    commits.refuse_shards(path)
     raise NotAStoreError(f"there is no store or snapshot at {path}")
 
 
@@ -43,7 +44,9 @@ def open_source(path: Path, commit: int | None = None) -> Iterator[Source]:
         yield Source(chain, chain.manifest.step, chain.manifest.time, infos, chain.stream)
         return
     resources = Resources.checked()
-    engine = Engine(path, resources, create=False, read_only=True, commit=commit)
+    engine = Engine.open(
+        path, resources, create=False, read_only=True, commit=commit, allow_shard=True
+    )
     try:
         yield Source(
             engine,

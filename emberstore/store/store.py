@@ -1,5 +1,6 @@
 """A store as its users see it."""
 
+import contextlib
 import enum
 import os
 import shutil
@@ -22,7 +23,7 @@ from emberstore.format.files import storage_errors
 from emberstore.format.streams import Progress
 from emberstore.init import Initializer
 from emberstore.optim import Optimizer
-from emberstore.store import several, snapshots
+from emberstore.store import serving, several, snapshots
 from emberstore.store.config import read_config
 from emberstore.store.declare import declare
 from emberstore.store.session import Session
@@ -80,7 +81,7 @@ class Store:
             with storage_errors("make a scratch store"):
                 folder = Path(tempfile.mkdtemp(prefix="emberstore-"))
         try:
-            engine = Engine(
+            engine = self._open_engine(
                 folder, resources, create=create and not at, read_only=read_only, commit=at
             )
         except BaseException:
@@ -264,12 +265,25 @@ class Store:
         with self._session.whole(writing=True) as engine:
             snapshots.restore(engine, folder, tables=tables, progress=progress)
 
+    def refresh(self, *, warm: bool = True) -> bool:
+        """Move a read-only store to the newest commit, and return whether there was one.
+
+        Other threads go on looking up meanwhile. With `warm`, the rows that are cached are read
+        from the new commit before it is served, which for that while takes a second cache.
+        """
+        return serving.refresh(self._session, warm=_checks.flag("warm", warm))
+
+    def pinned(self) -> contextlib.AbstractContextManager[None]:
+        """A `with` block in which this thread stays on one commit of a read-only store."""
+        serving.require_reader(self._session, "pinned")
+        return self._session.leases.pinned()
+
     def close(self, commit: bool = True) -> None:
         """Commit, then release everything. The last explicit commit stays open to `rollback`."""
         session, commit = self._session, _checks.flag("commit", commit)
         if session.forked:
             return
-        with session.locked():
+        with session.refresh_lock, session.locked():
             try:
                 if commit and not (session.closed or session.read_only or session.scratch):
                     engine = session.engine()
@@ -330,6 +344,9 @@ class Store:
         """Whether the tables have moved on from the last explicit commit."""
         with self._session.whole() as engine:
             return engine.changed_since_commit
+
+    def _open_engine(self, folder: Path, resources: Resources, **how: Any) -> Engine:
+        return Engine.open(folder, resources, **how)
 
     def _handle(self, engine: Engine, name: str) -> Table:
         if name not in engine.tables:

@@ -123,7 +123,8 @@ class Table:
         """
         flat, _ = as_ids(ids)
         self._session.check_process()
-        self._live().tiers.lookahead.announce(flat, self._turn)
+        with self._session.leases.pinned():  # it takes no lock, so a refresh could come between
+            self._live().tiers.lookahead.announce(flat, self._turn)
 
     def touch(self, ids: ArrayLike) -> None:
         """Mark these ids' rows as used now, so that they do not expire. Nothing else changes."""
@@ -197,9 +198,8 @@ class Table:
         """Every row as of this call, in any order and bounded memory. Training may go on."""
         with self._using() as table:
             schema = project(table.state.settings.layout.schema, columns)
-            chunks = table.tiers.stream()
-
-        return pa.RecordBatchReader.from_batches(schema, Scan(self._session, chunks, schema))
+            scan = Scan(self._session, table.tiers.stream(), schema)
+        return pa.RecordBatchReader.from_batches(schema, scan)
 
     def rows(self, ids: ArrayLike) -> pa.Table:
         """The rows that these ids have, each once, in order of first appearance."""

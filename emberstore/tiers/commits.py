@@ -37,6 +37,7 @@ class StoreFolder:
     def __init__(self, path: Path, *, create: bool, read_only: bool) -> None:
         self.path = path
         self.read_only = read_only
+        self.wanted: int | str | None = None  # what `choose` was asked for
         self.locks: dict[str, FolderLock] = {}
         if not self._holds_store(may_create=create and not read_only):
             make_folders(path)
@@ -48,10 +49,25 @@ class StoreFolder:
                 )
             self.locks["writer"] = lock
 
-    def read_head(self) -> None:
+    def read_head(self, first: Head | None = None) -> None:
+        """`first` is the head to begin with, if the store is new."""
         if not self.read_only and not self._holds_store(may_create=True):
-            self.publish(self.prepare_head(Head()))
+            self.publish(self.prepare_head(first or Head()))
         self.head = envelope.read(self.path / HEAD, Head.KIND, Head.from_data)
+
+    def read_prepared_head(self) -> Head | None:
+        """The next head, if all of one was written and it is not yet published."""
+        try:
+            return envelope.read(self.path / _NEXT_HEAD, Head.KIND, Head.from_data)
+        except (CorruptionError, FileNotFoundError):
+            return None
+
+    def require_unsharded(self) -> None:
+        if self.head.world_size > 1:
+            raise NotAStoreError(
+                f"{self.path} is only one of the {self.head.world_size} shards of a store. "
+                + advice_for_shards(self.path.parent)
+            )
 
     def number_of(self, wanted: int | str | None) -> int:
         """A kept commit by its name, a live one by its number, or else the latest."""
@@ -61,24 +77,28 @@ class StoreFolder:
             raise ValueError(f"no commit is kept as {wanted!r}; there are {list(self.head.kept)}")
         return self.head.kept[wanted]
 
-    def pin(self, wanted: int | str | None) -> int:
-        """For a reader: hold a commit so that the writer leaves it alone."""
-        missing = None
+    def choose(self, wanted: int | str | None) -> int:
+        """Read the head and find a commit in it. A reader also takes hold of that commit."""
+        self.wanted, missing = wanted, None
         while True:
             self.read_head()
-            number, lock = self.number_of(wanted), None
-            if number == 0:
+            number = self.number_of(wanted)
+            if not self.read_only or self.try_hold(number):
                 return number
-            with contextlib.suppress(FileNotFoundError):
-                lock = FolderLock.try_take(self.commit_folder(number), shared=True)
-            if lock and (self.commit_folder(number) / _MANIFEST).exists():
-                self.locks["reader"] = lock
-                return number
-            if lock:
-                lock.release()
             if number == missing:  # not a race with clean-up: the head still names it
                 raise CorruptionError(f"{self.commit_folder(number) / _MANIFEST} is missing")
             missing = number
+
+    def try_hold(self, number: int) -> bool:
+        """For a reader: make the writer leave a commit alone, unless it has just removed it."""
+        if number == 0:
+            return True
+        self.close()
+        with contextlib.suppress(FileNotFoundError):
+            if lock := FolderLock.try_take(self.commit_folder(number), shared=True):
+                self.locks["reader"] = lock
+                return (self.commit_folder(number) / _MANIFEST).exists()
+        return False
 
     def read_commit(self, number: int) -> Commit:
         """A commit's manifest, once its files are known to be there and whole."""
@@ -183,11 +203,12 @@ class StoreFolder:
         """True for a store, False for a place where one may be made. Anything else raises."""
         if self.path.exists() and not self.path.is_dir():
             raise NotAStoreError(f"{self.path} is a file, and a store is a folder")
-        names = set(os.listdir(self.path)) - _NOT_CONTENT if self.path.exists() else set()
+        names = contents_of(self.path)
         if HEAD in names or (self.path / HEAD).exists():
             return True
         if any((folder / _MANIFEST).exists() for folder in self._commit_folders()):
             raise CorruptionError(f"{self.path / HEAD} is missing")
+        refuse_shards(self.path)
         if names:
             raise NotAStoreError(
                 f"{self.path} is not an emberstore store: it holds other files, such as "
@@ -196,6 +217,26 @@ class StoreFolder:
         if not may_create:
             raise NotAStoreError(f"there is no store at {self.path}")
         return False
+
+
+def contents_of(path: Path) -> set[str]:
+    return set(os.listdir(path)) - _NOT_CONTENT if path.exists() else set()
+
+
+def shard_folder(path: Path, rank: int) -> Path:
+    return path / f"shard-{rank:05}"
+
+
+def advice_for_shards(path: Path) -> str:
+    return (
+        f"Open {path} with emberstore.distributed.ShardedStore on as many ranks as wrote it. For "
+        "another number of ranks, or a plain Store, write a snapshot there and restore it"
+    )
+
+
+def refuse_shards(path: Path) -> None:
+    if any(path.glob(f"shard-*/{HEAD}")):
+        raise NotAStoreError(f"{path} is a sharded store. {advice_for_shards(path)}")
 
 
 def _seal_file(path: Path) -> FileEntry:

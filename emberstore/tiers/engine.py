@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import shutil
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from emberstore.errors import CorruptionError
 from emberstore.format.files import storage_errors
@@ -28,6 +28,7 @@ class CommitRequest(NamedTuple):
     step: int | None = None
     extra: bytes | None = None
     keep: str | None = None
+    head_id: str | None = None
 
 
 class Engine:
@@ -37,34 +38,66 @@ class Engine:
     step: int | None
     new_extra: bytes | None  # None while `extra` is still the origin's
 
-    def __init__(
-        self,
+    def __init__(self, folder: StoreFolder, resources: Resources, number: int) -> None:
+        """Open a commit of a folder whose head was read. The engine closes the folder."""
+        self.folder = folder
+        self.resources = resources
+        self._disk: Disk | None = None
+        try:
+            with storage_errors(f"open {folder.path}"):
+                self._open_at(number)
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def open(
+        cls,
         path: Path,
         resources: Resources,
         *,
         create: bool,
         read_only: bool,
         commit: int | str | None = None,
-    ) -> None:
-        self._resources = resources
-        self._disk: Disk | None = None
+        allow_shard: bool = False,
+    ) -> Self:
         with storage_errors(f"open {path}"):
-            self.folder = StoreFolder(path, create=create, read_only=read_only)
+            folder = StoreFolder(path, create=create, read_only=read_only)
             try:
                 forks.before_opening(read_only=read_only)
-                if read_only:
-                    self._open_at(self.folder.pin(commit))
-                else:
-                    self.folder.read_head()
-                    self._open_at(self.folder.number_of(commit))
+                number = folder.choose(commit)
+                if not allow_shard:
+                    folder.require_unsharded()
+                return cls(folder, resources, number)
             except BaseException:
-                self.close()
+                folder.close()
                 raise
+
+    def successor(self) -> Self | None:
+        """For a reader: another engine, if the commit that it asked for is now a different one."""
+        with storage_errors(f"open {self.folder.path}"):
+            folder = StoreFolder(self.folder.path, create=False, read_only=True)
+            try:
+                return self.moved_to(folder, folder.choose(self.folder.wanted))
+            except BaseException:
+                folder.close()
+                raise
+
+    def moved_to(self, folder: StoreFolder, number: int) -> Self | None:
+        if (folder.head.store_id, number) != (self.origin.store_id, self.origin.number):
+            return type(self)(folder, self.resources, number)
+        self.folder.head = folder.head  # its kept commits may be others
+        folder.close()
+        return None
 
     @property
     def disk(self) -> Disk:
         assert self._disk is not None
         return self._disk
+
+    @property
+    def is_open(self) -> bool:
+        return self._disk is not None
 
     @property
     def extra(self) -> bytes | None:
@@ -97,7 +130,7 @@ class Engine:
 
     def prepare(self, request: CommitRequest) -> tuple[Commit, Head]:
         """The first phase: all is durable, but the store still opens at the commit before."""
-        explicit, time, step, extra, keep = request
+        explicit, time, step, extra, keep, head_id = request
         head, changed = self.folder.head, not explicit and self.changed_since_commit
         for table in self.tables.values():
             table.tiers.flush()
@@ -118,6 +151,7 @@ class Engine:
         commit = self.folder.prepare(commit, checkpoint, extra or self.new_extra or self.origin)
         next_head = dataclasses.replace(
             head,
+            id=head_id,
             latest=commit.number,
             explicit=commit.number if explicit else head.explicit,
             kept=head.kept | ({keep: commit.number} if keep else {}),
@@ -131,12 +165,18 @@ class Engine:
         self._remove_unused()
 
     def release(self, name: str) -> None:
+        with storage_errors(f"release {name!r}"):
+            self.publish_release(self.prepare_release(name))
+
+    def prepare_release(self, name: str, head_id: str | None = None) -> Head:
         self.folder.number_of(name)
         kept = {other: n for other, n in self.folder.head.kept.items() if other != name}
-        with storage_errors(f"release {name!r}"):
-            head = self.folder.prepare_head(dataclasses.replace(self.folder.head, kept=kept))
-            with self.disk.health.changing:
-                self.folder.publish(head)
+        head = dataclasses.replace(self.folder.head, id=head_id, kept=kept)
+        return self.folder.prepare_head(head)
+
+    def publish_release(self, head: Head) -> None:
+        with self.disk.health.changing:
+            self.folder.publish(head)
         self._remove_unused()
 
     def rollback(self, number: int) -> None:
@@ -159,7 +199,7 @@ class Engine:
         work, read_only = self.folder.check_out(commit), self.folder.read_only
         disk = None
         try:
-            disk = Disk(work, self._resources, read_only=read_only and number > 0)
+            disk = Disk(work, self.resources, read_only=read_only and number > 0)
             tables = _open_tables(commit, disk, read_only=read_only)
         except BaseException:
             self._close_disk(disk)
