@@ -272,10 +272,10 @@ def test_a_chain_restores_after_it_is_moved_or_renamed(store, chain, tmp_path):
 def test_a_missing_or_swapped_base_is_named(store, chain):
     shutil.rmtree(chain / "0")
     with pytest.raises(es.CorruptionError, match="chain/0' is missing"):
-        store.restore(chain / "2")
+        restored(chain / "2")
     store.snapshot(chain / "0")
     with pytest.raises(es.CorruptionError, match="chain/0' is another snapshot"):
-        store.restore(chain / "2")
+        restored(chain / "2")
     assert "is another snapshot" in tools.verify(chain / "2").problems[0]
 
 

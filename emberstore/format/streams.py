@@ -41,6 +41,13 @@ class Chunk(NamedTuple):
         return Chunk(*(select(records, test(records)) for records in self))
 
 
+class Changes(NamedTuple):
+    """Records to set, and other ids to delete."""
+
+    chunk: Chunk
+    deleted: Ints
+
+
 @dataclass(frozen=True)
 class TableInfo:
     """What travels with a table besides its records."""
@@ -75,6 +82,10 @@ def counted(chunks: Iterable[Chunk], info: TableInfo) -> Iterator[Chunk]:
     for chunk in chunks:
         rows, waiting = rows + len(chunk.rows), waiting + len(chunk.counters)
         yield chunk
+    check_counts(info, rows, waiting)
+
+
+def check_counts(info: TableInfo, rows: int, waiting: int) -> None:
     if (rows, waiting) != (info.rows, info.waiting):
         raise CorruptionError(
             f"table {info.name!r} should have {info.rows} rows and {info.waiting} counters, "
@@ -83,23 +94,35 @@ def counted(chunks: Iterable[Chunk], info: TableInfo) -> Iterator[Chunk]:
 
 
 class Meter:
-    """Reports the records that pass, out of all that some tables hold."""
+    """Reports the records that pass, out of all that some tables hold and `others` more."""
 
-    def __init__(self, progress: Progress | None, tables: Iterable[TableInfo]) -> None:
+    def __init__(
+        self, progress: Progress | None, tables: Iterable[TableInfo], others: int = 0
+    ) -> None:
         self._progress = progress
-        self._done, self._total = 0, sum(table.rows + table.waiting for table in tables)
+        self._done, self._total = 0, others + sum(table.rows + table.waiting for table in tables)
 
     def watch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         for chunk in chunks:
             yield chunk
-            self._done += chunk.size
-            if self._progress:
-                self._progress(self._done, self._total)
+            self.add(chunk.size)
+
+    def add(self, records: int) -> None:
+        self._done += records
+        if self._progress:
+            self._progress(self._done, self._total)
 
 
 def overlay(
     layers: Sequence[Iterable[Sequence[Records]]], row_dtype: np.dtype[np.void]
 ) -> Iterator[Chunk]:
+    """The records that are left by `overlay_changes`."""
+    return (changes.chunk for changes in overlay_changes(layers, row_dtype))
+
+
+def overlay_changes(
+    layers: Sequence[Iterable[Sequence[Records]]], row_dtype: np.dtype[np.void]
+) -> Iterator[Changes]:
     """Merge streams of rows, counters and deletions. For each id, the first layer with it wins.
 
     A layer gives groups of arrays. Each array ascends, and each group comes after the one before.
@@ -120,7 +143,8 @@ def overlay(
             ready += [array[:cut] for array, cut in cuts if cut]
             held[position] = [array[cut:] for array, cut in cuts if cut < len(array)]
         winners = _first_of_each_id(ready)
-        yield Chunk(_of_kind(winners, row_dtype), _of_kind(winners, HEADER))
+        rows, counters, deleted = (_of_kind(winners, d) for d in (row_dtype, HEADER, DELETION))
+        yield Changes(Chunk(rows, counters), deleted["id"])
 
 
 def _first_of_each_id(arrays: list[Records]) -> list[Records]:

@@ -36,7 +36,9 @@ class Session:
         self._store_lock = threading.RLock()
         self._table_locks: dict[str, threading.RLock] = {}
         # Runs at exit too. It never commits: only `close` knows that the state is wanted.
-        self._release = weakref.finalize(self, _release, self.leases, engine.folder.path if scratch else None)
+        self._release = weakref.finalize(
+            self, _release, self.leases, engine.folder.path if scratch else None
+        )
         _OPEN.add(self)
 
     @property

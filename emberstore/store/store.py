@@ -23,7 +23,7 @@ from emberstore.format.files import storage_errors
 from emberstore.format.streams import Progress
 from emberstore.init import Initializer
 from emberstore.optim import Optimizer
-from emberstore.store import serving, several, snapshots
+from emberstore.store import restoring, serving, several, snapshots
 from emberstore.store.config import read_config
 from emberstore.store.declare import declare
 from emberstore.store.session import Session
@@ -263,7 +263,7 @@ class Store:
         """
         folder = _checks.path("path", path)
         with self._session.whole(writing=True) as engine:
-            snapshots.restore(engine, folder, tables=tables, progress=progress)
+            restoring.restore(engine, folder, tables=tables, progress=progress)
 
     def refresh(self, *, warm: bool = True) -> bool:
         """Move a read-only store to the newest commit, and return whether there was one.

@@ -31,7 +31,7 @@ def read(tiers: Residency, meter: Meter, *, changes_only: bool = False) -> Table
 
 
 def load(tiers: Residency, stream: TableStream) -> None:
-    """Fill a table whose state already has the stream's counts."""
+    """Fill an empty table. Its state's counts are the caller's to set."""
 
     def noting_times(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         for chunk in chunks:
@@ -59,6 +59,7 @@ def start_tracking(tiers: Residency, snapshot_id: str) -> None:
     state = tiers.state
     tiers.cold.forget_deletions()
     state.snapshot_id, state.snapshot_change = snapshot_id, state.change
+    state.snapshot_revision = state.revision
     state.change += 1
 
 

@@ -2,16 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
-
-import pyarrow as pa
 
 from emberstore import _checks
 from emberstore.errors import CorruptionError, EmberstoreError
+from emberstore.format.shards import WHOLE, Shard
+from emberstore.format.snapshot.history import History
 from emberstore.format.snapshot.manifest import MANIFEST, Base
 from emberstore.format.snapshot.reader import Snapshot
-from emberstore.format.streams import TableStream, counted, overlay
+from emberstore.format.streams import Meter, TableStream, counted
 
 
 def base_of(folder: Path, base: Snapshot) -> Base:
@@ -20,27 +19,62 @@ def base_of(folder: Path, base: Snapshot) -> Base:
 
 
 class Chain:
-    def __init__(self, folder: Path, *, allow_gap: bool = False) -> None:
-        """With `allow_gap`, a missing base ends the chain and is noted in `gap`."""
+    def __init__(self, folder: Path, *, allow_gap: bool = False, lazy: bool = False) -> None:
+        """With `allow_gap`, a missing base ends the chain and is noted in `gap`.
+
+        With `lazy`, bases are opened only as far back as a `history` needs them.
+        """
         self.snapshots = [Snapshot.open(folder)]  # newest first
         self.manifest = self.snapshots[0].manifest
         self.gap: CorruptionError | None = None
         self._neighbours: dict[Path, dict[str, Snapshot]] = {}
+        self._seen = {self.manifest.id}
         try:
-            self._follow_bases()
+            while not lazy and self.snapshots[-1].manifest.base:
+                self._add_base()
         except CorruptionError as error:
-            if not self._end_at_merged_copy():
-                if not allow_gap:
-                    raise
-                self.gap = error
+            if not allow_gap:
+                raise
+            self.gap = error
 
-    def _follow_bases(self) -> None:
-        seen = {self.manifest.id}
-        while base := (delta := self.snapshots[-1]).manifest.base:
-            if base.id in seen:
+    def stream(self, name: str) -> TableStream:
+        history = self.history(name)
+        chunks = (changes.chunk for changes in history.changes(Meter(None, [])))
+        return TableStream(history.info, counted(chunks, history.info), history.words())
+
+    def history(self, name: str, held: str | None = None, shard: Shard = WHOLE) -> History:
+        """Back to the newest snapshot with the whole table, or to the one that is `held`."""
+        saved = self.manifest.tables[name]
+        if not saved.whole and held == self.manifest.id:
+            return History(saved.info, [], False, shard)
+        length = 0
+        while True:
+            length += 1
+            if length > len(self.snapshots) and not self._add_base():
+                length = 0  # the chain now ends sooner, at a merged copy
+                continue
+            snapshot = self.snapshots[length - 1]
+            table, base = snapshot.manifest.tables.get(name), snapshot.manifest.base
+            if table is None or table.info.settings.layout != saved.info.settings.layout:
+                raise CorruptionError(f"{snapshot.folder} lacks the rows that {name!r} builds on")
+            if table.whole or (base and base.id == held):
+                return History(saved.info, self.snapshots[:length], table.whole, shard)
+
+    def _add_base(self) -> bool:
+        """Open the last snapshot's base. If it is lost, end at a merged copy and return False."""
+        delta = self.snapshots[-1]
+        base = delta.manifest.base
+        assert base is not None
+        try:
+            if base.id in self._seen:
                 raise CorruptionError(f"{delta.folder / MANIFEST} leads back to itself")
-            seen.add(base.id)
+            self._seen.add(base.id)
             self.snapshots.append(self._find(delta, base))
+        except CorruptionError:
+            if self._end_at_merged_copy():
+                return False
+            raise
+        return True
 
     def _end_at_merged_copy(self) -> bool:
         """A chain's start may have been deleted once it was merged."""
@@ -50,36 +84,6 @@ class Chain:
                 self.snapshots[position:] = [merged]
                 return True
         return False
-
-    def stream(self, name: str) -> TableStream:
-        info, history = self.manifest.tables[name].info, self._history(name)
-        # Within a delta, a record wins over a deletion: its id was deleted and came back.
-        kinds = ("rows", "counters", "deleted")
-        layers = [snapshot.records(name, kind) for snapshot in history for kind in kinds]
-        chunks = counted(overlay(layers, info.settings.layout.record), info)
-        return TableStream(info, chunks, self._words(name, history))
-
-    def _history(self, name: str) -> list[Snapshot]:
-        """The snapshots back to the newest that has the whole table."""
-        history, layout = [], self.manifest.tables[name].info.settings.layout
-        for snapshot in self.snapshots:
-            table = snapshot.manifest.tables.get(name)
-            if table is None or table.info.settings.layout != layout:
-                raise CorruptionError(f"{snapshot.folder} lacks the rows that {name!r} builds on")
-            history.append(snapshot)
-            if table.whole:
-                break
-        return history
-
-    def _words(self, name: str, history: list[Snapshot]) -> Iterator[pa.RecordBatch]:
-        """A vocabulary is written whole, and only when it has changed."""
-        holders = (s for s in history if s.manifest.tables[name].files_of("words"))
-        count, expected = 0, self.manifest.tables[name].info.words
-        for batch in next(holders, history[0]).batches(name, "words"):
-            count += len(batch)
-            yield batch
-        if count != expected:
-            raise CorruptionError(f"table {name!r} should have {expected} words, not {count}")
 
     def _find(self, delta: Snapshot, base: Base) -> Snapshot:
         """The base where the delta says it is, or else beside the delta: renamed, or merged."""

@@ -13,6 +13,7 @@ from emberstore.format import envelope, extra
 from emberstore.format.files import FileEntry
 from emberstore.format.manifest import new_id
 from emberstore.format.settings import TableSettings
+from emberstore.format.shards import MAX_SHARDS
 from emberstore.format.streams import WORDS_SCHEMA, TableInfo
 
 MANIFEST = "manifest.msgpack"
@@ -35,11 +36,13 @@ def schema_of(kind: str, settings: TableSettings) -> pa.Schema:
 class ArrowFile(FileEntry):
     kind: str
     rows: int
+    rank: int = 0  # whose ids it holds
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _checks.integer("a file's size", self.size, 0, MAX_FILE_BYTES)
         _checks.integer("a file's rows", self.rows, 0, self.size // 8)
+        _checks.integer("a file's rank", self.rank, 0, 0 if self.kind == "words" else MAX_SHARDS)
         if self.kind not in KINDS or self.crc32 is None:
             raise ValueError(f"{self.name} needs a checksum and one of the kinds {KINDS}")
 
@@ -50,8 +53,8 @@ class SavedTable:
     whole: bool  # if not, the files hold only the changes since the base
     files: tuple[ArrowFile, ...]
 
-    def files_of(self, kind: str) -> list[ArrowFile]:
-        return [file for file in self.files if file.kind == kind]
+    def files_of(self, kind: str, rank: int = 0) -> list[ArrowFile]:
+        return [file for file in self.files if file.kind == kind and file.rank == rank]
 
     def to_data(self) -> dict[str, Any]:
         return vars(self.info) | {
@@ -98,6 +101,7 @@ class Manifest:
     time: int  # by the store's clock
     step: int | None
     id: str = field(default_factory=new_id)
+    world_size: int = 1  # the number of ranks that wrote it
     base: Base | None = None
     dropped: tuple[str, ...] = ()  # tables of the chain's earlier snapshots that are gone
     left_out: tuple[str, ...] = ()  # their other tables, which a later delta may find gone
@@ -132,6 +136,7 @@ class Manifest:
             time=math.floor(_checks.real("time", data["time"], at_least=-1e18, at_most=1e18)),
             step=None if data["step"] is None else _checks.integer("step", data["step"]),
             id=_checks.name("id", data["id"]),
+            world_size=_checks.integer("world_size", data["world_size"], 1, MAX_SHARDS),
             base=None if data["base"] is None else Base(**data["base"]),
             dropped=tuple(_checks.name("a dropped table", name) for name in data["dropped"]),
             left_out=tuple(_checks.name("a table", name) for name in data["left_out"]),
@@ -142,6 +147,8 @@ class Manifest:
             raise ValueError("it lists a table twice")
         if len({file.name for file in manifest.files}) < len(manifest.files):
             raise ValueError("it lists a file twice")
+        if any(file.rank >= manifest.world_size for table in tables for file in table.files):
+            raise ValueError("it lists a file of a rank that it does not have")
         if manifest.base is None and not all(table.whole for table in tables):
             raise ValueError("it holds changes, but names no base")
         if manifest.extra and (

@@ -35,12 +35,13 @@ class Snapshot(NamedTuple):
             raise CorruptionError(f"{self.folder / entry.name} is not valid msgpack")
         return data
 
-    def batches(self, table: str, kind: str) -> Iterator[pa.RecordBatch]:
-        """A table's batches of one kind, whose ids ascend throughout."""
+    def batches(self, table: str, kind: str, rank: int = 0) -> Iterator[pa.RecordBatch]:
+        """A table's batches of one kind and rank, whose ids ascend throughout."""
         saved, last_id = self.manifest.tables[table], None
         schema = schema_of(kind, saved.info.settings)
-        # A long chain has many deltas open at once, so only a whole table is read ahead.
-        for file, data in self._load(saved.files_of(kind), ahead=saved.whole):
+        # The files of many deltas or ranks are open at once, so those are not read ahead.
+        ahead = saved.whole and self.manifest.world_size == 1
+        for file, data in self._load(saved.files_of(kind, rank), ahead=ahead):
             try:
                 for batch in _decode(data, file, schema):
                     last_id = _check_values(batch, saved.info.settings, kind, last_id)
@@ -48,12 +49,12 @@ class Snapshot(NamedTuple):
             except (pa.ArrowException, ValueError) as error:
                 raise CorruptionError(f"{self.folder / file.name} is not valid: {error}") from None
 
-    def records(self, table: str, kind: str) -> Iterator[tuple[Records]]:
+    def records(self, table: str, kind: str, rank: int) -> Iterator[tuple[Records]]:
         """Rows, counters or deletions, as a layer for `overlay`."""
         layout = self.manifest.tables[table].info.settings.layout
         dtype = {"rows": layout.record, "counters": HEADER, "deleted": DELETION}[kind]
         size = 2 * chunk_records(dtype)
-        for batch in self.batches(table, kind):
+        for batch in self.batches(table, kind, rank):
             for start in range(0, len(batch), size):
                 yield (from_arrow(batch.slice(start, size), dtype),)
 

@@ -12,6 +12,7 @@ from emberstore.format import envelope
 from emberstore.format.background import Background
 from emberstore.format.files import FileEntry, sync, write_synced
 from emberstore.format.layout import to_arrow
+from emberstore.format.shards import WHOLE, Shard
 from emberstore.format.snapshot.manifest import (
     KINDS,
     MANIFEST,
@@ -32,12 +33,26 @@ def write(
     folder: Path, manifest: Manifest, tables: Iterable[TableStream], extra: bytes | None
 ) -> None:
     """Write and sync everything. `manifest` has all but its tables and extra."""
-    saver = _Saver(folder)
+    finish(folder, dataclasses.replace(manifest, world_size=1), write_tables(folder, tables), extra)
+
+
+def write_tables(
+    folder: Path, tables: Iterable[TableStream], shard: Shard = WHOLE
+) -> list[SavedTable]:
+    """Write and sync one rank's files."""
+    saver = _Saver(folder, shard)
     try:
-        saved = {t.info.name: _write_table(number, t, saver) for number, t in enumerate(tables)}
+        return [_write_table(number, table, saver) for number, table in enumerate(tables)]
     finally:
         if saver.last:
             saver.last.wait()  # so that a failed snapshot's folder can be removed
+
+
+def finish(
+    folder: Path, manifest: Manifest, tables: Iterable[SavedTable], extra: bytes | None
+) -> None:
+    """Write the extra and the manifest, once all ranks' files are there."""
+    saved = {table.info.name: table for table in tables}
     entry = None
     if extra is not None:
         write_synced(folder / _EXTRA, extra)
@@ -50,8 +65,8 @@ def write(
 class _Saver:
     """Encodes, checksums and syncs one file in the background while the next is gathered."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, shard: Shard) -> None:
+        self._folder, self.shard = folder, shard
         self.last: Background[ArrowFile] | None = None
 
     def __call__(self, name: str, kind: str, table: pa.Table) -> Background[ArrowFile]:
@@ -70,7 +85,7 @@ class _Saver:
         data = pa.allocate_buffer(ruler.size())
         encode(pa.FixedSizeBufferWriter(data))
         write_synced(self._folder / name, data)
-        return ArrowFile(name, data.size, zlib.crc32(data), kind, len(table))
+        return ArrowFile(name, data.size, zlib.crc32(data), kind, len(table), self.shard.rank)
 
 
 class _Series:
@@ -119,6 +134,7 @@ def _write_table(number: int, table: TableStream, saver: _Saver) -> SavedTable:
     def series_of(kind: str) -> _Series:
         # The number keeps "a" apart from "A" on filesystems that do not.
         stem = f"{number:03}-{table.info.name}-{kind}"
+        stem += "" if saver.shard == WHOLE else f"-{saver.shard.rank:05}"
         return _Series(
             schema_of(kind, table.info.settings),
             FILE_BYTES if table.whole else DELTA_FILE_BYTES,
@@ -133,7 +149,7 @@ def _write_table(number: int, table: TableStream, saver: _Saver) -> SavedTable:
     rows.end_file(even_if_empty=table.whole and not rows.files)  # so that the columns are known
     for ids in table.deletions:
         deleted.add(to_arrow(ids.view(DELETION), deleted.schema))
-    for batch in table.words:
+    for batch in table.words if saver.shard.rank == 0 else ():  # every rank has them all
         words.add(batch)
     for series in all_series:
         series.end_file()

@@ -1,0 +1,66 @@
+"""One table through the snapshots that make it up, merged into one stream."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from emberstore._record import Records, select
+from emberstore.errors import CorruptionError
+from emberstore.format.shards import WHOLE, Shard
+from emberstore.format.snapshot.reader import Snapshot
+from emberstore.format.streams import Changes, Meter, TableInfo, overlay_changes
+
+# Within a delta, a record wins over a deletion: its id was deleted and came back.
+_KINDS = ("rows", "counters", "deleted")
+
+
+class History(NamedTuple):
+    info: TableInfo  # the whole table's
+    snapshots: list[Snapshot]  # newest first
+    whole: bool  # if not, they are deltas on a snapshot that the caller holds
+    shard: Shard = WHOLE  # the ids to give
+
+    @property
+    def size(self) -> int:
+        """The number of records that `changes` reads."""
+        return sum(
+            file.rows
+            for snapshot, rank in self._sources()
+            for kind in _KINDS
+            for file in snapshot.manifest.tables[self.info.name].files_of(kind, rank)
+        )
+
+    def changes(self, meter: Meter) -> Iterator[Changes]:
+        def layer(snapshot: Snapshot, rank: int, kind: str) -> Iterator[tuple[Records]]:
+            for (records,) in snapshot.records(self.info.name, kind, rank):
+                if self.shard == WHOLE:
+                    yield (records,)
+                else:
+                    yield (select(records, self.shard.owns(records["id"])),)
+                meter.add(len(records))
+
+        layers = [layer(*source, kind) for source in self._sources() for kind in _KINDS]
+        return overlay_changes(layers, self.info.settings.layout.record)
+
+    def words(self) -> Iterator[pa.RecordBatch]:
+        """A vocabulary is written whole, and only when it has changed. It is never sharded."""
+        name, count = self.info.name, 0
+        holder = next(
+            (s for s in self.snapshots if s.manifest.tables[name].files_of("words")), None
+        )
+        batches: Iterable[pa.RecordBatch] = holder.batches(name, "words") if holder else ()
+        for batch in batches:
+            count += len(batch)
+            yield batch
+        if (holder or self.whole) and count != self.info.words:
+            raise CorruptionError(
+                f"table {name!r} should have {self.info.words} words, not {count}"
+            )
+
+    def _sources(self) -> list[tuple[Snapshot, int]]:
+        return [
+            (snapshot, rank)
+            for snapshot in self.snapshots
+            for rank in self.shard.among(snapshot.manifest.world_size)
+        ]
