@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,15 @@ from emberstore.tiers.rules import TableRules
 from emberstore.tiers.table import TieredTable
 
 
-def declare(engine: Engine, name: str, given: dict[str, Any], *, reset_optimizer: bool) -> None:
-    """`given` has the arguments that the user did not leave out."""
+def declare(
+    engine: Engine,
+    name: str,
+    given: dict[str, Any],
+    *,
+    reset_optimizer: bool,
+    ready: Callable[[TableSettings], object] = lambda settings: None,
+) -> None:
+    """`given` has the arguments that the user did not leave out. `ready` precedes any change."""
     table = engine.tables.get(name)
     if table is None:
         if engine.folder.read_only:
@@ -35,6 +43,7 @@ def declare(engine: Engine, name: str, given: dict[str, Any], *, reset_optimizer
         _check_capacity(settings)
         with engine.staging() as staged:
             staged.add(TableState(name, settings))
+            ready(settings)
             staged.install()
         return
 
@@ -50,8 +59,11 @@ def declare(engine: Engine, name: str, given: dict[str, Any], *, reset_optimizer
     if settings.state != stored.state or (reset_optimizer and stored.state):
         with engine.staging() as staged:
             staged.add(*_with_fresh_state(table, settings))
+            ready(settings)
             staged.install()
-    elif settings != stored:
+        return
+    ready(settings)
+    if settings != stored:
         if settings.optimizer == stored.optimizer:  # whoever holds it can still set its lr
             object.__setattr__(settings, "optimizer", stored.optimizer)
         table.configure(settings)

@@ -352,4 +352,7 @@ class Store:
         if name not in engine.tables:
             raise KeyError(f"no table {_checks.show(name)}; the store has {list(engine.tables)}")
         key = name, engine.tables[name].state.table_id
-        return self._handles.get(key) or self._handles.setdefault(key, Table(self, *key))
+        return self._handles.get(key) or self._handles.setdefault(key, self._new_table(*key))
+
+    def _new_table(self, name: str, table_id: str) -> Table:
+        return Table(self, name, table_id)

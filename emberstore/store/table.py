@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -143,6 +143,17 @@ class Table:
 
         If it fails on any row, no row changes. Rows are not marked as used.
         """
+        return self._transform(function, params, progress, self._session.now, lambda: None)
+
+    def _transform(
+        self,
+        function: Any,
+        params: Mapping[str, float] | None,
+        progress: Progress | None,
+        now: Callable[[], int],
+        ready: Callable[[], object],
+    ) -> Transformed:
+        """`ready` is called before the first change."""
         function = _custom.checked_function("function", function)
         values = dict(_custom.named(_checks.real)("params", params or {}))
         with self._using(writing=True) as table, self._session.engine().staging() as staged:
@@ -150,11 +161,9 @@ class Table:
             _custom.check_compiles(
                 function, "transform", tuple(dict(state.settings.state)), (*values,)
             )
-            rule = table.rules.prepare_function(
-                function, name, "transform", values, self._session.now()
-            )
+            rule = table.rules.prepare_function(function, name, "transform", values, now())
             scratch = staged.add(TableState(state.name, state.settings)).tiers.cold
-            return transform(table.tiers, scratch, rule, Meter(progress, [state.info]))
+            return transform(table.tiers, scratch, rule, Meter(progress, [state.info]), ready)
 
     def assign(self, ids: ArrayLike, vectors: ArrayLike) -> None:
         """Set rows, bypassing admission. Counts stay, and optimizer state starts afresh.

@@ -83,12 +83,12 @@ class TieredTable:
         finally:
             self.trim()
 
-    def begin_lookup(self, ids: Ints, now: int | None) -> Reading:
+    def begin_lookup(self, ids: Ints, now: int | None, batch: Batch | None = None) -> Reading:
         """All of a lookup that can be refused. Whatever happens, `trim` must follow."""
         if now is not None:
             self.rules.require_function("initializer")
             self.rules.require_function("admission")
-        tiers, batch = self.tiers, Batch.of(ids)
+        tiers, batch = self.tiers, batch or Batch.of(ids)
         slots, hits = tiers.promote(batch.distinct)
         self._in_use, complete = slots, hits == len(slots)
         self._count_hits(batch, hits)

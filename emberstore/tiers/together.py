@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from emberstore._record import Floats, Ints
 from emberstore.cache.bags import Bags
+from emberstore.cache.batch import Batch
 from emberstore.tiers.table import TieredTable
 
 Result = TypeVar("Result")
@@ -22,22 +23,31 @@ class Request(NamedTuple):
     ids: Ints
     bags: Bags | None
     grads: Any = None
+    batch: Batch | None = None  # the ids of a lookup, if they are grouped already
 
 
-def lookup(requests: Sequence[Request], now: int | None) -> list[Floats]:
+def lookup(
+    requests: Sequence[Request], now: int | None, ready: Callable[[], object] = lambda: None
+) -> list[Floats]:
+    """`ready` is called before the first change, and may still refuse it by raising."""
     with _trimming(requests):
-        begun = _each(requests, lambda _, r: r.table.begin_lookup(r.ids, now))
+        begun = _each(requests, lambda _, r: r.table.begin_lookup(r.ids, now, r.batch))
+        ready()
         with requests[0].table.tiers.health.changing:
             return _each(requests, lambda i, r: r.table.finish_lookup(begun[i], r.bags))
 
 
-def update(requests: Sequence[Request], now: int) -> None:
+def update(
+    requests: Sequence[Request], now: int, confirm: Callable[[], bool] = lambda: True
+) -> None:
+    """`confirm` is asked once every step has succeeded. If it says no, they are undone."""
     with _trimming(requests):
         steps = _each(requests, lambda _, r: r.table.begin_update(r.ids, r.grads, now, r.bags))
         with requests[0].table.tiers.health.changing:
             finite = _each(requests, lambda i, _: steps[i].run())
+            accepted = all(finite) and confirm()
             for request, step in zip(requests, steps, strict=True):
-                request.table.finish_update(step, accepted=all(finite))
+                request.table.finish_update(step, accepted=accepted)
     if not all(finite):
         with naming(requests[finite.index(False)].table.state.name):
             steps[finite.index(False)].refuse()

@@ -1,6 +1,6 @@
 """A user's function over every row of a table: applied to all of them, or to none."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -21,9 +21,12 @@ class Transformed(NamedTuple):
     deleted: int
 
 
-def transform(tiers: Residency, scratch: ColdTable, rule: Prepared, meter: Meter) -> Transformed:
+def transform(
+    tiers: Residency, scratch: ColdTable, rule: Prepared, meter: Meter, ready: Callable[[], object]
+) -> Transformed:
     """The outcome goes to `scratch` first: a changed row whole, a deleted one as its header."""
     scratch.load(_outcomes(tiers, rule, meter))
+    ready()
     changed = deleted = 0
     nothing = np.empty(0, HEADER)
     with tiers.health.changing:

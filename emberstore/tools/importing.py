@@ -76,6 +76,7 @@ def import_table(
     options["progress"] = progress
     request = _Request(path, name, replace, merge, with_state, duplicates, options)
     with _writable(store) as opened, opened._session.whole(writing=True) as engine:
+        engine.folder.require_unsharded()
         return _import(engine, request, opened._session.now())
 
 
