@@ -7,6 +7,7 @@ the live one.
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from emberstore.format import extra as extra_format
 from emberstore.format.files import storage_errors
@@ -33,7 +34,7 @@ def restore(
     tables: Iterable[str] | None,
     progress: Progress | None,
     shard: Shard = WHOLE,
-    summed: Callable[[str, Counts], Counts] = lambda snapshot_id, counts: counts,
+    summed: Callable[[dict[str, Any], Counts], Counts] = lambda what, counts: counts,
     decided: Callable[[], object] = lambda: None,
 ) -> None:
     """`summed` adds up what all shards have read, and `decided` comes before the first change."""
@@ -55,7 +56,8 @@ def restore(
             else _try_out(engine.tables[history.info.name], history, meter)
             for history in histories
         ]
-        totals = summed(manifest.id, [(info.rows, info.waiting) for info in infos])
+        what = {"snapshot": manifest.id, "tables": names}
+        totals = summed(what, [(info.rows, info.waiting) for info in infos])
         for history, (rows, waiting) in zip(histories, totals, strict=True):
             check_counts(history.info, rows, waiting)
         decided()

@@ -30,9 +30,9 @@ class Bags:
 
 def lookup(session: Session, ids: Mapping[str, Any], *, train: bool) -> dict[str, Floats]:
     requests, shapes = [], []
-    with _using(session, "ids", ids, writing=train) as engine:
+    with using(session, "ids", ids, writing=train) as engine:
         for name, given in ids.items():
-            request, shape = _request(engine.tables[name], given)
+            request, shape = request_of(engine.tables[name], given)
             requests.append(request)
             shapes.append(shape)
         found = together.lookup(requests, session.now() if train else None) if ids else []
@@ -43,23 +43,24 @@ def lookup(session: Session, ids: Mapping[str, Any], *, train: bool) -> dict[str
 
 
 def update(session: Session, updates: Mapping[str, Any]) -> None:
-    requests = []
-    with _using(session, "updates", updates, writing=True) as engine:
-        for name, pair in updates.items():
-            if not (isinstance(pair, tuple) and len(pair) == 2):
-                raise TypeError(
-                    f"updates[{name!r}] must be a pair (ids, grads), not {_checks.show(pair)}"
-                )
-            (table, ids, bags, _), shape = _request(engine.tables[name], pair[0])
-            with together.naming(name):
-                grads = inputs.vectors(table, pair[1], "grads", shape, of_bags=bags is not None)
-            requests.append(together.Request(table, ids, bags, grads))
-        if requests:
+    with using(session, "updates", updates, writing=True) as engine:
+        if requests := [step(engine.tables[name], pair) for name, pair in updates.items()]:
             together.update(requests, session.now())
 
 
+def step(table: TieredTable, pair: Any) -> together.Request:
+    """A table's part of an update."""
+    name = table.state.name
+    if not (isinstance(pair, tuple) and len(pair) == 2):
+        raise TypeError(f"updates[{name!r}] must be a pair (ids, grads), not {_checks.show(pair)}")
+    asked, shape = request_of(table, pair[0])
+    with together.naming(name):
+        grads = inputs.vectors(table, pair[1], "grads", shape, of_bags=asked.bags is not None)
+    return asked._replace(grads=grads)
+
+
 @contextlib.contextmanager
-def _using(session: Session, argument: str, names: object, *, writing: bool) -> Iterator[Engine]:
+def using(session: Session, argument: str, names: object, *, writing: bool) -> Iterator[Engine]:
     if not isinstance(names, Mapping):
         raise TypeError(f"{argument} must be a dict by table name, not {_checks.show(names)}")
     with session.some(names, writing=writing) as engine:
@@ -69,7 +70,7 @@ def _using(session: Session, argument: str, names: object, *, writing: bool) -> 
         yield engine
 
 
-def _request(table: TieredTable, given: Any) -> tuple[together.Request, tuple[int, ...]]:
+def request_of(table: TieredTable, given: Any) -> tuple[together.Request, tuple[int, ...]]:
     """A table's part of the call, and the shape of its result without the last axis."""
     with together.naming(table.state.name):
         if isinstance(given, Bags):

@@ -43,6 +43,7 @@ class _Stored(enum.Enum):
 
 
 _STORED = _Stored.VALUE
+SCRATCH_WARNING = "this is a scratch store, so nothing is kept after close; give Store a path"
 
 
 class Store:
@@ -196,10 +197,7 @@ class Store:
         packed = None if extra is None else extra_format.pack(extra)
         with self._session.whole(writing=True) as engine:
             if self._session.scratch:
-                warnings.warn(
-                    "this is a scratch store, so nothing is kept after close; give Store a path",
-                    stacklevel=2,
-                )
+                warnings.warn(SCRATCH_WARNING, stacklevel=2)
             now = self._session.now()
             for table in engine.tables.values():
                 expiry.demote_idle(table.tiers, now)

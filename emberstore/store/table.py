@@ -195,12 +195,7 @@ class Table:
             expiry.delete_expired(table.tiers, now)
             expiry.demote_idle(table.tiers, now)
             deleted, limit = before - table.state.rows, table.state.settings.max_cold_secs
-        if 2 * deleted > before:
-            logger.warning(
-                "evict deleted %d of the %d rows of table %r, idle for more than %d seconds. "
-                "If the clock is wrong, roll back before the next commit.",
-                *(deleted, before, self._name, limit),
-            )
+        warn_if_most(self._name, deleted, before, limit)
         return deleted
 
     def scan(self, columns: Sequence[str] | None = None) -> pa.RecordBatchReader:
@@ -344,3 +339,12 @@ class Table:
                 f"table {self._name!r} was dropped, or rolled back to before it was made"
             )
         return table
+
+
+def warn_if_most(table: str, deleted: int, rows: int, limit_secs: int | None) -> None:
+    if 2 * deleted > rows:
+        logger.warning(
+            "evict deleted %d of the %d rows of table %r, idle for more than %d seconds. "
+            "If the clock is wrong, roll back before the next commit.",
+            *(deleted, rows, table, limit_secs),
+        )

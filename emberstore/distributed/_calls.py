@@ -1,0 +1,183 @@
+"""A collective call: a series of rounds, which ends on all ranks with a result or with an error.
+
+A rank that raises sends its error in place of its next round. The others raise it from that
+round, so all have made the same number of rounds and the next call finds them in step.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+
+from emberstore import _checks, errors
+from emberstore._record import Bytes
+from emberstore.distributed._wire import PeerError, Wire, padded
+from emberstore.format.manifest import new_id
+
+_LENGTH = np.dtype("<i8")
+_OURS = [kind for kind in vars(errors).values() if isinstance(kind, type)]
+_ERRORS: dict[str, type[Exception]] = {
+    kind.__name__: kind for kind in (*_OURS, TypeError, ValueError, KeyError, FileExistsError)
+}
+
+
+class Message(NamedTuple):
+    note: Any
+    arrays: list[Bytes]
+
+
+class _Header(NamedTuple):
+    """What comes before a message's arrays, as msgpack."""
+
+    call: str
+    error: tuple[str, str] | None
+    same: dict[str, Any]
+    lead: tuple[str, int] | None  # rank 0's nonce and time, in the first round
+    note: Any
+    sizes: list[int]
+
+
+class Call:
+    def __init__(self, wire: Wire, name: str) -> None:
+        self.shard = wire.shard
+        self.same: dict[str, Any] = {}  # what must be equal on all ranks; the next round checks it
+        self.nonce = new_id()  # after the first round, these two are rank 0's
+        self.now = 0
+        self.over = False  # no rank expects another round
+        self.when_cut_short: Callable[[BaseException], object] | None = None
+        self._wire, self._name, self._rounds = wire, name, 0
+
+    def agree(self, note: Any = None, *, last: bool = False) -> list[Any]:
+        """Wait until every rank has come this far without an error. Returns each one's note."""
+        return [message.note for message in self.exchange(None, note, last=last)]
+
+    def exchange(
+        self, arrays: Sequence[Sequence[Any]] | None, note: Any = None, *, last: bool = False
+    ) -> list[Message]:
+        """Send each rank its own arrays, and all the same note. Returns each one's message."""
+        headers, received = self._round(arrays, note, None)
+        self.over = True
+        _check_agreement(headers)
+        self.over = last
+        if headers[0].lead:
+            self.nonce, self.now = headers[0].lead
+        return [Message(h.note, arrays) for h, arrays in zip(headers, received, strict=True)]
+
+    def share(self, error: Exception) -> None:
+        kind = next((k.__name__ for k in type(error).__mro__ if k in _ERRORS.values()), "")
+        text = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
+        text = text.encode(errors="backslashreplace").decode()  # a path may not be valid UTF-8
+        self.same = {}
+        self._round(None, None, (kind, text if kind else f"{type(error).__name__}: {text}"))
+        self.over = True
+
+    def _round(
+        self, arrays: Sequence[Sequence[Any]] | None, note: Any, error: tuple[str, str] | None
+    ) -> tuple[list[_Header], list[list[Bytes]]]:
+        rank, world_size = self.shard
+        lead = (self.nonce, self.now) if rank == self._rounds == 0 else None
+        messages = []
+        for part in arrays or [()] * world_size:
+            pieces = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in part]
+            header = _Header(self._name, error, self.same, lead, note, [*map(len, pieces)])
+            packed = np.frombuffer(msgpack.packb(header), np.uint8)
+            messages.append([np.array([len(packed)], _LENGTH).view(np.uint8), packed, *pieces])
+        received = self._wire.exchange(messages)
+        self.same, self._rounds = {}, self._rounds + 1
+        _, own_header, *own_arrays = messages[rank]
+        parsed = [
+            (_parsed_header(own_header), own_arrays) if other == rank else _parsed(data)
+            for other, data in enumerate(received)
+        ]
+        return [header for header, _ in parsed], [pieces for _, pieces in parsed]
+
+
+class Peers:
+    """One store's collective calls, one at a time."""
+
+    def __init__(self, group: Any) -> None:
+        self.wire = Wire(group)
+        self.lock = threading.RLock()
+        self._calling = False
+        self._lost: str | None = None
+
+    @contextlib.contextmanager
+    def call(self, name: str) -> Iterator[Call]:
+        with self.lock:
+            if self._lost:
+                raise PeerError(
+                    f"the ranks are out of step, because an earlier call ended with {self._lost}. "
+                    "The last commit is intact: restart all ranks"
+                )
+            if self._calling:
+                raise RuntimeError(
+                    f"{name} is collective, and cannot be called inside another call"
+                )
+            call = Call(self.wire, name)
+            try:
+                self._calling = True
+                yield call
+                if not call.over:
+                    call.agree(last=True)
+            except BaseException as error:
+                self._end_early(call, error)
+                raise
+            finally:
+                self._calling = False
+
+    def _end_early(self, call: Call, error: BaseException) -> None:
+        if call.when_cut_short:
+            call.when_cut_short(error)
+        try:
+            # After Ctrl-C there is no knowing whether a round was under way.
+            if not call.over and isinstance(error, Exception) and not isinstance(error, PeerError):
+                with contextlib.suppress(PeerError):
+                    call.share(error)
+        finally:
+            if not call.over:
+                self._lost = _checks.show(error)
+
+
+def _parsed_header(data: Bytes) -> _Header:
+    return _Header(*msgpack.unpackb(data.data))
+
+
+def _parsed(data: Bytes) -> tuple[_Header, list[Bytes]]:
+    length, start = int(data[: _LENGTH.itemsize].view(_LENGTH)[0]), padded(_LENGTH.itemsize)
+    header, start, arrays = _parsed_header(data[start : start + length]), start + padded(length), []
+    for size in header.sizes:
+        arrays.append(data[start : start + size])
+        start += padded(size)
+    return header, arrays
+
+
+def _check_agreement(headers: list[_Header]) -> None:
+    """Every rank sees the same headers here, so all raise or none does."""
+    first = headers[0]
+    for rank, header in enumerate(headers):
+        if header.error:
+            kind, text = header.error
+            raise _ERRORS.get(kind, RuntimeError)(f"on rank {rank}: {text}")
+    for rank, header in enumerate(headers):
+        if header.call != first.call:
+            raise ValueError(
+                f"all ranks must make the same calls in the same order, but rank 0 called "
+                f"{first.call} and rank {rank} called {header.call}; nothing was changed"
+            )
+        for key in {**first.same, **header.same}:
+            if first.same.get(key) != header.same.get(key):
+                what, ours, theirs = _difference(key, first.same.get(key), header.same.get(key))
+                raise ValueError(
+                    f"{first.call} needs the same {what} on all ranks, but rank 0 has {ours} and "
+                    f"rank {rank} has {theirs}; nothing was changed"
+                )
+
+
+def _difference(name: str, ours: Any, theirs: Any) -> tuple[str, str, str]:
+    if isinstance(ours, dict) and isinstance(theirs, dict) and ours.keys() == theirs.keys():
+        key = next(key for key in ours if ours[key] != theirs[key])
+        return _difference(f"{name}[{key!r}]", ours[key], theirs[key])
+    return name, _checks.show(ours), _checks.show(theirs)

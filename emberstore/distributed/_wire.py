@@ -1,0 +1,124 @@
+"""Rounds of bytes between all ranks. No other module here touches torch.
+
+Every round starts with an all-to-all of frames of one size, whatever each rank believes it is
+doing. So ranks that disagree learn of it, where collectives of unequal sizes would abort them.
+A small message travels in its frame. If any is larger, a second all-to-all follows.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from emberstore import _checks
+from emberstore._record import Bytes
+from emberstore.errors import EmberstoreError
+from emberstore.format.shards import MAX_SHARDS, Shard
+
+try:
+    import torch
+    import torch.distributed as dist
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "emberstore.distributed needs torch, which is not installed. Install emberstore[torch]: "
+        'in a clone, pip install ".[torch]"',
+        name="torch",
+    ) from None
+
+_FRAME_BYTES = 512
+_HEADER_BYTES = 16  # the message's size, and whether its sender needs the second all-to-all
+_INLINE_BYTES = _FRAME_BYTES - _HEADER_BYTES
+_ALIGNMENT = 16
+
+
+class PeerError(EmberstoreError):
+    """Another rank has died or did not answer in time. Restart all ranks."""
+
+
+def padded(size_bytes: int) -> int:
+    return -(-size_bytes // _ALIGNMENT) * _ALIGNMENT
+
+
+class Wire:
+    def __init__(self, group: Any) -> None:
+        if not (dist.is_available() and dist.is_initialized()):
+            raise RuntimeError(
+                'a ShardedStore needs torch.distributed: call init_process_group("gloo") first, '
+                "and start the program with torchrun"
+            )
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise TypeError(
+                "group must be None or a process group that this rank is in, "
+                f"not {_checks.show(group)}"
+            )
+        if "cpu:" not in (backends := dist.get_backend_config(group)):
+            raise ValueError(
+                f"group must carry CPU tensors, but has only {backends}; pass "
+                'group=torch.distributed.new_group(backend="gloo")'
+            )
+        world_size = _checks.integer("the group's size", dist.get_world_size(group), 1, MAX_SHARDS)
+        self.shard = Shard(dist.get_rank(group), world_size)
+        self.bytes_sent = 0  # to other ranks, frames included
+        self._group = group
+
+    def exchange(self, messages: Sequence[Sequence[Bytes]]) -> list[Bytes]:
+        """Send each other rank its pieces, each `padded`. Returns what each sent to this one."""
+        rank, world_size = self.shard
+        if world_size == 1:
+            return [np.empty(0, np.uint8)]
+        sizes = [sum(padded(len(piece)) for piece in pieces) for pieces in messages]
+        sizes[rank] = 0
+        long_sizes = [size if size > _INLINE_BYTES else 0 for size in sizes]
+        frames = np.zeros((world_size, _FRAME_BYTES), np.uint8)
+        _headers(frames)[:] = [(size, any(long_sizes)) for size in sizes]
+        long = np.empty(sum(long_sizes), np.uint8)
+        for other, place in enumerate(_places(frames, long, sizes)):
+            _pack(messages[other] if other != rank else (), place)
+
+        equal = [_FRAME_BYTES] * world_size
+        frames = self._all_to_all(frames.reshape(-1), equal, equal).reshape(frames.shape)
+        sizes, more = _headers(frames).T.tolist()
+        if any(more):
+            long = self._all_to_all(long, long_sizes, [n * (n > _INLINE_BYTES) for n in sizes])
+        return _places(frames, long, sizes)
+
+    def _all_to_all(self, data: Bytes, sending: list[int], coming: list[int]) -> Bytes:
+        received = np.empty(sum(coming), np.uint8)
+        try:
+            dist.all_to_all_single(
+                torch.from_numpy(received), torch.from_numpy(data), coming, sending, self._group
+            )
+        except (RuntimeError, ValueError) as error:  # the latter once the group is destroyed
+            raise PeerError(
+                f"rank {self.shard.rank} lost touch with another rank, which has died or did not "
+                f"make this call within the group's timeout. Restart all ranks: {error}"
+            ) from error
+        self.bytes_sent += len(data) - sending[self.shard.rank]
+        return received
+
+
+def _headers(frames: Bytes) -> Any:
+    return frames.view("<i8")[:, :2]
+
+
+def _places(frames: Bytes, long: Bytes, sizes: list[int]) -> list[Bytes]:
+    """Where each rank's message lies: in its frame, or among the long ones."""
+    places, start = [], 0
+    for frame, size in zip(frames, sizes, strict=True):
+        if size <= _INLINE_BYTES:
+            places.append(frame[_HEADER_BYTES : _HEADER_BYTES + size])
+        else:
+            places.append(long[start : start + size])
+            start += size
+    return places
+
+
+def _pack(pieces: Sequence[Bytes], place: Bytes) -> None:
+    start = 0
+    for piece in pieces:
+        stop = start + padded(len(piece))
+        place[start : start + len(piece)] = piece
+        place[start + len(piece) : stop] = 0  # or stale memory would leave the process
+        start = stop

@@ -1,0 +1,232 @@
+"""Ranks that die, fall silent, or live on separate hosts."""
+
+import ctypes
+import itertools
+import os
+import random
+import shutil
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+import torch.distributed as dist
+
+import emberstore as es
+from emberstore.distributed import PeerError, ShardedStore
+from emberstore.tiers.commits import StoreFolder
+from tests.distributed import ranks
+from tests.distributed.ranks import Process, results
+from tests.support import Clock
+
+IDS = np.arange(600)
+CLONE_NEWNET = 0x40000000
+
+
+@pytest.fixture
+def pair():
+    processes = [Process(), Process()]
+    yield processes
+    for process in processes:
+        process.kill()
+
+
+def on_both(pair, function, *arguments):
+    for rank, process in enumerate(pair):
+        process.start(function, rank, *arguments)
+    return results(pair)
+
+
+def declare(store):
+    rules = {"initializer": es.init.Constant(0), "optimizer": es.optim.SGD(1)}
+    store.table("a", 4, capacity=40, **rules)
+    store.table("b", 2, capacity=40, admission=es.admit.MinCount(3), **rules)
+
+
+def train_step(store, step, part=slice(None)):
+    """Gradients are whole numbers, so their sums are exact in any order."""
+    rng = np.random.default_rng(step)
+    ids, grads = rng.choice(IDS, 300)[part], rng.integers(-9, 9, (300, 4))[part]
+    store.lookup({"a": ids, "b": ids})
+    store.update({"a": (ids, grads), "b": (ids, grads[:, :2])})
+    store["b"].delete(ids[ids % 9 == step % 9])
+
+
+def summary(store):
+    return {name: (t.rows(IDS).to_pydict(), len(t), t.updates) for name, t in store.tables.items()}
+
+
+def rejoin(rank, meeting, *how):
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    ranks.join(meeting, rank, 2, *how)
+
+
+def reopened(rank, folder, read_only=False):
+    store = ShardedStore(folder / f"disk{rank}", read_only=read_only)
+    try:
+        return store.step or 0, store.extra, summary(store)
+    finally:
+        store.close(commit=False)
+
+
+def die_at_operation(number):
+    """Before this many more of the calls that touch the disk or the wire."""
+    counter = itertools.count(1)
+
+    def fatal(function):
+        def call(*arguments, **options):
+            if next(counter) == number:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*arguments, **options)
+
+        return call
+
+    for name in ("fsync", "replace", "mkdir"):
+        setattr(os, name, fatal(getattr(os, name)))
+    dist.all_to_all_single = fatal(dist.all_to_all_single)
+
+
+def train_until_death(rank, folder, victim, phase, fuse):
+    """The victim lights its fuse, of seconds or of operations, as `phase` begins.
+
+    The survivor returns the step that it opened at, and the last that it knows to be committed.
+    """
+
+    def reach(point):
+        if rank == victim and point == phase and isinstance(fuse, int):
+            die_at_operation(fuse)
+        elif rank == victim and point == phase:
+            signal.setitimer(signal.ITIMER_REAL, fuse)  # unhandled, it kills wherever it lands
+
+    store = opened = committed = None
+    try:
+        reach("opening")
+        store = ShardedStore(folder / f"disk{rank}", clock=Clock(), disk_buffer="1MiB")
+        opened = committed = store.step or 0
+        declare(store)
+        for step in itertools.count(opened + 1):
+            reach(step == opened + 2 and "training")
+            train_step(store, step, slice(rank, None, 2))
+            reach(step == opened + 1 and "committing")
+            store.commit(step, {"step": step})
+            committed = step
+    except PeerError:
+        if store:
+            with pytest.raises(PeerError, match="restart all ranks"):
+                store.close()
+            assert store.closed
+    return opened, committed
+
+
+def published(folder, rank):
+    shard = StoreFolder(folder / f"disk{rank}/shard-0000{rank}", create=False, read_only=True)
+    shard.read_head()
+    return shard.head.latest
+
+
+def test_fifty_kills_always_leave_all_ranks_on_one_commit(pair, tmp_path):
+    rng, step, torn_commits = random.Random(0), 0, 0
+    with es.Store(clock=Clock()) as reference:
+        declare(reference)
+        expected = [{}]
+        on_both(pair, rejoin, tmp_path / "meeting")
+        for kill in range(50):
+            victim = rng.randrange(2)
+            phase = ["opening", "committing", "committing", "training", "committing"][kill % 5]
+            fuse = 1e-6 + 0.1 * rng.random() ** 2 if kill % 2 else rng.randint(1, 18)
+            for rank, process in enumerate(pair):
+                process.start(train_until_death, rank, tmp_path, victim, phase, fuse)
+            opened, committed = pair[1 - victim].result()
+            pair[victim].process.join()
+            assert pair[victim].process.exitcode in (-signal.SIGKILL, -signal.SIGALRM)
+            assert opened in (None, step)
+            pair[victim].kill()
+            pair[victim] = Process()
+            torn_commits += step > 0 and published(tmp_path, 0) != published(tmp_path, 1)
+
+            # A reader repairs nothing, so the next kill may land in the recovery.
+            on_both(pair, rejoin, tmp_path / f"meeting{kill}")
+            first, second = on_both(pair, reopened, tmp_path, step > 0 and kill % 3 > 0)
+            assert first == second
+            assert first[0] in ({step} if opened is None else {committed, committed + 1})
+            step = first[0]
+            while len(expected) <= step:
+                train_step(reference, len(expected))
+                expected.append(summary(reference))
+            assert first[1:] == ({"step": step} if step else None, expected[step])
+    assert torn_commits > 0
+    assert step > 20
+    on_both(pair, reopened, tmp_path)
+    assert [len(list(folder.iterdir())) for folder in tmp_path.glob("disk*/*/commits")] == [1, 1]
+
+
+def look_up_alone(rank, folder):
+    patient, hasty = dist.group.WORLD, dist.new_group()
+    store = ShardedStore(folder, hasty)
+    table = store.table("t", 2)
+    store.commit(1)
+    ranks.set_timeout(hasty, 0.5)
+    if rank == 0:
+        with pytest.raises(PeerError, match="timeout"):
+            table.lookup([1])
+        with pytest.raises(PeerError, match="out of step"):
+            table.lookup([1])
+    dist.barrier(patient)
+    store.close(commit=False)
+    with ShardedStore(folder, patient) as again:
+        return again.step
+
+
+def test_a_silent_peer_gives_an_error_at_the_groups_timeout(pair, tmp_path):
+    on_both(pair, rejoin, tmp_path / "meeting")
+    assert on_both(pair, look_up_alone, tmp_path / "store") == [1, 1]
+
+
+def leave_the_network(rank):
+    return ctypes.CDLL(None).unshare(CLONE_NEWNET) == 0
+
+
+def ip(*commands):
+    for command in commands:
+        subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+
+
+def train_across_the_link(rank, folder):
+    ip(f"address add 192.0.2.{rank + 1}/30 dev wire", "link set wire up", "link set lo up")
+    ranks.join(folder / "meeting", rank, 2, "wire")
+    store = ShardedStore(folder / f"disk{rank}", clock=Clock())
+    declare(store)
+    for step in (1, 2, 3):
+        train_step(store, step, slice(rank, None, 2))
+        store.commit(step)
+    store.snapshot(folder / "shared/3")
+    train_step(store, 4, slice(rank, None, 2))
+    dist.barrier()
+    if rank == 1:
+        ip("link set wire down")
+    ranks.set_timeout(dist.group.WORLD, 1)
+    with pytest.raises(PeerError):
+        store.commit(4)
+    store.close(commit=False)
+    ip("link set wire up")
+
+
+def test_ranks_in_separate_network_namespaces_with_separate_folders(pair, tmp_path):
+    if not (shutil.which("ip") and all(on_both(pair, leave_the_network))):
+        pytest.skip("this needs iproute2, and the right to make network namespaces")
+    try:
+        pair[0].call(ip, f"link add wire type veth peer name wire netns {pair[1].process.pid}")
+    except AssertionError:
+        pytest.skip("this kernel makes no veth devices")
+    on_both(pair, train_across_the_link, tmp_path)
+    on_both(pair, rejoin, tmp_path / "again", "wire")
+    with es.Store(clock=Clock()) as reference, es.Store() as restored:
+        declare(reference)
+        for step in (1, 2, 3):
+            train_step(reference, step)
+        assert on_both(pair, reopened, tmp_path) == [(3, None, summary(reference))] * 2
+        restored.restore(tmp_path / "shared/3")
+        assert summary(restored) == summary(reference)
+    shards = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.glob("disk*/*"))
+    assert shards == ["disk0/shard-00000", "disk1/shard-00001"]
