@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run ratings test lint bench bench-training bench-options bench-snapshots clean
+.PHONY: run ratings test lint bench clean
 
 # Train a click model. DATA=file reads a Criteo-format log instead of generating one.
 run: $(VENV)/.core
@@ -21,20 +21,14 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+BENCHMARKS := training spill calls capacity policy layers options snapshots
+
 # One after the other, even under make -j: nothing else may run while they are timed.
 bench:
-	$(MAKE) bench-training
-	$(MAKE) bench-options
-	$(MAKE) bench-snapshots
+	for name in $(BENCHMARKS); do $(MAKE) bench-$$name || exit; done
 
-bench-snapshots: $(VENV)/.core
-	$(BIN)/python -m benchmarks.snapshots $(ARGS)
-
-bench-options: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.options $(ARGS)
-
-bench-training: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.training $(ARGS)
+bench-%: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info
@@ -50,3 +44,7 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ $(VENV)/.core
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --editable ".[dev,bench]"
+	touch $@

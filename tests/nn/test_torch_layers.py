@@ -49,8 +49,6 @@ class Recorder:
 
     def __getattr__(self, name):
         assert not name.startswith("_")
-        if name == "store":
-            raise AttributeError(name)
         return getattr(self.__table, name)
 
     def lookup(self, ids, **options):
@@ -141,6 +139,14 @@ def test_requires_grad_freezes_and_thaws(twins):
     twins.ours.requires_grad_(True)
     train(twins, twins.ours)
     twins.assert_alike()
+
+
+def test_a_layer_frozen_between_forward_and_backward_does_not_train(twins):
+    loss = twins.ours(batches(1)[0])
+    twins.ours.embedding.requires_grad_(False)
+    loss.backward()
+    twins.tables.step()
+    assert twins.table.updates == 0
 
 
 def test_inference_mode_changes_nothing(twins, store):
