@@ -128,12 +128,12 @@ class StoreFolder:
             target.mkdir(parents=True)
         for file in commit.files:
             source = self.commit_folder(commit.number) / "db" / file.name
-            if self.read_only:
-                (target / file.name).symlink_to(source)
-            elif file.crc32 is None:
-                link_or_copy(source, target / file.name)
-            else:
+            if file.crc32 is not None:  # even a read-only open rewrites one of these
                 shutil.copyfile(source, target / file.name)
+            elif self.read_only:
+                (target / file.name).symlink_to(source)
+            else:
+                link_or_copy(source, target / file.name)
         return target
 
     def prepare(
