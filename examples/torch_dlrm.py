@@ -1,4 +1,7 @@
-"""Train a DLRM-style click model in PyTorch. Kill it, run it again, and it resumes."""
+"""Train a DLRM-style click model in PyTorch. Kill it, run it again, and it resumes.
+
+Under torchrun the table is sharded over the ranks, which divide each batch between them.
+"""
 
 import argparse
 import itertools
@@ -9,6 +12,7 @@ from pathlib import Path
 import click_log
 import numpy as np
 import torch
+import torch_ranks
 import torch_state
 from log_files import LogError
 from reporting import auc, digest, positive_integer, progress_bar, share, show, show_cache
@@ -50,14 +54,19 @@ def category_ids(batch: click_log.Impressions) -> np.ndarray:
     return batch.ids[:, len(click_log.INTEGERS) :]
 
 
-def logits(model: Dlrm, batch: click_log.Impressions) -> torch.Tensor:
+def logits(model: nn.Module, batch: click_log.Impressions) -> torch.Tensor:
     return model(torch.from_numpy(batch.numbers), torch.from_numpy(category_ids(batch)))
 
 
-def learn(model: Dlrm, optimizers: list, batch: click_log.Impressions) -> None:
-    clicked = torch.from_numpy(batch.clicked).float()
+def learn(model: nn.Module, optimizers: list, batch: click_log.Impressions) -> None:
+    part = batch[torch_ranks.own_part()]
+    clicked = torch.from_numpy(part.clicked).float()
     model.zero_grad()
-    nn.functional.binary_cross_entropy_with_logits(logits(model, batch), clicked).backward()
+    losses = nn.functional.binary_cross_entropy_with_logits(
+        logits(model, part), clicked, reduction="none"
+    )
+    # Gradients are averaged over the ranks, whose parts may be uneven.
+    (losses.sum() / (len(batch) / torch_ranks.world_size())).backward()
     for optimizer in optimizers:
         optimizer.step()
 
@@ -81,9 +90,8 @@ def train(store: es.Store, log: click_log.ClickLog, options: argparse.Namespace)
     """One pass over the log, from where the store's last commit left off."""
     run = {"owner": OWNER, "log": [log.training_size, digest(log.held_out.ids)]}
     saved = earlier_run(store, run)
-    table = make_table(
-        store, math.ceil(options.cached * log.training_ids) if options.cached < 1 else None
-    )
+    capacity = math.ceil(options.cached * log.training_ids / torch_ranks.world_size())
+    table = make_table(store, capacity if options.cached < 1 else None)
     torch.manual_seed(0)
     model = Dlrm(enn.Embedding(table))
     dense, tables = torch.optim.Adam(model.parameters(), DENSE_LR), enn.TableOptimizer(model)
@@ -94,11 +102,12 @@ def train(store: es.Store, log: click_log.ClickLog, options: argparse.Namespace)
         show("Resumed", f"at step {done:,} of {steps:,}")
 
     batches = itertools.islice(log.training_batches(BATCH_SIZE), done, None)
-    batches = es.prefetched(batches, lambda batch: (table, category_ids(batch)))
+    part, replica = torch_ranks.own_part(), torch_ranks.replicated(model)
+    batches = es.prefetched(batches, lambda batch: (table, category_ids(batch[part])))
     with progress_bar() as progress:
         task = progress.add_task("Training", total=steps, completed=done)
         for step, batch in enumerate(batches, done + 1):
-            learn(model, [dense, tables], batch)
+            learn(replica, [dense, tables], batch)
             if step % options.commit_every == 0 or step == steps:
                 # The rows, the dense weights and the place in the log: all are kept, or none.
                 states = {"model": model.state_dict(), "optimizer": dense.state_dict()}
@@ -125,7 +134,7 @@ def main(arguments: list[str] | None = None) -> None:
     log = click_log.read(options.data) if options.data else click_log.generate(options.impressions)
     held_out = log.held_out
     show("Impressions", f"{log.training_size:,} to train on, the last {len(held_out):,} held out")
-    with es.Store(options.store) as store:
+    with torch_ranks.open_store(options.store) as store:
         predictions = predict(train(store, log, options), held_out)
     clicks = held_out.clicked
     show("Held-out AUC", f"{auc(clicks, predictions):.4f} over {clicks.sum():,} clicks")
@@ -156,6 +165,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
 
 if __name__ == "__main__":
     try:
-        main()
+        with torch_ranks.joined():
+            main()
     except (LogError, es.EmberstoreError) as error:
         sys.exit(f"error: {error}")

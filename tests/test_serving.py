@@ -186,7 +186,7 @@ def test_each_asyncio_task_has_its_own_pin(store, reader):
 
 
 def test_a_refresh_that_meets_damage_raises_and_the_reader_serves_on(store, reader, path):
-    reader["a"].lookup(IDS)
+    reader.table("a", capacity=None).lookup(IDS)  # so that warming reads every block
     for step, pattern in ((2, "manifest.msgpack"), (3, "db/*.sst")):
         advance(store, step)
         for file in (path / f"commits/{step:012}").glob(pattern):

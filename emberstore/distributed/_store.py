@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from emberstore import _checks
-from emberstore._record import Floats
+from emberstore._record import Floats, Ints
 from emberstore.distributed import _batches, _opening, _saving
 from emberstore.distributed._calls import Call, Peers
 from emberstore.distributed._shards import Shards, all_settings, rename, shared_settings
@@ -25,6 +25,8 @@ from emberstore.tiers import expiry
 from emberstore.tiers.commits import shard_folder
 from emberstore.tiers.engine import CommitRequest, Engine
 from emberstore.tiers.resources import Resources
+from emberstore.tiers.table import TieredTable
+from emberstore.tiers.together import Request
 
 _TABLE_SIGNATURE = inspect.signature(Store.table)
 
@@ -249,8 +251,33 @@ class ShardedStore(Store):
         ):
             yield call, engine
 
+    def _update_with_mean(self, updates: Mapping[str, tuple[Any, Any] | None]) -> None:
+        """For layers, as are the next two: see nn/_sharded.py."""
+        with (
+            self._shards.call("step") as call,
+            several.using(self._session, "updates", updates, writing=True) as engine,
+        ):
+            requests = [_step(engine.tables[name], updates[name]) for name in sorted(updates)]
+            _batches.update(self._shards, call, requests, average=True)
+
+    def _mean_gradient(
+        self, name: str, update: tuple[Any, Any] | None
+    ) -> tuple[Ints, Floats] | None:
+        with (
+            self._shards.call("grad") as call,
+            several.using(self._session, "name", {name: update}, writing=True) as engine,
+        ):
+            return _batches.averaged(self._shards, call, _step(engine.tables[name], update))
+
+    def _sharing_errors(self) -> contextlib.AbstractContextManager[object]:
+        return self._shards.call("step")
+
     def _open_engine(self, folder: Path, resources: Resources, **how: Any) -> Engine:
         return _opening.open_engine(self._opening, folder, resources, **how)
 
     def _new_table(self, name: str, table_id: str) -> ShardedTable:
         return ShardedTable(self, name, table_id)
+
+
+def _step(table: TieredTable, update: tuple[Any, Any] | None) -> Request:
+    return several.step(table, update) if update else Request(table, _batches.NO_IDS, None)

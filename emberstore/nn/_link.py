@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from emberstore import _checks
 from emberstore._arrays import as_vectors
 from emberstore._record import Floats
-from emberstore.nn import _gradients
+from emberstore.nn import _gradients, _sharded
 from emberstore.nn._gradients import Gradient
 from emberstore.nn._request import Request
 from emberstore.store.table import Table
@@ -73,7 +73,7 @@ class Link:
         self._parts: list[Gradient] = []
         self._guards: list[Callable[[], None]] = []
         self._bytes = self._summed_bytes = 0
-        self._is_summed = False
+        self._is_summed = self._is_averaged = False
         self._passes = 0  # backward passes since the last step, each known by the read after it
         self._in_backward = False
 
@@ -142,7 +142,7 @@ class Link:
             if guard:
                 self._guards.append(guard)
             self._bytes += gradient.nbytes
-            self._in_backward, self._is_summed = True, False
+            self._in_backward, self._is_summed, self._is_averaged = True, False, False
 
     def pending(self) -> Gradient | None:
         """All that was gathered, as one update."""
@@ -159,16 +159,31 @@ class Link:
                 self._bytes = self._summed_bytes = total.nbytes
             return self._parts[0] if self._parts else None
 
+    def averaged(self) -> Gradient | None:
+        """As `summed`, but for a sharded table it is collective, and gives all ranks their mean.
+
+        So all clip or skip alike. The step averages again, which equal gradients survive.
+        """
+        with self.lock:
+            total, store = self.summed(), self.table.store
+            if _sharded.is_sharded(store) and not (self._is_averaged or self.read_only):
+                total = _sharded.mean(store, self.table.name, total)
+                self._parts = [total] if total else []
+                self._bytes = self._summed_bytes = total.nbytes if total else 0
+                self._is_summed = self._is_averaged = True
+            return total
+
     def discard(self, *, stepped: bool = False) -> None:
         with self.lock:
             if stepped and self._parts:
                 self._passes, self._in_backward = 0, False
-            self._parts, self._guards = [], []
+            self._parts, self._guards, self._is_averaged = [], [], False
             self._bytes = self._summed_bytes = 0
 
     def begin_pass(self) -> None:
         """Before a training read: tell a loop that does not step, and stop it from growing."""
         with self.lock:
+            self._is_averaged = False  # on every rank, whether or not a gradient follows here
             if not self._in_backward:
                 return
             if self._bytes > self.limits.gradient_bytes:

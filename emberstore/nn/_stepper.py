@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from emberstore.nn import _sharded
 from emberstore.nn._gradients import Gradient
 from emberstore.nn._link import MAX_GRADIENT_MEMORY, MAX_MICRO_BATCHES, Limits, Link
 
@@ -41,18 +42,28 @@ class Stepper:
                 locks.enter_context(link.lock)
             stores: dict[object, dict[Link, Gradient]] = {}
             for link in self.links:
+                if _sharded.is_sharded(link.table.store) and not link.read_only:
+                    stores.setdefault(link.table.store, {})  # another rank may have gradients
                 if gradient := link.pending():
                     stores.setdefault(link.table.store, {})[link] = gradient
             if len(stores) > 1:  # a store refuses only for its own tables
-                for pending in stores.values():
-                    _require_finite(pending)
-            for pending in stores.values():
+                with _sharded.sharing_errors(stores):
+                    for pending in stores.values():
+                        _require_finite(pending)
+            for store, pending in stores.items():
+                links = [*pending]
                 try:
-                    _update(pending)
+                    if _sharded.is_sharded(store):
+                        links = [link for link in self.links if link.table.store is store]
+                        for link in links:
+                            link.require_table()
+                        _sharded.update(store, {k.table.name: pending.get(k) for k in links})
+                    else:
+                        _update(pending)
                 except ValueError:
                     _require_finite(pending)  # to say it in a layer's terms
                     raise
-                for link in pending:
+                for link in links:
                     link.discard(stepped=True)
 
     def skip(self) -> None:

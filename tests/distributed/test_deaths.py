@@ -94,9 +94,13 @@ def train_until_death(rank, folder, victim, phase, fuse):
     """
 
     def reach(point):
-        if rank == victim and point == phase and isinstance(fuse, int):
+        if rank != victim or point != phase:
+            return
+        if fuse == "publish":
+            os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        elif isinstance(fuse, int):
             die_at_operation(fuse)
-        elif rank == victim and point == phase:
+        else:
             signal.setitimer(signal.ITIMER_REAL, fuse)  # unhandled, it kills wherever it lands
 
     store = opened = committed = None
@@ -134,7 +138,9 @@ def test_fifty_kills_always_leave_all_ranks_on_one_commit(pair, tmp_path):
         for kill in range(50):
             victim = rng.randrange(2)
             phase = ["opening", "committing", "committing", "training", "committing"][kill % 5]
-            fuse = 1e-6 + 0.1 * rng.random() ** 2 if kill % 2 else rng.randint(1, 18)
+            fuse = 1e-6 + 0.1 * rng.random() ** 2 if kill % 2 else rng.randint(1, 30)
+            if kill % 10 == 4:  # too narrow a moment to leave to chance
+                fuse = "publish"
             for rank, process in enumerate(pair):
                 process.start(train_until_death, rank, tmp_path, victim, phase, fuse)
             opened, committed = pair[1 - victim].result()
@@ -155,7 +161,7 @@ def test_fifty_kills_always_leave_all_ranks_on_one_commit(pair, tmp_path):
                 train_step(reference, len(expected))
                 expected.append(summary(reference))
             assert first[1:] == ({"step": step} if step else None, expected[step])
-    assert torn_commits > 0
+    assert torn_commits >= 5
     assert step > 20
     on_both(pair, reopened, tmp_path)
     assert [len(list(folder.iterdir())) for folder in tmp_path.glob("disk*/*/commits")] == [1, 1]

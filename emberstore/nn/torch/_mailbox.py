@@ -92,7 +92,7 @@ class Mailbox:
         with self.link.lock:
             lent = self._lent
             self.settle(stepping=True)
-            total = self.link.summed()
+            total = self.link.averaged()
             if total is None or not total.values.size:
                 return None
             if lent is None or lent[1] is not total.values:

@@ -1,0 +1,47 @@
+"""What layers do differently over a sharded store: the ranks' gradients are averaged.
+
+A sharded store is known by its methods, since importing its package would import PyTorch.
+"""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol, TypeGuard
+
+from emberstore._record import Floats, Ints
+from emberstore.nn._gradients import Gradient
+from emberstore.nn._request import Request
+
+
+class Sharded(Protocol):
+    """All three are collective. None stands for a rank that has no gradient for a table."""
+
+    def _update_with_mean(self, updates: Mapping[str, tuple[Any, Any] | None]) -> None: ...
+
+    def _mean_gradient(
+        self, name: str, update: tuple[Any, Any] | None
+    ) -> tuple[Ints, Floats] | None: ...
+
+    def _sharing_errors(self) -> contextlib.AbstractContextManager[object]: ...
+
+
+def is_sharded(store: object) -> TypeGuard[Sharded]:
+    return hasattr(store, "_update_with_mean")
+
+
+def update(store: Sharded, gradients: Mapping[str, Gradient | None]) -> None:
+    store._update_with_mean({name: _pair(gradient) for name, gradient in gradients.items()})
+
+
+def mean(store: Sharded, name: str, gradient: Gradient | None) -> Gradient | None:
+    found = store._mean_gradient(name, _pair(gradient))
+    return found and Gradient(Request(found[0], found[0].shape), found[1])
+
+
+def sharing_errors(stores: Iterable[object]) -> contextlib.AbstractContextManager[object]:
+    """A block whose error on one rank is raised on all, if any of the stores is sharded."""
+    sharded = next(filter(is_sharded, stores), None)
+    return sharded._sharing_errors() if sharded else contextlib.nullcontext()
+
+
+def _pair(gradient: Gradient | None) -> tuple[Any, Any] | None:
+    return gradient and (gradient.request.for_store(), gradient.values)
