@@ -193,7 +193,7 @@ PARTS = {"sharding": sharding, "serving": serving}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=Workload.rows)
+    parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=PARTS)
     parser.add_argument("--path", type=Path, help="a folder on the disk to measure")
