@@ -51,4 +51,4 @@ class Hints:
                 batches.setdefault((seen[name], name), []).append(sightings)
         for (_, name), parts in sorted(batches.items()):
             if table := engine.tables.get(name):
-                table.tiers.lookahead.announce(np.concatenate(parts), Turn(self._work_ahead, name))
+                table.tiers.announce(np.concatenate(parts), Turn(self._work_ahead, name))

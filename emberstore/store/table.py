@@ -124,7 +124,7 @@ class Table:
         flat, _ = as_ids(ids)
         self._session.check_process()
         with self._session.leases.pinned():  # it takes no lock, so a refresh could come between
-            self._live().tiers.lookahead.announce(flat, self._turn)
+            self._live().tiers.announce(flat, self._turn)
 
     def touch(self, ids: ArrayLike) -> None:
         """Mark these ids' rows as used now, so that they do not expire. Nothing else changes."""
