@@ -18,6 +18,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
         "docs/custom-rules.md",
         "docs/capacity.md",
         "docs/pytorch.md",
+        "docs/serving.md",
     ],
 )
 def test_the_python_on_a_page_runs(name, tmp_path, monkeypatch):

@@ -78,6 +78,12 @@ def results(processes):
     return [found[process.pipe] for process in processes]
 
 
+def on_both(pair, function, *arguments):
+    for rank, process in enumerate(pair):
+        process.start(function, rank, *arguments)
+    return results(pair)
+
+
 class Pool:
     """Four ranks that serve one test after another, and are replaced when a test fails."""
 

@@ -16,25 +16,11 @@ import emberstore as es
 from emberstore.distributed import PeerError, ShardedStore
 from emberstore.tiers.commits import StoreFolder
 from tests.distributed import ranks
-from tests.distributed.ranks import Process, results
+from tests.distributed.ranks import Process, on_both
 from tests.support import Clock
 
 IDS = np.arange(600)
 CLONE_NEWNET = 0x40000000
-
-
-@pytest.fixture
-def pair():
-    processes = [Process(), Process()]
-    yield processes
-    for process in processes:
-        process.kill()
-
-
-def on_both(pair, function, *arguments):
-    for rank, process in enumerate(pair):
-        process.start(function, rank, *arguments)
-    return results(pair)
 
 
 def declare(store):

@@ -1,5 +1,6 @@
 """PyTorch's layers over sharded tables, beside DistributedDataParallel."""
 
+import functools
 import os
 import re
 import socket
@@ -16,7 +17,7 @@ import emberstore as es
 import emberstore.nn.torch as enn
 from emberstore.distributed import ShardedStore
 from emberstore.store.sources import open_source
-from tests.distributed.ranks import on_ranks
+from tests.distributed.ranks import on_both, on_ranks
 from tests.distributed.support import everything, local_state
 from tests.support import ROOT
 
@@ -130,6 +131,26 @@ def test_a_step_is_taken_by_all_ranks_or_by_none(group, folder):
             scaler.step(optimizer)
             scaler.update()
             assert (scaler.get_scale(), *set(tables[0].lookup(ids).flat)) == (scale, value)
+
+
+def run_page(rank, folder):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.S)
+    os.chdir(folder)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group = functools.partial(  # what torchrun would tell it
+        torch.distributed.init_process_group,
+        init_method=f"file://{folder}/meeting",
+        rank=rank,
+        world_size=2,
+    )
+    exec(code, {})
+
+
+def test_the_program_in_the_docs_runs(pair, tmp_path):
+    on_both(pair, run_page, tmp_path)
+    with es.Store() as store:
+        store.restore(tmp_path / "snapshots/10")
+        assert store["items"].updates == 10
 
 
 def test_the_click_model_runs_under_torchrun_as_it_does_alone(tmp_path):

@@ -1,4 +1,6 @@
-"""Imported by the server that ranks are forked from, so that numba starts once and not in each."""
+"""Imported by the server that ranks are forked from, so that slow starts are paid for once."""
+
+import torch._dynamo  # noqa: F401 (the first optimizer imports it)
 
 import emberstore as es
 
