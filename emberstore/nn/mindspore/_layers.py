@@ -1,0 +1,83 @@
+"""The cells over one table."""
+
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor
+
+from emberstore import _checks
+from emberstore.nn._link import Link
+from emberstore.nn._request import checked_mode
+from emberstore.nn.mindspore import _autograd, _inputs
+from emberstore.nn.mindspore._saving import TokenParameter
+from emberstore.nn.mindspore._uncompiled import uncompiled
+from emberstore.store.table import Table
+
+
+class TableLayer(ms.nn.Cell):
+    def __init__(self, table: Table, *, freeze: bool = False) -> None:
+        super().__init__()
+        self._link = Link.of(table)
+        # Until `set_train`. A cell starts with False, in which MindSpore's own layers learn.
+        self.training = None
+        self.anchor = ms.Parameter(
+            Tensor(np.zeros(1, np.float32)), "anchor", not _checks.flag("freeze", freeze)
+        )
+        self.state_token = TokenParameter(table)
+
+    @property
+    def table(self) -> Table:
+        return self._link.table
+
+    @property
+    def embedding_size(self) -> int:
+        return self._link.dim
+
+    def prefetch(self, ids: Any) -> None:
+        """A hint that this input comes soon. It lets `es.prefetched` take the layer."""
+        self.table.prefetch(_inputs.every_id(ids))
+
+    def extend_repr(self) -> str:
+        return f"{self.table.name!r}, {self.embedding_size}"
+
+    def _save_to_state_dict(self, *args: Any, **options: Any) -> None:
+        self.state_token.refresh()
+        super()._save_to_state_dict(*args, **options)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **options: Any) -> None:
+        """`load_state_dict` writes to a parameter without calling its `set_data`."""
+        if (saved := state.get(f"{prefix}state_token")) is not None:
+            self.state_token.set_data(saved)
+        super()._load_from_state_dict(state, prefix, *args, **options)
+
+    def _read(self, given: _inputs.Input) -> Tensor:
+        return _autograd.read(self._link, self.anchor, given, training=self.training)
+
+
+class Embedding(TableLayer):
+    """`mindspore.nn.Embedding` over a table. A `TableOptimizer` trains it."""
+
+    def construct(self, ids: Tensor) -> Tensor:
+        """Vectors of shape `ids.shape + (dim,)`, on the device of the ids."""
+        return self._read(_inputs.of_ids(uncompiled(ids)))
+
+
+class EmbeddingBag(TableLayer):
+    """One vector for each bag of ids. `mode` is "sum", "mean" or "sqrtn"."""
+
+    def __init__(self, table: Table, mode: str = "mean", *, freeze: bool = False) -> None:
+        super().__init__(table, freeze=freeze)
+        self.mode = checked_mode(mode)
+
+    def construct(
+        self, ids: Any, offsets: Tensor | None = None, weights: Tensor | None = None
+    ) -> Tensor:
+        """`ids` is flat with `offsets`, or padded or sparse with a bag in each row.
+
+        In a COO or CSR matrix, the column numbers are the ids and the values their weights.
+        """
+        return self._read(_inputs.of_bags(uncompiled(ids), offsets, weights, self.mode))
+
+    def extend_repr(self) -> str:
+        return f"{super().extend_repr()}, mode={self.mode!r}"
