@@ -22,7 +22,7 @@ def step(stepper: Stepper, loss_scale: float | None) -> bool:
 
 
 def overflowed(stepper: Stepper) -> bool:
-    totals = [link.summed() for link in stepper.links]
+    totals = [link.averaged() for link in stepper.links]  # so that all ranks skip alike
     return not all(np.isfinite(total.values).all() for total in totals if total)
 
 

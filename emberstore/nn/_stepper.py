@@ -51,14 +51,14 @@ class Stepper:
                     for pending in stores.values():
                         _require_finite(pending)
             for store, pending in stores.items():
-                links = [*pending]
+                links = [link for link in self.links if link.table.store is store]
                 try:
                     if _sharded.is_sharded(store):
-                        links = [link for link in self.links if link.table.store is store]
                         for link in links:
                             link.require_table()
                         _sharded.update(store, {k.table.name: pending.get(k) for k in links})
                     else:
+                        links = [*pending]
                         _update(pending)
                 except ValueError:
                     _require_finite(pending)  # to say it in a layer's terms
