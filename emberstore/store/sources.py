@@ -23,6 +23,10 @@ class Source:
     tables: dict[str, TableInfo]
     stream: Callable[[str], TableStream]
 
+    def require_unsharded(self) -> None:
+        if isinstance(self.origin, Engine):
+            self.origin.folder.require_unsharded()
+
 
 def is_store(path: Path) -> bool:
     """True for a store and False for a snapshot, damaged or not. Anything else raises."""

@@ -41,6 +41,7 @@ def export_table(
     if dtype not in (None, *_DTYPES):
         raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {_checks.show(dtype)}")
     with open_source(_checks.path("source", source)) as opened:
+        opened.require_unsharded()
         names = list(opened.tables)
         if table not in names and not (table is None and len(names) == 1):
             raise ValueError(

@@ -179,6 +179,14 @@ def test_other_places_are_refused(group, folder):
     assert not (folder / "new").exists()
 
 
+@on_ranks(2)
+def test_one_shard_is_not_exported_as_if_it_were_the_table(group, folder):
+    started(folder / "store", group).close()
+    with pytest.raises(es.NotAStoreError, match="only one of the 2 shards"):
+        tools.export_table(folder / f"store/shard-0000{group.rank()}", folder / "t.parquet")
+    assert not (folder / "t.parquet").exists()
+
+
 def write_chain(folder):
     with started(folder / "store", group_of(2), steps=2) as store:
         store.commit(2, {"offset": 2})
