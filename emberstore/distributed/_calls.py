@@ -5,7 +5,6 @@ round, so all have made the same number of rounds and the next call finds them i
 """
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -100,7 +99,7 @@ class Peers:
 
     def __init__(self, group: Any) -> None:
         self.wire = Wire(group)
-        self.lock = threading.RLock()
+        self.lock = self.wire.lock
         self._calling = False
         self._lost: str | None = None
 

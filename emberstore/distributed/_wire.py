@@ -5,6 +5,8 @@ doing. So ranks that disagree learn of it, where collectives of unequal sizes wo
 A small message travels in its frame. If any is larger, a second all-to-all follows.
 """
 
+import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +33,8 @@ _FRAME_BYTES = 512
 _HEADER_BYTES = 16  # the message's size, and whether its sender needs the second all-to-all
 _INLINE_BYTES = _FRAME_BYTES - _HEADER_BYTES
 _ALIGNMENT = 16
+
+_LOCKS: "weakref.WeakKeyDictionary[Any, threading.RLock]" = weakref.WeakKeyDictionary()
 
 
 class PeerError(EmberstoreError):
@@ -61,6 +65,8 @@ class Wire:
         world_size = _checks.integer("the group's size", dist.get_world_size(group), 1, MAX_SHARDS)
         self.shard = Shard(dist.get_rank(group), world_size)
         self.bytes_sent = 0  # to other ranks, frames included
+        # One for all stores of a group, or two threads' rounds could each meet the other's.
+        self.lock = _LOCKS.setdefault(group or dist.group.WORLD, threading.RLock())
         self._group = group
 
     def exchange(self, messages: Sequence[Sequence[Bytes]]) -> list[Bytes]:

@@ -1,6 +1,7 @@
 """A sharded store does what one store does with the ranks' batches laid end to end."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -285,6 +286,22 @@ def test_what_one_rank_may_ask_alone(group, folder):
             table.lookup([5])
     with pytest.raises(es.ClosedError, match="closed"):
         store.commit()
+
+
+@on_ranks(2)
+def test_two_threads_on_one_group_get_their_own_answer_or_an_error(group, folder):
+    def look_up(store, dim):
+        for _ in range(40):
+            try:
+                assert (store.lookup({"t": np.arange(500)})["t"] == dim).all()
+            except ValueError as error:
+                assert "nothing was changed" in str(error)  # noqa: PT017
+
+    with ShardedStore(None, group) as one, ShardedStore(None, group) as two:
+        for store, dim in ((one, 3), (two, 8)):
+            store.table("t", dim, initializer=es.init.Constant(dim))
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(look_up, (one, two), (3, 8)))
 
 
 def test_no_call_acts_on_one_shard_by_inheritance():
