@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from emberstore import _checks
 from emberstore._record import Floats, Ints
@@ -19,6 +19,7 @@ from emberstore.format.files import storage_errors
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Progress
 from emberstore.store import restoring, serving, several
+from emberstore.store.config import read_config
 from emberstore.store.declare import declare
 from emberstore.store.store import SCRATCH_WARNING, Store
 from emberstore.tiers import expiry
@@ -53,6 +54,13 @@ class ShardedStore(Store):
                 self._shards = Shards(peers, self._session)
                 self._shards.finish(call, self._session.engine().tables.values())
             on_failure.pop_all()
+
+    @classmethod
+    def from_config(cls, file: str | os.PathLike[str], **overrides: Any) -> Self:
+        """As `Store.from_config`. Each rank reads its own copy of the file."""
+        with Peers(overrides.get("group")).call("from_config"):
+            read_config(_checks.path("file", file))
+        return super().from_config(file, **overrides)
 
     @property
     def rank(self) -> int:

@@ -289,6 +289,17 @@ def test_what_one_rank_may_ask_alone(group, folder):
 
 
 @on_ranks(2)
+def test_a_bad_config_on_one_rank_raises_on_all(group, folder):
+    config = folder / f"{group.rank()}.toml"
+    config.write_text("[tables.t\n" if group.rank() else "[tables.t]\ndim = 2\n")
+    with pytest.raises(ValueError, match=r"1\.toml"):
+        ShardedStore.from_config(config, group=group)
+    config.write_text("[tables.t]\ndim = 2\n")
+    with ShardedStore.from_config(config, group=group) as store:
+        assert (store.world_size, store["t"].dim) == (2, 2)
+
+
+@on_ranks(2)
 def test_two_threads_on_one_group_get_their_own_answer_or_an_error(group, folder):
     def look_up(store, dim):
         for _ in range(40):
@@ -311,7 +322,7 @@ def test_no_call_acts_on_one_shard_by_inheritance():
         return {name for name in calls if name not in vars(sharded)}
 
     assert inherited_calls(ShardedTable, es.Table) == {"scan", "stats"}
-    assert inherited_calls(ShardedStore, es.Store) == {"from_config", "pinned"}
+    assert inherited_calls(ShardedStore, es.Store) == {"pinned"}
 
 
 def test_owners_never_change_and_are_even():
