@@ -20,6 +20,7 @@ _MAX_IDS = 1 << 22
 class Hints:
     def __init__(self, session: Session, world_size: int) -> None:
         self._waiting: deque[tuple[str, Ints]] = deque(maxlen=_MAX_WAITING)
+        self._session = session
         self._work_ahead = weakref.WeakMethod(session.work_ahead)
         self._world_size = world_size
 
@@ -51,4 +52,6 @@ class Hints:
                 batches.setdefault((seen[name], name), []).append(sightings)
         for (_, name), parts in sorted(batches.items()):
             if table := engine.tables.get(name):
+                # This rank may not have used the table yet. No other call can be changing it.
+                self._session.table_lock(name)
                 table.tiers.announce(np.concatenate(parts), Turn(self._work_ahead, name))

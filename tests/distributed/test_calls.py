@@ -1,6 +1,7 @@
 """A sharded store does what one store does with the ranks' batches laid end to end."""
 
 import itertools
+import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -313,6 +314,21 @@ def test_two_threads_on_one_group_get_their_own_answer_or_an_error(group, folder
             store.table("t", dim, initializer=es.init.Constant(dim))
         with ThreadPoolExecutor(2) as threads:
             list(threads.map(look_up, (one, two), (3, 8)))
+
+
+@on_ranks(2)
+def test_a_hint_may_be_for_a_table_that_its_owner_has_not_used_yet(group, folder):
+    with ShardedStore(folder, group) as store:
+        store.table("t", 2)
+        store.table("u", 2).lookup(IDS)
+    with ShardedStore(folder, group) as store, pytest.MonkeyPatch.context() as patch:
+        complaints = []
+        patch.setattr(logging.getLogger("emberstore"), "handle", complaints.append)
+        if group.rank() == 0:
+            store["u"].prefetch(IDS)
+        store.lookup({"t": [1]})
+        store._session.work_ahead("u")  # as the background thread does, sooner or later
+        assert not complaints
 
 
 def test_no_call_acts_on_one_shard_by_inheritance():
