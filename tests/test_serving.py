@@ -185,6 +185,27 @@ def test_each_asyncio_task_has_its_own_pin(store, reader):
     assert asyncio.run(main()) == [1, 2, 3]
 
 
+def test_a_task_that_was_started_in_a_pin_shares_it_only_until_it_ends(store, reader, path):
+    async def read_twice(go):
+        first = reader.step
+        await go.wait()
+        return first, reader.step
+
+    async def main():
+        go = asyncio.Event()
+        with reader.pinned():
+            advance(store, 2)
+            reader.refresh()
+            task = asyncio.create_task(read_twice(go))
+            await asyncio.sleep(0)
+        advance(store, 3)
+        held = commits(path)
+        go.set()
+        return held, await task
+
+    assert asyncio.run(main()) == ([2, 3], (1, 2))
+
+
 def test_a_refresh_that_meets_damage_raises_and_the_reader_serves_on(store, reader, path):
     reader.table("a", capacity=None).lookup(IDS)  # so that warming reads every block
     for step, pattern in ((2, "manifest.msgpack"), (3, "db/*.sst")):

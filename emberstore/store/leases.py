@@ -1,9 +1,11 @@
 """The engines of one opening of a store. A reader has one for each commit that is still in use."""
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 from emberstore.tiers.engine import Engine
 
@@ -17,11 +19,19 @@ class Lease:
         self.end.atexit = False  # the session's own ending sees to that, after any last `close`
 
 
+@dataclass
+class Pin:
+    """A task that is started under a pin inherits it, and may outlive its block."""
+
+    lease: Lease | None
+
+
 class Leases:
     def __init__(self, engine: Engine) -> None:
         self._all: list[weakref.ref[Lease]] = []
         # Not a thread-local, so that asyncio's tasks on one thread each have their own.
-        self._pinned: ContextVar[Lease | None] = ContextVar("pinned", default=None)
+        self._pinned: ContextVar[Pin | None] = ContextVar("pinned", default=None)
+        self.changing = threading.Lock()  # held to set `newest`, and last of all locks
         self.newest = self.add(engine)
 
     def add(self, engine: Engine) -> Lease:
@@ -34,13 +44,14 @@ class Leases:
 
     def in_use(self) -> Lease:
         """The one that this thread's calls go to."""
-        return self._pinned.get() or self.newest
+        pin = self._pinned.get()
+        return (pin and pin.lease) or self.newest
 
     @contextlib.contextmanager
-    def pinned(self) -> Iterator[None]:
-        token = self._pinned.set(self.in_use())
+    def pinned(self) -> Iterator[Pin]:
+        token = self._pinned.set(pin := Pin(self.in_use()))
         try:
-            yield
+            yield pin
         finally:
             self._pinned.reset(token)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from emberstore._record import Records, joined, select
 from emberstore.format.manifest import TableState
+from emberstore.store.leases import Pin
 from emberstore.store.session import Session
 from emberstore.tiers.engine import Engine
 from emberstore.tiers.residency import Residency, carried_over
@@ -33,6 +34,27 @@ def refreshing(session: Session) -> Iterator[Engine]:
     with session.refresh_lock:
         session.engine(healthy=False)
         yield session.leases.newest.engine
+
+
+@contextlib.contextmanager
+def pinned(session: Session) -> Iterator[None]:
+    with session.leases.pinned() as pin:
+        try:
+            yield
+        finally:
+            if not session.forked:
+                _unpin(session, pin)
+
+
+def _unpin(session: Session, pin: Pin) -> None:
+    """Send the tasks that inherited a pin to the newest commit, but none in mid-call."""
+    lease = pin.lease  # so that its engine closes after the locks are released
+    with session.leases.changing:
+        if lease is session.leases.newest:
+            pin.lease = None
+            return
+    with session.locked():
+        pin.lease = None
 
 
 def require_reader(session: Session, call: str) -> None:
@@ -67,7 +89,8 @@ def move(
             for old, new in pairs:
                 _keep_capacity(old, new)  # it may have been set meanwhile
                 new.tiers.traffic = old.tiers.traffic
-            session.leases.newest = lease
+            with session.leases.changing:
+                session.leases.newest = lease
     finally:
         if session.leases.newest is not lease:
             lease.end()

@@ -274,7 +274,7 @@ class Store:
     def pinned(self) -> contextlib.AbstractContextManager[None]:
         """A `with` block in which this thread stays on one commit of a read-only store."""
         serving.require_reader(self._session, "pinned")
-        return self._session.leases.pinned()
+        return serving.pinned(self._session)
 
     def close(self, commit: bool = True) -> None:
         """Commit, then release everything. The last explicit commit stays open to `rollback`."""
