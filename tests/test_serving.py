@@ -129,6 +129,18 @@ def test_a_refresh_serves_the_new_rows_from_a_warm_cache(store, reader, warm, mi
         assert reader[name].stats().misses - before == misses
 
 
+def test_a_refresh_keeps_nothing_of_a_commit_that_was_rolled_back(store, reader, clock):
+    store.commit(keep="fork")
+    for row_id in (1, 2):  # the same number of calls on each branch, and the same vectors
+        store.rollback("fork")
+        clock.now += 1
+        store["a"].touch([row_id])
+        store.commit()
+        reader.refresh()
+        reader["a"].lookup([1, 2])
+        assert reader["a"].rows([1, 2]) == store["a"].rows([1, 2])
+
+
 def test_lookups_go_on_while_another_thread_refreshes(store, reader, monkeypatch):
     def warm(*arguments, real=serving._warm):
         served.append(pool.submit(lambda: reader["a"].lookup(5)[0]).result(60))

@@ -78,12 +78,15 @@ def move(
             for name, new in following.tables.items()
             if (old := former.engine.tables.get(name)) and old.state.table_id == new.state.table_id
         ]
+        # Elsewhere a rollback may lie between them, after which revisions repeat.
+        is_child = following.origin.parent == former.engine.origin.number
         for old, new in pairs:
             _keep_capacity(old, new)
             if warm and not former.engine.health.fault:
                 with session.locked():
                     lock = session.table_lock(old.state.name)
-                _warm(old.tiers, new.tiers, lock)
+                unchanged = is_child and _version(old.state) == _version(new.state)
+                _warm(old.tiers, new.tiers, lock, unchanged)
         ready()
         with session.locked():
             for old, new in pairs:
@@ -101,11 +104,10 @@ def _keep_capacity(old: TieredTable, new: TieredTable) -> None:
         new.configure(carried_over(new.state.settings, old.state.settings))
 
 
-def _warm(old: Residency, new: Residency, lock: threading.RLock) -> None:
+def _warm(old: Residency, new: Residency, lock: threading.RLock, unchanged: bool) -> None:
     """Cache in `new` the rows that `old` has cached, which goes on serving under `lock`."""
     # Rows keep their heat: what is hot for this reader counts, not what was for the trainer.
     new.state.heat_clock = old.state.heat_clock
-    unchanged = _version(old.state) == _version(new.state)
     for rows in _copies(old, lock) if unchanged else _read_again(old, new, lock):
         unseen = select(rows, new.rows.find(rows["id"].copy())[0] < 0)
         new.rows.append(unseen[: new.rows.capacity - new.rows.size], dirty=False)
