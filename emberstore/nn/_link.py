@@ -165,12 +165,15 @@ class Link:
         So all clip or skip alike. The step averages again, which equal gradients survive.
         """
         with self.lock:
-            total, store = self.summed(), self.table.store
-            if _sharded.is_sharded(store) and not (self._is_averaged or self.read_only):
-                total = _sharded.mean(store, self.table.name, total)
-                self._parts = [total] if total else []
-                self._bytes = self._summed_bytes = total.nbytes if total else 0
-                self._is_summed = self._is_averaged = True
+            store = self.table.store
+            if self._is_averaged or self.read_only or not _sharded.is_sharded(store):
+                return self.summed()
+            with _sharded.sharing_refusal([store]):
+                total = self.summed()
+            total = _sharded.mean(store, self.table.name, total)
+            self._parts = [total] if total else []
+            self._bytes = self._summed_bytes = total.nbytes if total else 0
+            self._is_summed = self._is_averaged = True
             return total
 
     def discard(self, *, stepped: bool = False) -> None:
@@ -184,20 +187,23 @@ class Link:
         """Before a training read: tell a loop that does not step, and stop it from growing."""
         with self.lock:
             self._is_averaged = False  # on every rank, whether or not a gradient follows here
-            if not self._in_backward:
-                return
-            if self._bytes > self.limits.gradient_bytes:
-                self.summed()
-            if self._bytes > self.limits.gradient_bytes:
-                raise RuntimeError(
-                    f"table {self.table.name!r} holds {self._bytes:,} bytes of gradients that no "
-                    "step has applied. Call TableOptimizer(model).step() or zero_grad(), or raise "
-                    "its max_gradient_memory"
-                )
-            self._in_backward = False
-            self._passes += 1
-            if self._passes == self.limits.micro_batches:
-                warnings.warn(self._not_stepped(), stacklevel=2)
+            if self._in_backward:
+                with _sharded.sharing_refusal([self.table.store]):
+                    self._require_room()
+                self._in_backward = False
+                self._passes += 1
+                if self._passes == self.limits.micro_batches:
+                    warnings.warn(self._not_stepped(), stacklevel=2)
+
+    def _require_room(self) -> None:
+        if self._bytes > self.limits.gradient_bytes:
+            self.summed()
+        if self._bytes > self.limits.gradient_bytes:
+            raise RuntimeError(
+                f"table {self.table.name!r} holds {self._bytes:,} bytes of gradients that no "
+                "step has applied. Call TableOptimizer(model).step() or zero_grad(), or raise "
+                "its max_gradient_memory"
+            )
 
     def _not_stepped(self) -> NotSteppedWarning:
         advice = (

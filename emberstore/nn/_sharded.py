@@ -4,7 +4,7 @@ A sharded store is known by its methods, since importing its package would impor
 """
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeGuard
 
 from emberstore._record import Floats, Ints
@@ -41,6 +41,19 @@ def sharing_errors(stores: Iterable[object]) -> contextlib.AbstractContextManage
     """A block whose error on one rank is raised on all, if any of the stores is sharded."""
     sharded = next(filter(is_sharded, stores), None)
     return sharded._sharing_errors() if sharded else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def sharing_refusal(stores: Iterable[object]) -> Iterator[None]:
+    """The same at no cost, for a block that makes no collective call and is followed by one.
+
+    Its error takes the place of that call, which is where the other ranks are waiting.
+    """
+    try:
+        yield
+    except Exception:
+        with sharing_errors(stores):
+            raise
 
 
 def _pair(gradient: Gradient | None) -> tuple[Any, Any] | None:

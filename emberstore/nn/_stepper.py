@@ -31,6 +31,11 @@ class Stepper:
         self.links = list(dict.fromkeys(link for link, _ in layers))
         for link in self.links:
             link.limits = limits
+        self._stores = [link.table.store for link in self.links if not link.read_only]
+
+    def sharing_refusal(self) -> contextlib.AbstractContextManager[None]:
+        """For what a back end checks just before `step`."""
+        return _sharded.sharing_refusal(self._stores)
 
     def step(self) -> None:
         """Give each table that has gradients one summed update, which uses them up.
@@ -40,12 +45,12 @@ class Stepper:
         with contextlib.ExitStack() as locks:
             for link in sorted(self.links, key=id):  # one order, for steppers that overlap
                 locks.enter_context(link.lock)
-            stores: dict[object, dict[Link, Gradient]] = {}
-            for link in self.links:
-                if _sharded.is_sharded(link.table.store) and not link.read_only:
-                    stores.setdefault(link.table.store, {})  # another rank may have gradients
-                if gradient := link.pending():
-                    stores.setdefault(link.table.store, {})[link] = gradient
+            # With gradients or not, since ranks that differ in that must make the same calls.
+            stores: dict[object, dict[Link, Gradient]] = {store: {} for store in self._stores}
+            with self.sharing_refusal():
+                for link in self.links:
+                    if gradient := link.pending():
+                        stores.setdefault(link.table.store, {})[link] = gradient
             if len(stores) > 1:  # a store refuses only for its own tables
                 with _sharded.sharing_errors(stores):
                     for pending in stores.values():
@@ -59,7 +64,8 @@ class Stepper:
                         _sharded.update(store, {k.table.name: pending.get(k) for k in links})
                     else:
                         links = [*pending]
-                        _update(pending)
+                        if pending:
+                            _update(pending)
                 except ValueError:
                     _require_finite(pending)  # to say it in a layer's terms
                     raise

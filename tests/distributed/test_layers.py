@@ -22,6 +22,7 @@ from tests.distributed.support import everything, local_state
 from tests.support import ROOT
 
 ROWS, DIM = 60, 4
+RULES = {"initializer": es.init.Constant(0), "optimizer": es.optim.SGD(1)}
 
 
 class Model(nn.Module):
@@ -99,11 +100,10 @@ def test_beside_ddp_tables_are_averaged_and_clipped_as_dense_layers_are(group, f
 @on_ranks(2)
 def test_a_step_is_taken_by_all_ranks_or_by_none(group, folder):
     with ShardedStore(folder, group) as store, es.Store() as local:
-        rules = {"initializer": es.init.Constant(0), "optimizer": es.optim.SGD(1)}
         tables = [
-            store.table("t", 1, **rules),
-            store.table("u", 1, **rules),
-            local.table("v", 1, **rules),
+            store.table("t", 1, **RULES),
+            store.table("u", 1, **RULES),
+            local.table("v", 1, **RULES),
         ]
         layers, ids = nn.ModuleList(map(enn.Embedding, tables)), torch.arange(10)
         optimizer = enn.TableOptimizer(layers)
@@ -131,6 +131,70 @@ def test_a_step_is_taken_by_all_ranks_or_by_none(group, folder):
             scaler.step(optimizer)
             scaler.update()
             assert (scaler.get_scale(), *set(tables[0].lookup(ids).flat)) == (scale, value)
+
+
+@on_ranks(2)
+def test_a_local_table_may_have_a_gradient_on_one_rank_only(group, folder):
+    with ShardedStore(folder, group) as store, es.Store() as local:
+        tables = store.table("t", 1, **RULES), local.table("v", 1, **RULES)
+        layers, ids = nn.ModuleList(map(enn.Embedding, tables)), torch.arange(10)
+        optimizer = enn.TableOptimizer(layers)
+        sum(layer(ids).sum() for layer in layers[: 1 + group.rank()]).backward()
+        optimizer.step()
+        assert [table.lookup(0) for table in tables] == [-1, -group.rank()]
+
+
+@on_ranks(2)
+def test_what_a_layer_refuses_on_one_rank_is_raised_on_all(group, folder):
+    """Or a loop that skips a bad batch would pair its next call with the others' present one."""
+    with ShardedStore(folder, group) as store:
+        table, ids, bad = store.table("t", 1, **RULES), torch.arange(10), group.rank() == 1
+        layer, bag = enn.Embedding(table), enn.EmbeddingBag(table)
+        collection, optimizer = enn.EmbeddingCollection({"f": table}), enn.TableOptimizer(layer)
+
+        def backward_and_tamper():
+            grads = torch.ones(10, 1)
+            layer(ids).backward(grads)
+            if bad:
+                grads += 1
+
+        def backward_beyond_the_limit():
+            enn.TableOptimizer(layer, max_gradient_memory="1KiB")
+            layer(torch.arange(1000 if bad else 1)).sum().backward()
+
+        def set_lr():
+            optimizer.param_groups[0]["lr"] = -1.0 if bad else 1.0
+
+        for prepare, call, error, message in [
+            (None, lambda: layer(ids * 1.0 if bad else ids), TypeError, "integers"),
+            (None, lambda: bag(ids, torch.tensor([0, 11 if bad else 5])), ValueError, "offsets"),
+            (None, lambda: collection({"g" if bad else "f": ids}), ValueError, "lacks"),
+            (backward_and_tamper, optimizer.step, RuntimeError, "in place"),
+            (backward_and_tamper, lambda: optimizer.clip_grad_norm_(1), RuntimeError, "in place"),
+            (backward_beyond_the_limit, lambda: layer(ids), RuntimeError, "no step has"),
+            (set_lr, optimizer.step, ValueError, "lr"),
+        ]:
+            if prepare:
+                prepare()
+            before = local_state(table)
+            with pytest.raises(error, match=message):
+                call()
+            assert local_state(table) == before
+            optimizer.zero_grad()
+
+
+@on_ranks(2)
+def test_zero_grad_discards_the_mean_on_a_rank_that_had_no_gradient(group, folder):
+    with ShardedStore(folder, group) as store:
+        layer, ids = enn.Embedding(store.table("t", 1, **RULES)), torch.arange(10)
+        optimizer, loss = enn.TableOptimizer(layer), layer(ids).sum() * 100
+        if group.rank() == 1:
+            loss.backward()
+        assert optimizer.clip_grad_norm_(1000) > 100
+        layer.zero_grad()
+        layer(ids).sum().backward()
+        optimizer.step()
+        assert (layer.table.lookup(ids) == -1).all()
 
 
 def run_page(rank, folder):

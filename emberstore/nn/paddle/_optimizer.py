@@ -82,7 +82,7 @@ class TableOptimizer:
         """
         grads = [p.grad for p in self._model.parameters() if p.grad is not None]
         finite = all(paddle.isfinite(grad).all() for grad in grads if grad.is_dense())
-        finite = finite and not _scaling.overflowed(self._stepper)
+        finite = not _scaling.overflowed(self._stepper) and finite  # that call may be collective
         self._probe = paddle.to_tensor([0.0], "float32", stop_gradient=False)
         self._probe.grad = paddle.full([1], 1.0 if finite else math.inf, "float32")
         return [self._probe]

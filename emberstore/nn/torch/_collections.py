@@ -10,6 +10,7 @@ from torch import Tensor
 
 from emberstore import _checks
 from emberstore._record import Ints
+from emberstore.nn import _sharded
 from emberstore.nn.torch import _autograd, _inputs
 from emberstore.nn.torch._layers import Embedding, EmbeddingBag
 from emberstore.store.table import Table
@@ -45,7 +46,8 @@ class _Collection(torch.nn.Module, Generic[Layer], abc.ABC):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, features: Mapping[str, Any]) -> dict[str, Tensor]:
         """The vectors of each of this collection's features. Other entries are passed over."""
-        reads = [layer._read(given) for layer, given in self._checked(features)]
+        with _sharded.sharing_refusal(layer.table.store for layer in self._layer_of.values()):
+            reads = [layer._read(given) for layer, given in self._checked(features)]
         return dict(zip(self, _autograd.run(reads), strict=True))
 
     def prefetch(self, features: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from emberstore import _checks
+from emberstore.nn import _sharded
 from emberstore.nn._link import Link
 from emberstore.nn._request import checked_mode
 from emberstore.nn.torch import _autograd, _inputs
@@ -61,7 +62,9 @@ class Embedding(TableLayer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: Tensor) -> Tensor:
         """Vectors of shape `input.shape + (dim,)`, on the device of the ids."""
-        return _autograd.run([self._read(_inputs.of_ids(input))])[0]
+        with _sharded.sharing_refusal([self.table.store]):
+            given = _inputs.of_ids(input)
+        return _autograd.run([self._read(given)])[0]
 
 
 class EmbeddingBag(TableLayer):
@@ -88,9 +91,10 @@ class EmbeddingBag(TableLayer):
         `input` is flat ids with `offsets`, or has a bag in each row: padded ids, a nested tensor,
         or a COO or CSR matrix whose column numbers are ids and whose values are their weights.
         """
-        given = _inputs.of_bags(
-            input, offsets, per_sample_weights, self.mode, closed=self.include_last_offset
-        )
+        with _sharded.sharing_refusal([self.table.store]):
+            given = _inputs.of_bags(
+                input, offsets, per_sample_weights, self.mode, closed=self.include_last_offset
+            )
         return _autograd.run([self._read(given)])[0]
 
     def extra_repr(self) -> str:

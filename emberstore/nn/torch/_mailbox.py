@@ -59,6 +59,15 @@ class Mailbox:
             self.link.gather(request, to_numpy(grads), guard)
             self._marked[anchor] = anchor._version
 
+    def keep_marked(self, anchor: Tensor) -> None:
+        """A rank with no backward pass gets the others' mean, which `zero_grad` must reach too."""
+        with self.link.lock:
+            if not self._marked:
+                if anchor.grad is None:
+                    anchor.grad = torch.empty_like(anchor)
+                anchor.grad.fill_(_MARK)
+                self._marked[anchor] = anchor._version
+
     def settle(self, *, stepping: bool = False) -> None:
         """Pass on to the link what has been done to the anchors and to `grad`.
 

@@ -45,7 +45,10 @@ class _Rows(Tensor):
 
     @property
     def grad(self) -> Tensor | None:
-        return self.layer._mailbox.grad(self.layer.anchor.device)
+        mailbox, anchor = self.layer._mailbox, self.layer.anchor
+        if (grad := mailbox.grad(anchor.device)) is not None:
+            mailbox.keep_marked(anchor)
+        return grad
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
@@ -150,10 +153,11 @@ class TableOptimizer(torch.optim.Optimizer):
         if overflowed:
             self._stepper.skip()
         else:
-            self._agree()
-            for link in self._stepper.links:
-                if scale is not None and (total := link.summed()):
-                    total.values[...] /= float(scale)
+            with self._stepper.sharing_refusal():
+                self._agree()
+                for link in self._stepper.links:
+                    if scale is not None and (total := link.summed()):
+                        total.values[...] /= float(scale)
             self._stepper.step()
         self._forget()
 
