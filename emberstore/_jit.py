@@ -1,11 +1,13 @@
 """How kernels are compiled, and how the compiled code is found again on disk."""
 
 import hashlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.compiler_lock import global_compiler_lock
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -13,6 +15,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # The NumPy error model drops the zero check from each division, which lets loops vectorize.
 _OPTIONS = {"error_model": "numpy"}
 _INLINED = ("*.py", "cache/*.py", "tiers/keys.py", "tiers/sst/blocks.py")
+
+# A background thread may be loading a kernel. A child that was forked then would never get the lock.
+os.register_at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
 
 
 def _digest_sources() -> str:

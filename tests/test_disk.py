@@ -102,15 +102,19 @@ def test_direct_io_passes_the_page_cache_by(path, direct):
         assert (device_bytes() - before > 3000 * 800) == direct
 
 
+def wait_for_merges(database):
+    family = database._families[database.families[0]]
+    while family.property_int_value("rocksdb.compaction-pending") or database.running_jobs():
+        os.sched_yield()
+
+
 def test_old_versions_of_a_small_table_do_not_pile_up(store):
     ids, table = np.arange(2000), store.table("t", 64)
     database, sizes = store._session.engine().disk.database, []
     for _ in range(12):
         table.lookup(ids)
         store.commit()
-        family = database._families[database.families[0]]
-        while family.property_int_value("rocksdb.compaction-pending") or database.running_jobs():
-            os.sched_yield()
+        wait_for_merges(database)
         sizes.append(table.stats().disk_bytes)
     assert max(sizes) < 3.1 * sizes[0]
 
@@ -125,3 +129,13 @@ def test_a_large_table_is_merged_later(path):
         database = store._session.engine().disk.database
         assert database._runs_to_merge.get(database.families[0], 40) >= 24
         assert len({file.run for file in database.files(database.families[0])}) > 3
+
+
+def test_commits_of_rising_ids_do_not_leave_a_file_each(store):
+    table, database = store.table("t", 4), store._session.engine().disk.database
+    for step in range(30):
+        table.lookup(np.arange(10) + 10 * step)
+        store.commit()
+        wait_for_merges(database)
+    assert len(database.files(database.families[0])) < 6
+    assert len(contents(table)) == 300

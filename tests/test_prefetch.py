@@ -86,10 +86,11 @@ def delete_and_return(table, clock):
     table.lookup([1])
 
 
-def transform(table, clock):
-    def negate(vector):
-        vector[0] = -vector[0]
+def negate(vector):
+    vector[0] = -vector[0]
 
+
+def transform(table, clock):
     table.transform(negate)
 
 
@@ -209,20 +210,109 @@ def test_rows_that_await_their_update_are_not_pushed_out(table, background):
     assert (table.lookup(IDS[:20]) == vectors_for(IDS[:20], 2) - 1).all()
 
 
-def test_reads_ahead_keep_to_their_share_of_the_buffer(path, background):
-    ids = np.arange(20_000)
-    with es.Store(path, disk_buffer="1MiB") as store:
-        table = store.table("t", 64, capacity=10)
-        table.assign(ids, vectors_for(ids, 64))
+@pytest.mark.parametrize("tables", [1, 20])
+def test_announcements_keep_to_their_share_of_the_buffer(path, background, tables):
+    ids = np.arange(3000)
+    with es.Store(path, disk_buffer="4MiB") as store:
+        for number in range(tables):
+            store.table(f"t{number}", 64, capacity=10).assign(ids, vectors_for(ids, 64))
+        for table in store.tables.values():
+            for _ in range(20):
+                table.prefetch(ids)
+        aheads = [table._live().tiers.lookahead for table in store.tables.values()]
+        assert 2**16 < sum(ids.nbytes for ahead in aheads for ids in ahead._inbox) <= 2**17
+        background.settle()
+        read = sum(len(fetch.ids) for ahead in aheads for fetch in ahead._fetches if fetch.read)
+        assert 2**17 < read * 288 <= 2**18
+        assert 2**16 < sum(len(ahead._awaited) for ahead in aheads) * 50 <= 2**17
+        assert reads_of(store["t0"], lambda: store["t0"].lookup([2500])) <= read + 1
+        assert (store["t0"].lookup(ids) == vectors_for(ids, 64)).all()
         prefetcher = store._session.engine().disk.prefetcher
-        for part in np.split(ids, 200):
-            table.prefetch(part)
+        for name in store.tables:
+            store.drop(name)
+        assert prefetcher.fetched.allowed("another") == 2**18
         background.settle()
-        assert 2**16 < sum(prefetcher.held_bytes.values()) <= 2**17
-        assert len(table._live().tiers.lookahead._awaited) < 2**16 / 32
-        store.drop("t")
-        assert not prefetcher.held_bytes
-        background.settle()
+
+
+def test_an_old_read_does_not_pass_for_the_new_one_of_the_same_id(table, clock, background):
+    table.prefetch([1, 2])
+    background.turn()
+    background.read()
+    table.transform(negate)
+    table.prefetch([1])
+    background.settle()
+    assert table.lookup([1, 2]).tolist() == [[-1, 1.125], [-2, 2.125]]
+
+
+def test_ctrl_c_while_announcements_lapse_lets_no_stale_row_in(table, background, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    table.prefetch([1])
+    background.turn()
+    with monkeypatch.context() as patch:
+        patch.setattr("emberstore.tiers.lookahead._PERIOD_CALLS", 0)
+        patch.setattr("emberstore.tiers.lookahead._PERIOD_CACHES", 0)
+        patch.setattr("emberstore.cache.expected.age", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            table.lookup([999])
+    table.assign([1], [[5, 5]])
+    table.prefetch([3])
+    background.settle()
+    table.lookup([3])
+    assert contents(table)[1]["vector"] == table.lookup(1).tolist() == [5, 5]
+    assert table.stats().prefetched == 2
+
+
+def test_a_caller_who_takes_over_a_read_holds_no_place(path, background, monkeypatch):
+    """Ctrl-C could leave it held, and then every later call would wait for ever."""
+    monkeypatch.delattr("emberstore.tiers.pacing.Pacer.reading")
+    with es.Store(path, threads=1) as store:
+        table = store.table("t", 2, capacity=10)
+        table.lookup(IDS)
+        table.prefetch([1])
+        table.lookup([1])
+        assert table.stats().prefetched == 1
+
+
+def test_a_child_that_is_forked_while_a_kernel_loads_can_load_its_own():
+    run_python(
+        """
+        import os, signal, threading, emberstore as es
+        from numba.core.compiler_lock import global_compiler_lock
+        loading, forking = threading.Event(), threading.Event()
+        def load():
+            with global_compiler_lock:
+                loading.set()
+                forking.wait()
+        threading.Thread(target=load).start()
+        loading.wait()
+        os.register_at_fork(before=forking.set)
+        if not os.fork():
+            signal.alarm(100)
+            es.hash_ids(["a"])
+            os._exit(0)
+        assert os.wait()[1] == 0
+        """
+    )
+
+
+def test_a_store_that_is_collected_on_its_own_thread_lets_go(path):
+    stores = [es.Store(path)]
+    queue = stores[0]._session.engine().disk.queue
+
+    def collect():
+        with queue._lock:
+            stores.clear()
+
+    thread = threading.Thread(target=collect, name="emberstore-prefetcher", daemon=True)
+    thread.start()
+    thread.join(60)
+    assert not thread.is_alive()
+    for closer in threading.enumerate():
+        if closer.name == "closing emberstore":
+            closer.join(60)
+    es.Store(path).close()
 
 
 def test_damage_is_raised_by_the_lookup_and_not_by_the_hint(table, path, background):

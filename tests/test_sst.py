@@ -103,7 +103,10 @@ def test_the_newest_of_many_runs_wins_while_rocksdb_merges_them(family):
     assert len(family.database.files("f")) <= 81
 
 
-def test_filters_spare_nearly_all_reads_of_new_ids(family):
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_filters_spare_nearly_all_reads_of_new_ids(family, monkeypatch, in_memory):
+    if not in_memory:
+        monkeypatch.setattr(Resources, "index_bytes", 0)
     family = family(words=68)
     family.write(np.arange(0, 20_000, 2))
     family.check([0])

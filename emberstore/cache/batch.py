@@ -30,9 +30,7 @@ class Batch(NamedTuple):
         return cls(ids, distinct[:count], sightings[:count], groups)
 
     def is_of(self, ids: Ints) -> bool:
-        if len(ids) != len(self.ids) or ids[:8].tobytes() != self.ids[:8].tobytes():
-            return False
-        return ids.tobytes() == self.ids.tobytes()
+        return len(ids) == len(self.ids) and ids.tobytes() == self.ids.tobytes()
 
     def members(self) -> tuple[Any, Any]:
         """The positions in `ids`, group after group and each in input order; where groups end."""

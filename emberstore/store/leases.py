@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 from emberstore.tiers.engine import Engine
+from emberstore.tiers.workers import off_own_threads
 
 
 class Lease:
@@ -13,7 +14,7 @@ class Lease:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.end = weakref.finalize(self, engine.close)
+        self.end = weakref.finalize(self, off_own_threads, engine.close)
         self.end.atexit = False  # the session's own ending sees to that, after any last `close`
 
 

@@ -19,6 +19,7 @@ from emberstore import _checks
 from emberstore.errors import ClosedError, EmberstoreError, ReadOnlyError
 from emberstore.store.leases import Leases
 from emberstore.tiers.engine import Engine
+from emberstore.tiers.workers import off_own_threads
 
 _OPEN: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -37,7 +38,7 @@ class Session:
         self._table_locks: dict[str, threading.RLock] = {}
         # Runs at exit too. It never commits: only `close` knows that the state is wanted.
         self._release = weakref.finalize(
-            self, _release, self.leases, engine.folder.path if scratch else None
+            self, off_own_threads, _release, self.leases, engine.folder.path if scratch else None
         )
         _OPEN.add(self)
 

@@ -11,15 +11,17 @@ so one that is cut short forgets them all.
 import numpy as np
 
 from emberstore._record import Bools, Ints
-from emberstore.cache.arena import Arena, slot_bytes
+from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
+from emberstore.tiers.prefetcher import Share
 
 NO_TICKET, ABSENT = 0, -1
 _ENTRY = np.dtype([("id", "i8"), ("ticket", "i8"), ("sightings", "i4"), ("renewed", "i4")])
+_ID_BYTES = slot_bytes(_ENTRY.itemsize) + 8  # it is in its fetch too
 
 
 class Awaited:
-    def __init__(self, limit_bytes: int) -> None:
-        self._limit = limit_bytes // slot_bytes(_ENTRY.itemsize)
+    def __init__(self, share: Share, family: str) -> None:
+        self._share, self._family = share, family
         self._entries: Arena | None = None
 
     def __len__(self) -> int:
@@ -32,11 +34,12 @@ class Awaited:
         known = np.flatnonzero(slots >= 0)
         entries.records["sightings"][slots[known]] += sightings[known]
         entries.records["renewed"][slots[known]] = True
-        fresh = np.flatnonzero(slots < 0)[: self._limit - entries.size]
+        room = self._share.allowed(self._family) // _ID_BYTES - entries.size
+        fresh = np.flatnonzero(slots < 0)[: max(0, room)]
         records = np.zeros(len(fresh), _ENTRY)
         records["id"], records["sightings"], records["renewed"] = ids[fresh], sightings[fresh], True
         entries.append(records, dirty=False)
-        self._entries = entries
+        self._put_back(entries)
         return ids[fresh]
 
     def tickets(self, ids: Ints) -> Ints:
@@ -53,7 +56,7 @@ class Awaited:
         entries = self._take()
         slots = entries.find(ids)[0]
         entries.records["ticket"][slots[slots >= 0]] = ticket
-        self._entries = entries
+        self._put_back(entries)
 
     def claim(self, ids: Ints, ticket: int) -> tuple[Bools, Ints]:
         """Which of these ids still hold the ticket, and their sightings. They are forgotten."""
@@ -64,7 +67,7 @@ class Awaited:
         slots = slots[holding]
         sightings = entries.records["sightings"][slots].astype(np.int64)
         entries.remove(slots)
-        self._entries = entries
+        self._put_back(entries)
         return holding, sightings
 
     def forget(self, ids: Ints) -> None:
@@ -72,15 +75,20 @@ class Awaited:
             entries = self._take()
             slots = entries.find(ids)[0]
             entries.remove(slots[slots >= 0])
-            self._entries = entries
+            self._put_back(entries)
 
     def age(self) -> None:
         """Forget the ids that were not announced since the last call."""
         entries = self._take()
         entries.remove(np.flatnonzero(entries.records["renewed"][: entries.size] == 0))
         entries.records["renewed"][: entries.size] = False
-        self._entries = entries if entries.size else None
+        self._put_back(entries)
 
     def _take(self) -> Arena:
         entries, self._entries = self._entries, None
-        return entries or Arena(_ENTRY, self._limit, huge_pages=False)
+        return entries or Arena(_ENTRY, MAX_RECORDS, huge_pages=False)
+
+    def _put_back(self, entries: Arena) -> None:
+        entries.release_spare()
+        self._share.hold(self._family, entries.size * _ID_BYTES)
+        self._entries = entries

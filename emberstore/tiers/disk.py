@@ -43,7 +43,7 @@ class Disk:
         return self._readers.split(lambda start, stop: read(ids[start:stop]), len(ids), size)
 
     def drop_family(self, family: str) -> None:
-        self.prefetcher.held_bytes.pop(family, None)
+        self.prefetcher.forget(family)
         self.queue.discard(family)
         self.database.drop_family(family)
         self.catalog.forget(family)

@@ -23,8 +23,6 @@ from emberstore.tiers.prefetcher import Turn
 from emberstore.tiers.workers import Job
 
 _MAX_WAITING = 1024  # announcements that are not planned, and fetches that are not landed
-_MAX_ANNOUNCED_IDS = 1 << 22
-_MAX_KEPT, _WORTH_KEEPING = 12, range(1 << 12, 1 << 17)  # batches, and the ids in one
 _WITNESSES, _SAMPLED_SLOTS = 32, 512
 # An announcement lapses after one to two periods. A period has to last this long by both measures.
 _PERIOD_CALLS, _PERIOD_CACHES = 256, 4
@@ -50,23 +48,24 @@ class Lookahead:
         self.active = False  # whether anything is announced; if not, calls skip all this
         self._turn: Turn | None = None
         self._cold, self._rows, self._counters = cold, rows, counters
+        self._prefetcher = cold.disk.prefetcher
         self._inbox: deque[Ints] = deque(maxlen=_MAX_WAITING)
         self._overdue = False  # a call has passed the inbox by
         self._looked_up = False  # since the last announcement
-        self._grouped: deque[Batch] = deque(maxlen=_MAX_KEPT)
         self._fetches: deque[_Fetch] = deque()
         self._tickets = itertools.count(1)
         self._witnesses: Ints = np.empty(0, np.int64)  # a sample of the rows that landed last
         self._period_calls = self._period_ids = 0
-        self._awaited = Awaited(cold.disk.resources.prefetch_bytes // 2)
+        self._awaited = Awaited(self._prefetcher.awaited, cold.family)
         cold.before_write = self._awaited.forget
 
     def announce(self, ids: Ints, turn: Turn) -> None:
         """The only call that needs no lock. `turn` takes it, in the background, to work ahead."""
         self._turn = turn
-        room = _MAX_ANNOUNCED_IDS - sum(map(len, self._inbox.copy()))
+        room = self._prefetcher.unplanned.allowed(self._cold.family) // 8 - self._count_unplanned()
         if room > 0:
             self._inbox.append(ids if len(ids) <= room else ids[:room].copy())
+            self._count_unplanned()
             # In a steady loop a lookup comes next, and should not have to wait for the planning.
             steady = self._looked_up and len(self._fetches) > 1
             self.active, self._looked_up = True, False
@@ -77,9 +76,7 @@ class Lookahead:
         """Mark the announced records that are cached, and start to read the others."""
         self._overdue = False
         for _ in range(len(self._inbox)):
-            _, ids, sightings, _ = batch = Batch.of(self._inbox.popleft())
-            if len(batch.ids) in _WORTH_KEEPING:
-                self._grouped.append(batch)
+            _, ids, sightings, _ = Batch.of(self._inbox.popleft())
             for arena in (self._rows, self._counters):
                 if arena.size:
                     slots = arena.find(ids)[0]
@@ -88,16 +85,8 @@ class Lookahead:
                     ids, sightings = ids[missing], sightings[missing]
             if len(ids) and not all_cached and len(self._fetches) < _MAX_WAITING:
                 self._queue_fetches(self._awaited.add(ids, sightings))
+        self._count_unplanned()
         self._start_reads()
-
-    def batch_of(self, ids: Ints) -> Batch:
-        """The ids grouped, which is done already if they were announced just like this."""
-        for position, batch in enumerate(self._grouped):
-            if batch.is_of(ids):
-                for _ in range(position + 1):
-                    self._grouped.popleft()
-                return batch
-        return Batch.of(ids)
 
     def plan_if_urgent(self, *, all_cached: bool) -> None:
         """Before a call. If reads are under way, the background gets a chance to plan instead."""
@@ -106,10 +95,15 @@ class Lookahead:
         self._overdue = bool(self._inbox)
 
     def fetched_for(self, ids: Ints) -> Landing | None:
-        """Finish the reads that these uncached ids wait for, and those before them."""
-        last = self._awaited.tickets(ids).max(initial=0)
-        count = sum(fetch.ticket <= last for fetch in self._fetches)
-        return self.collect(count) if count else None
+        """Finish the reads that these uncached ids wait for, and those before them.
+
+        Those whose reads have not started lose their tickets, since the caller reads them now.
+        """
+        tickets = self._awaited.tickets(ids)
+        last = tickets.max(initial=0)
+        due = [fetch.ticket for fetch in self._fetches if fetch.read and fetch.ticket <= last]
+        self._awaited.forget(ids[tickets > max(due, default=0)])
+        return self.collect(len(due)) if due else None
 
     def is_due(self, in_use: int) -> bool:
         """Whether the oldest read is done, and its rows can land without doing harm.
@@ -134,7 +128,6 @@ class Lookahead:
         found: tuple[list[Records], list[Records]] = [], []
         sightings: tuple[list[Ints], list[Ints]] = [], []
         for _ in range(count):
-            self._start_reads()
             fetch = self._fetches.popleft()
             for kind, records in enumerate(self._finish(fetch)):
                 current, announced = self._awaited.claim(records["id"].copy(), fetch.ticket)
@@ -167,30 +160,35 @@ class Lookahead:
         if self._fetches or self._inbox:
             self._wake()
 
+    def _count_unplanned(self) -> int:
+        count = sum(map(len, self._inbox.copy()))
+        self._prefetcher.unplanned.hold(self._cold.family, 8 * count)
+        return count
+
     def _wake(self) -> None:
         if self._turn:
-            self._cold.disk.prefetcher.ask_turn(self._turn)
+            self._prefetcher.ask_turn(self._turn)
 
     def _queue_fetches(self, ids: Ints) -> None:
         """A long announcement is fetched in pieces, from its start."""
-        size = max(1, self._cold.disk.resources.prefetch_bytes // 4 // self._rows.dtype.itemsize)
+        size = max(1, self._prefetcher.fetched.limit_bytes // 2 // self._rows.dtype.itemsize)
         for start in range(0, len(ids), size):
             fetch = _Fetch(next(self._tickets), np.sort(ids[start : start + size]))
             self._awaited.issue(fetch.ids, fetch.ticket)
             self._fetches.append(fetch)
 
     def _start_reads(self) -> None:
-        """The oldest always starts, so that what other tables hold cannot starve this one."""
-        prefetcher, family, held = self._cold.disk.prefetcher, self._cold.family, 0
-        allowed = prefetcher.free_bytes + prefetcher.held_bytes.get(family, 0)
+        """In order, as far as there is memory for their records."""
+        family, held = self._cold.family, 0
+        allowed = self._prefetcher.fetched.allowed(family)
         for fetch in self._fetches:
             size_bytes = len(fetch.ids) * self._rows.dtype.itemsize
             if fetch.read is None:
-                if held and held + size_bytes > allowed:
+                if held + size_bytes > allowed:
                     break
-                fetch.read = prefetcher.start(self._cold.read_here, fetch.ids, self._wake)
+                fetch.read = self._prefetcher.start(self._cold.read_here, fetch.ids, self._wake)
             held += size_bytes
-        prefetcher.held_bytes[family] = held
+        self._prefetcher.fetched.hold(family, held)
 
     def _finish(self, fetch: _Fetch) -> Chunk:
         assert fetch.read is not None
@@ -203,14 +201,14 @@ class Lookahead:
     def _age(self) -> None:
         self._period_calls = self._period_ids = 0
         self._awaited.age()
-        self._grouped.clear()
         while self._fetches and not len(
             self._awaited.holding(self._fetches[0].ids, self._fetches[0].ticket)
         ):
             if read := self._fetches.popleft().read:
                 read.cancel()
         self._start_reads()
-        self.active = False  # first, since `announce` may run meanwhile
         marks = [expected.age(a.expected[: a.size]) for a in (self._rows, self._counters)]
-        if any(marks) or len(self._awaited) or self._inbox:
-            self.active = True
+        if not (any(marks) or len(self._awaited) or self._fetches):
+            self.active = False
+            if self._inbox:  # only now, since `announce` may have run meanwhile
+                self.active = True

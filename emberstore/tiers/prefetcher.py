@@ -1,5 +1,6 @@
 """A store's threads for announced ids: some that read, and one that gives idle tables a turn."""
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from emberstore._record import Ints
 from emberstore.format.streams import Chunk
 from emberstore.tiers.pacing import Pacer
 from emberstore.tiers.resources import Resources
-from emberstore.tiers.workers import Job, Workers
+from emberstore.tiers.workers import Job, Workers, on_own_thread
 
 
 class Turn(NamedTuple):
@@ -18,23 +19,45 @@ class Turn(NamedTuple):
     table: str
 
 
+class Share:
+    """Memory that all of a store's tables draw on. Each says what it holds, by its family."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self._held: dict[str, int] = {}
+
+    def hold(self, family: str, size_bytes: int) -> None:
+        if size_bytes:
+            self._held[family] = size_bytes
+        else:
+            self._held.pop(family, None)
+
+    def allowed(self, family: str) -> int:
+        """What the others leave to this table."""
+        held = self._held.copy()
+        return self.limit_bytes - sum(held.values()) + held.get(family, 0)
+
+
 class Prefetcher:
     def __init__(self, resources: Resources, pacer: Pacer) -> None:
-        self.held_bytes: dict[str, int] = {}  # by each family's reads, until they land
+        self.unplanned = Share(resources.prefetch_bytes // 4)  # ids as they were announced
+        self.awaited = Share(resources.prefetch_bytes // 4)  # those that are not cached
+        self.fetched = Share(resources.prefetch_bytes // 2)  # their records, until they land
         self._resources, self._pacer = resources, pacer
         self._readers = Workers(resources.readers, "emberstore-prefetcher")
         self._planner = Workers(1, "emberstore-planner")
         self._turns: set[Turn] = set()
 
-    @property
-    def free_bytes(self) -> int:
-        return self._resources.prefetch_bytes - sum(self.held_bytes.copy().values())
+    def forget(self, family: str) -> None:
+        for share in (self.unplanned, self.awaited, self.fetched):
+            share.hold(family, 0)
 
     def start(
         self, read: Callable[[Ints], Chunk], ids: Ints, then: Callable[[], None]
     ) -> Job[Chunk]:
         def part(start: int, stop: int) -> Chunk:
-            with self._pacer.reading():
+            # A caller who takes over a part has a place already.
+            with self._pacer.reading() if on_own_thread() else contextlib.nullcontext():
                 self._pacer.check_running()
                 return read(ids[start:stop])
 

@@ -89,7 +89,7 @@ class TieredTable:
         if now is not None:
             self.rules.require_function("initializer")
             self.rules.require_function("admission")
-        tiers, batch = self.tiers, batch or self.tiers.lookahead.batch_of(ids)
+        tiers, batch = self.tiers, batch or Batch.of(ids)
         slots, hits = tiers.promote(batch.distinct)
         self._in_use, complete = slots, hits == len(slots)
         self._count_hits(batch, hits)

@@ -18,6 +18,19 @@ Result = TypeVar("Result")
 _LIBC = ctypes.PyDLL(None)
 
 
+def on_own_thread() -> bool:
+    """Whether this is a thread that a store started, which Ctrl-C never reaches."""
+    return threading.current_thread().name.startswith("emberstore-")
+
+
+def off_own_threads(close: Callable[..., None], *arguments: Any) -> None:
+    """For finalizers. The collector can run them on a thread that closing would wait for."""
+    if on_own_thread():
+        threading.Thread(target=close, args=arguments, name="closing emberstore").start()
+    else:
+        close(*arguments)
+
+
 class Job(Generic[Result]):
     """Calls of `work(start, stop)` on ranges of `part` items, for whichever thread comes first."""
 
@@ -98,8 +111,7 @@ class Workers:
         for _ in self._helpers:
             self._jobs.put(None)
         for helper in self._helpers if wait else ():
-            if helper is not threading.current_thread():  # the collector can run on any thread
-                helper.join()
+            helper.join()
 
     def _offer(self, job: Job[Any], helpers: int) -> None:
         if len(self._helpers) < helpers:

@@ -9,6 +9,8 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 
+import numpy as np
+
 from emberstore._record import Ints
 from emberstore.cache.changes import OVERHEAD_BYTES, Changes
 from emberstore.cache.found import Found
@@ -90,7 +92,7 @@ class WriteBehind:
         with self._lock:
             self._stopped = self._pacer.stopped = True
             self._changed.notify_all()
-        if self._thread is not threading.current_thread():  # the collector can run on any thread
+        if self._thread is not threading.current_thread():
             self._thread.join()
 
     def _wait_for_room(self, size_bytes: int) -> None:
@@ -150,3 +152,6 @@ class WriteBehind:
                 self._pacer.wait_for_places(as_writer=True)
                 self._pacer.check_running()
                 yield space.keys(ids), values
+        if buffer.size_bytes < self._limit_bytes // 8:
+            # Or with rising ids each commit would leave a file for good, beside the ones before.
+            yield Space.END.keys(np.zeros(1, np.int64)), [b"."]

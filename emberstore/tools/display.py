@@ -140,7 +140,7 @@ def show_stress(report: StressReport) -> None:
     _field("ids per second", f"{speed.ids_per_sec:,.0f}; with commits {with_commits:,.0f}")
     p50, p99, most = map(_time, (speed.p50_step_secs, speed.p99_step_secs, speed.max_step_secs))
     _field("step time", f"p50 {p50}, p99 {p99}, most {most}")
-    _field("hit rate", f"{speed.hit_rate:.1%}; read from disk {speed.disk_read_rate:.1%}")
+    _field("hit rate", f"{speed.hit_rate:.1%}; {speed.disk_read_rate:.2f} disk reads for each id")
     _field("commits", _commits(report))
     _field("training", f"{_time(report.train_secs)} of {_time(phases['train'].wall_secs)} in store")
     base, trained = report.base_memory_bytes, size(phases["train"].peak_memory_bytes)

@@ -107,7 +107,6 @@ class Catalog:
                 file.load_index()
             if file in filtered and file.filters is None:
                 file.load_filters()
-                _check_filters(file)
 
     def _share_memory(self) -> tuple[set[SstFile], set[SstFile]]:
         """The files that may hold their filters, and their indexes. The others let go of them.
@@ -144,33 +143,25 @@ class Catalog:
 
 
 def _view_of(files: list[SstFile], loads: int) -> _View:
-    held = [(file.c_path, file.filters, file.index, file.index_blocks) for file in files]
+    held = [(file, file.filters, file.index) for file in files]
     return _View(loads, np.array([*map(_describe, files)], search.FILE), held)
 
 
 def _describe(file: SstFile) -> tuple[int, ...]:
     first, last = file.listed.first_key, file.listed.last_key
-    index, filters = file.index_blocks if file.index is None else file.index, (0, 0, 0)
-    if file.filters:
-        entries, data = file.filters
-        filters = entries.ctypes.data, len(entries), data.ctypes.data
+    index = file.index_blocks if file.index is None else file.index
+    entries = file.filters.entries if file.filters else file.filter_blocks
+    filters = (
+        entries.ctypes.data,
+        len(entries),
+        file.filters.data.ctypes.data if file.filters else 0,
+    )
     return (
         int.from_bytes(first[1:]),
         int.from_bytes(last[1:]) if last[0] == Space.RECORD else 2**64 - 1,
         *(file.c_path.ctypes.data, file.salt, *filters),
         *(index.ctypes.data, len(index), file.index is None),
     )
-
-
-def _check_filters(file: SstFile) -> None:
-    """A filter that was built another way would hide rows, so try it on keys that it must have."""
-    described = np.array([_describe(file)], search.FILE)
-    for key in (file.listed.first_key, file.listed.last_key):
-        row_id = np.array([int.from_bytes(key[1:]) - 2**63])
-        space = search.Workspace.for_ids(1, 0, None)
-        if key[0] == Space.RECORD and not search.passes_filter(described, row_id, space):
-            file.filters = None
-            raise Unreadable
 
 
 def _direct_alignment(path: Path) -> int:

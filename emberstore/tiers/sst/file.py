@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from emberstore._jit import kernel
 from emberstore._record import Bytes
 from emberstore.cache.intrinsics import address
+from emberstore.tiers.keys import Space
 from emberstore.tiers.rocks import LiveFile
 from emberstore.tiers.sst import blocks
 from emberstore.tiers.sst.blocks import SIZE_BITS, SLACK_BYTES, TRAILER_BYTES
@@ -53,13 +54,15 @@ class SstFile:
         handles = _handles_by_name(names.tobytes())
         if _FILTERS not in handles or _INDEX not in handles:
             raise Unreadable
-        self._filter_blocks = self._decoded(np.array([[0, handles[_FILTERS]]], np.uint64))
+        self.filter_blocks = self._decoded(np.array([[0, handles[_FILTERS]]], np.uint64))
         self.index_blocks = self._decoded(np.array([[0, handles[_INDEX]]], np.uint64))
-        self.filter_bytes = _total_bytes(self._filter_blocks)
+        self.filter_bytes = _total_bytes(self.filter_blocks)
         self.index_bytes = _total_bytes(self.index_blocks)  # decoded, it takes about the same
+        self._try_filter(listed.first_key)
+        self._try_filter(listed.last_key)
 
     def load_filters(self) -> None:
-        data, entries = self._blocks(self._filter_blocks)
+        data, entries = self._blocks(self.filter_blocks)
         if not _all_bloom(data, entries):
             raise Unreadable
         self.filters = Filters(entries, data)
@@ -67,6 +70,14 @@ class SstFile:
     def load_index(self) -> None:
         self.index = self._decoded(self.index_blocks)
         self.index_bytes = self.index.nbytes
+
+    def _try_filter(self, key: bytes) -> None:
+        """A filter that was built another way would hide rows, so try a key that it must hold."""
+        if key[0] == Space.RECORD:
+            rank = np.uint64(int.from_bytes(key[1:]))
+            at = min(int(self.filter_blocks[:, 0].searchsorted(rank)), len(self.filter_blocks) - 1)
+            if not _holds(self._block(int(self.filter_blocks[at, 1])), rank):
+                raise Unreadable
 
     def _block(self, handle: int) -> Bytes:
         if handle < 0:
@@ -164,3 +175,15 @@ def _all_bloom(data: Bytes, entries: Entries) -> bool:
         if not blocks.is_bloom_filter(address(data, offset), size):
             return False
     return True
+
+
+@kernel
+def _holds(bloom_filter: Bytes, rank: Any) -> bool:
+    block, size, hashed = (
+        np.int64(bloom_filter.ctypes.data),
+        len(bloom_filter),
+        blocks.filter_hash(rank),
+    )
+    return blocks.is_bloom_filter(block, size) and blocks.may_hold(
+        blocks.filter_line(block, size, hashed), blocks.filter_probes(block, size), hashed
+    )

@@ -22,8 +22,8 @@ FILE = np.dtype(
         ("path", "i8"),  # the address of a C string
         ("salt", "i8"),  # of its checksums
         ("filters", "i8"),  # the address of entries whose handles are offsets from `filter_bytes`
-        ("filter_count", "i8"),  # 0 if they are not in memory: then any id may be in the file
-        ("filter_bytes", "i8"),
+        ("filter_count", "i8"),
+        ("filter_bytes", "i8"),  # 0 if they are not in memory: then the handles are in the file
         ("index", "i8"),  # the address of entries for the data blocks or, if `paged`, for the
         ("index_count", "i8"),  # blocks of the index itself
         ("paged", "i8"),
@@ -32,6 +32,8 @@ FILE = np.dtype(
 SIGN = np.uint64(1 << 63)
 _SETTLED = -1  # in place of a filter's line
 _PAGE_BYTES = 4096
+# Reading a filter pays only if ids are absent. After each that is, so many more are tried on it.
+_FILTER_CREDIT = 8
 
 _open = types.ExternalFunction("open", types.int32(types.int64, types.int32))
 _close = types.ExternalFunction("close", types.int32(types.int32))
@@ -47,6 +49,8 @@ class Workspace(NamedTuple):
     lines: Ints  # where each id is in the filter of the file at hand
     probes: Ints  # and how many bits it has there
     buffer: Any
+    filter_buffer: Any
+    credit: Ints  # one number
     entries: Any  # the block of a paged index that was read last
     key: Any
 
@@ -59,6 +63,8 @@ class Workspace(NamedTuple):
             np.empty(count, np.int64),
             np.empty(count, np.int64),
             np.empty(block_bytes + 4 * _PAGE_BYTES, np.uint8),
+            np.empty(8 * _PAGE_BYTES, np.uint8),
+            np.zeros(1, np.int64),
             np.empty((2 * _PAGE_BYTES // 8, 2), np.uint64),
             np.empty(16, np.uint8),
         )
@@ -78,14 +84,6 @@ def search(files: Any, ids: Ints, space: Workspace, found: Found) -> bool:
             if not _search_file(file, ids, start, stop, space, found):
                 return False
     return True
-
-
-@kernel
-def passes_filter(files: Any, ids: Ints, space: Workspace) -> bool:
-    """Whether the first file's filter lets the first id through."""
-    space.hashes[0], space.lines[0] = blocks.filter_hash(_rank(ids[0])), 0
-    _aim_at_filters(files[0], ids, 0, 1, space)
-    return blocks.may_hold(space.lines[0], space.probes[0], space.hashes[0])
 
 
 @inline
@@ -118,7 +116,7 @@ def _entry_for(entries: Any, count: Any, rank: Any) -> Any:
 @inline
 def _aim_at_filters(file: Any, ids: Ints, start: Any, stop: Any, space: Workspace) -> None:
     """Start to load each id's line of the filter, so that the trips to memory overlap."""
-    if file.filter_count and start < stop:
+    if file.filter_bytes and start < stop:
         entry = _entry_for(file.filters, file.filter_count, _rank(ids[start]))
         last = file.filters + 16 * (file.filter_count - 1)
         for i in range(start, stop):
@@ -134,14 +132,14 @@ def _aim_at_filters(file: Any, ids: Ints, start: Any, stop: Any, space: Workspac
 
 
 @inline
-def _read_block(descriptor: Any, file: Any, entry: Any, space: Workspace) -> Any:
+def _read_block(descriptor: Any, file: Any, entry: Any, memory: Any, alignment: Any) -> Any:
     """The address and size of an entry's block, once it is read and checked; or 0 for both."""
     offset, size = blocks.unpacked(entry)
-    buffer = (address(space.buffer, 0) + _PAGE_BYTES - 1) & -_PAGE_BYTES
-    lead = offset & (space.alignment - 1)
+    buffer = (address(memory, 0) + _PAGE_BYTES - 1) & -_PAGE_BYTES
+    lead = offset & (alignment - 1)
     needed = lead + size + TRAILER_BYTES
-    wanted = (needed + space.alignment - 1) & -space.alignment
-    if wanted + _PAGE_BYTES + blocks.SLACK_BYTES > len(space.buffer):
+    wanted = (needed + alignment - 1) & -alignment
+    if wanted + _PAGE_BYTES + blocks.SLACK_BYTES > len(memory):
         return 0, 0
     if _pread(descriptor, buffer, wanted, offset - lead) < needed:
         return 0, 0
@@ -157,18 +155,35 @@ def _search_file(
     descriptor, readable = np.int32(-1), True
     # Neighbouring ids may share a block, or a block of the index.
     block, size, block_handle, page, page_count = 0, 0, np.uint64(0), 0, 0
+    filter_entry, filter_block, filter_size = 0, 0, 0
     for i in range(start, stop):
         line, rank = space.lines[i], _rank(ids[i])
         if line == _SETTLED:
             continue
-        if file.filter_count and not blocks.may_hold(line, space.probes[i], space.hashes[i]):
+        if file.filter_bytes and not blocks.may_hold(line, space.probes[i], space.hashes[i]):
             continue
         if descriptor < 0:
             descriptor = _open(file.path, space.flags)
+        if not file.filter_bytes and space.credit[0]:
+            entry = _entry_for(file.filters, file.filter_count, rank)
+            if entry != filter_entry:
+                filter_entry = entry
+                filter_block, filter_size = _read_block(
+                    descriptor, file, entry, space.filter_buffer, space.alignment
+                )
+            if not (filter_block and blocks.is_bloom_filter(filter_block, filter_size)):
+                readable = False
+                break
+            line = blocks.filter_line(filter_block, filter_size, space.hashes[i])
+            probes = blocks.filter_probes(filter_block, filter_size)
+            if not blocks.may_hold(line, probes, space.hashes[i]):
+                space.credit[0] = _FILTER_CREDIT
+                continue
+            space.credit[0] -= 1
         entry = _entry_for(file.index, file.index_count, rank)
         if file.paged:
             if entry != page:
-                block, size = _read_block(descriptor, file, entry, space)
+                block, size = _read_block(descriptor, file, entry, space.buffer, space.alignment)
                 page, block_handle = entry, np.uint64(0)
                 page_count = blocks.decode_index(block, size, space.entries) if block else 0
                 if page_count <= 0:
@@ -176,10 +191,12 @@ def _search_file(
                     break
             entry = _entry_for(address(space.entries, 0), page_count, rank)
         if load64(entry + 8) != block_handle or not block:
-            block, size = _read_block(descriptor, file, entry, space)
+            block, size = _read_block(descriptor, file, entry, space.buffer, space.alignment)
             block_handle = load64(entry + 8)
         value, length = blocks.seek(block, size, rank, space.key) if block else (0, UNREADABLE)
         if length == ABSENT:
+            if not file.filter_bytes:
+                space.credit[0] = _FILTER_CREDIT
             continue
         space.lines[i] = _SETTLED
         if length != DELETED and not deliver(found, value, length):
