@@ -16,7 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy"}
 _INLINED = ("*.py", "cache/*.py", "tiers/keys.py", "tiers/sst/blocks.py")
 
-# A background thread may be loading a kernel. A child that was forked then would never get the lock.
+# A background thread may be loading a kernel. A child forked then would never get the lock.
 os.register_at_fork(
     before=global_compiler_lock.acquire,
     after_in_parent=global_compiler_lock.release,
