@@ -193,6 +193,7 @@ def test_a_failed_snapshot_leaves_nothing_and_the_base_stands(store, tmp_path, m
     store.table("t", 4).lookup([1])
     store.snapshot(tmp_path / "out/0")
     store["t"].delete([1])
+    store.commit()  # so that only the snapshot has anything to sync
     with monkeypatch.context() as patch:
         patch.setattr("os.fsync", full)
         with pytest.raises(es.StorageError, match="No space left"):
