@@ -28,7 +28,7 @@ _UNSUMMED_BYTES = 64 << 20
 
 
 class NotSteppedWarning(UserWarning):
-    """A table keeps getting gradients, and `TableOptimizer.step` does not apply them."""
+    """A table is not learning: its gradients get no step, or its steps get no gradient."""
 
 
 class Use(enum.Enum):
@@ -76,6 +76,8 @@ class Link:
         self._is_summed = False
         self._passes = 0  # backward passes since the last step, each known by the read after it
         self._in_backward = False
+        self._expecting = False
+        self._idle_steps = 0  # those that expected a gradient, since the last one came
 
     @classmethod
     def of(cls, table: Table) -> "Link":
@@ -97,6 +99,10 @@ class Link:
         if self.read_only or not training:
             return Use.EVALUATE
         return Use.TRAIN if trainable else Use.FROZEN
+
+    def expect_gradient(self) -> None:
+        """Note a read by a layer that is not frozen, with gradients on, whatever its mode."""
+        self._expecting = not self.read_only
 
     def read(self, request: Request, use: Use) -> Floats:
         """A new array of `request.shape + (dim,)`."""
@@ -139,6 +145,7 @@ class Link:
             if large or len(self._parts) >= _MAX_PARTS:
                 self.summed()
             self._parts.append(gradient)
+            self._expecting, self._idle_steps = False, 0
             if guard:
                 self._guards.append(guard)
             self._bytes += gradient.nbytes
@@ -183,6 +190,19 @@ class Link:
             self._passes += 1
             if self._passes == self.limits.micro_batches:
                 warnings.warn(self._not_stepped(), stacklevel=2)
+
+    def begin_step(self) -> None:
+        """Tell a loop whose steps keep finding nothing, though it reads the table."""
+        expecting, self._expecting = self._expecting, False
+        if expecting and not self._parts:
+            self._idle_steps += 1
+            if self._idle_steps == self.limits.micro_batches:
+                message = (
+                    f"table {self.table.name!r} has been read for {self._idle_steps} steps and had "
+                    "no gradient, so it is not learning. Is its layer in evaluation mode, or its "
+                    "anchor left out of the backward pass? If that is meant, freeze the layer"
+                )
+                warnings.warn(NotSteppedWarning(message), stacklevel=2)
 
     def _not_stepped(self) -> NotSteppedWarning:
         advice = (

@@ -36,6 +36,8 @@ class Stepper:
 
         If any is not finite, no table changes and all are kept until `zero_grad`.
         """
+        for link in self.links:
+            link.begin_step()
         with contextlib.ExitStack() as locks:
             for link in sorted(self.links, key=id):  # one order, for steppers that overlap
                 locks.enter_context(link.lock)

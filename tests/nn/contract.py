@@ -341,6 +341,29 @@ def test_a_loop_that_forgets_the_step_is_told(store, zeroing):
         learn(layer, 1)
 
 
+def test_a_loop_left_in_evaluation_mode_is_told_unless_the_layer_is_frozen(store):
+    frozen, forgotten = (nn.Embedding(filled(store, name)) for name in ("frozen", "forgotten"))
+    fw.freeze(frozen)
+    optimizer = nn.TableOptimizer(fw.model(frozen, forgotten), max_micro_batches=3)
+    scale = fw.variable(np.float32(1))
+
+    def steps(count, *, training):
+        def loss():
+            both = (fw.call(layer, ids(1), training=training) for layer in (frozen, forgotten))
+            return sum(map(fw.total, both)) * scale
+
+        for _ in range(count):
+            fw.backward(loss, [scale])
+            optimizer.step()
+            optimizer.step()  # it follows no read, so it expects nothing
+
+    for training in (False, True, False):
+        steps(2, training=training)
+    with pytest.warns(NotSteppedWarning, match="'forgotten' has been read for 3 steps") as caught:
+        steps(4, training=False)
+    assert len(caught) == 1
+
+
 def test_gradients_are_bounded_and_none_is_lost(store):
     table = store.table("t", DIM, initializer=es.init.Constant(0), optimizer=es.optim.SGD(1.0))
     layer = nn.Embedding(table)

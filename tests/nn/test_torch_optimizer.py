@@ -302,6 +302,13 @@ def test_a_loop_with_only_a_dense_step_is_told(store, optimizer):
     assert len(caught) == 1
 
 
+def test_a_loop_on_autograd_grad_is_told(twins):
+    tables = enn.TableOptimizer(twins.ours, max_micro_batches=1)
+    torch.autograd.grad(twins.ours(EVERY_ID), list(twins.ours.parameters()))
+    with pytest.warns(NotSteppedWarning, match="had no gradient"):
+        tables.step()
+
+
 def test_a_step_that_always_follows_zero_grad_is_told(twins):
     def train():
         for batch in batches(40):

@@ -18,6 +18,8 @@ def read(link: Link, anchor: Tensor, given: Input, *, training: bool | None) -> 
     """With `training` None, it trains only inside a gradient function."""
     recording = executor.requires_grad()
     training = recording if training is None else training and executor.enable_grad()
+    if recording and anchor.requires_grad:
+        link.expect_gradient()
     use = link.use(training=bool(training), trainable=anchor.requires_grad)
     if not recording or not (use.learns or given.weights is not None):
         return from_numpy(link.read(given.request, use), given.device)

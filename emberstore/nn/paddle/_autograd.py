@@ -17,6 +17,8 @@ from emberstore.nn.paddle._mailbox import Mailbox
 
 def read(mailbox: Mailbox, anchor: Tensor, given: Input, *, training: bool) -> Tensor:
     link, grad_enabled = mailbox.link, paddle.is_grad_enabled()
+    if grad_enabled and not anchor.stop_gradient:
+        link.expect_gradient()
     use = link.use(training=training and grad_enabled, trainable=not anchor.stop_gradient)
     if use is Use.TRAIN:
         if paddle.core.eager._is_run_in_backward():

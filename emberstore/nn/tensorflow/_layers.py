@@ -70,11 +70,13 @@ class TableLayer(keras.layers.Layer):
         if in_save_context():
             raise unexportable(self._mailbox)
         link, anchor, guessed = self._mailbox.link, tf.identity(self.anchor.value), training is None
+        recording = should_record_backprop([anchor])
         if guessed:  # `fit` passes nothing to a model whose `call` has no such argument
-            training = should_record_backprop([anchor])
+            training = recording
         use = link.use(training=bool(training), trainable=self.trainable)
         doubtful = guessed and use is Use.EVALUATE and self.trainable and not link.read_only
-        vectors = _ops.read(self._mailbox, given, use, anchor, guessed=doubtful)
+        watched = recording and self.trainable
+        vectors = _ops.read(self._mailbox, given, use, anchor, guessed=doubtful, watched=watched)
         return tf.cast(vectors, self.compute_dtype)
 
 

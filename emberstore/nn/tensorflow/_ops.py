@@ -25,11 +25,20 @@ def call(function: Callable[..., Any], tensors: Sequence[Any], dtypes: Sequence[
 
 
 @tf.autograph.experimental.do_not_convert
-def read(mailbox: Mailbox, given: Input, use: Use, anchor: tf.Tensor, *, guessed: bool) -> Any:
+def read(
+    mailbox: Mailbox,
+    given: Input,
+    use: Use,
+    anchor: tf.Tensor,
+    *,
+    guessed: bool,
+    watched: bool = False,
+) -> Any:
     """The vectors. Computing the gradient of `anchor`, a float32 scalar, gathers the table's.
 
     Nothing is kept in Python between the two ways, so a graph may run either any number of times.
-    `guessed` says that the caller did not choose the use.
+    `guessed` says that the caller did not choose the use, and `watched` that a tape records a
+    layer that is not frozen.
     """
     link, dtype = mailbox.link, tf.as_dtype(mailbox.link.dtype)
     weights = [] if given.weights is None else [given.weights]
@@ -41,6 +50,8 @@ def read(mailbox: Mailbox, given: Input, use: Use, anchor: tf.Tensor, *, guessed
         request = given.make(*arrays)
         if use is Use.TRAIN:
             mailbox.flush()
+        if watched:
+            link.expect_gradient()
         return [link.read(request, use), *([link.entries(request)] if keeps_entries else [])]
 
     def gather(grads: Any, *arrays: Any) -> list[Any]:

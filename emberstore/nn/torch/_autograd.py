@@ -27,8 +27,10 @@ def current_use(link: Link, *, training: bool, trainable: bool) -> Use:
     # Reentrant checkpointing makes its first run inside a Function, where both kinds of gradient
     # are off. `no_grad` leaves the forward kind on.
     in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    training = training and (torch.is_grad_enabled() or in_function)
-    use = link.use(training=training, trainable=trainable)
+    recording = torch.is_grad_enabled() or in_function
+    if recording and trainable:
+        link.expect_gradient()
+    use = link.use(training=training and recording, trainable=trainable)
     in_backward = torch._C._current_graph_task_id() != -1
     return Use.REPEAT if use is Use.TRAIN and in_backward else use
 
