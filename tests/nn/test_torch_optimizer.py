@@ -272,6 +272,21 @@ def test_a_dense_optimizer_that_steps_and_clears_first_takes_nothing_away(twins,
     assert twins.table.updates == 3
 
 
+def test_dense_steps_inside_the_backward_pass_take_nothing_away(twins):
+    def step(parameter):
+        optimizer = torch.optim.SGD([parameter], 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for parameter in twins.ours.parameters():
+        parameter.register_post_accumulate_grad_hook(step)
+    for batch in batches(3):
+        twins.ours(batch).backward()
+        twins.tables.step()
+    twins.train_theirs(batches(3))
+    twins.assert_alike()
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 def test_compiled_steps_work_too(twins):
     steps = [torch.compile(each.step, backend="aot_eager") for each in (twins.head, twins.tables)]

@@ -57,7 +57,8 @@ class Mailbox:
 
         with self.link.lock:
             self.link.gather(request, to_numpy(grads), guard)
-            self._marked[anchor] = anchor._version
+            # Gone already: a hook has stepped and cleared the anchor within the pass.
+            self._marked[anchor] = -1 if _cleared(anchor) else anchor._version
 
     def settle(self, *, stepping: bool = False) -> None:
         """Pass on to the link what has been done to the anchors and to `grad`.
