@@ -252,6 +252,16 @@ def test_zero_grad_on_the_model_or_any_optimizer_discards(twins, through, set_to
     assert twins.table.updates == 3
 
 
+def test_a_rebuilt_model_does_not_inherit_the_old_ones_gradients(twins):
+    twins.ours(EVERY_ID).mul(torch.nan).backward()
+    again = Twins(twins.table)
+    again.ours(EVERY_ID).backward()
+    again.head.step()
+    enn.TableOptimizer(again.ours).step()  # a model's own outlast a new optimizer
+    again.train_theirs([EVERY_ID])
+    again.assert_alike()
+
+
 DENSE = {
     "SGD": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9, weight_decay=0.1),
     "foreach": lambda parameters: torch.optim.AdamW(parameters, foreach=True),

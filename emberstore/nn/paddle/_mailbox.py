@@ -6,6 +6,7 @@ mark in its gradient. If the mark has gone by the next pass, someone has cleared
 """
 
 import weakref
+from collections.abc import Iterable
 
 import paddle
 from paddle import Tensor
@@ -45,6 +46,13 @@ class Mailbox:
         """Before a pass, but not a step: the dense optimizer may step and clear just before it."""
         with self.link.lock:
             if any(map(_cleared, self._marked.values())):
+                self.link.discard()
+                self.forget()
+
+    def adopt(self, anchors: Iterable[Tensor]) -> None:
+        """Drop what only other models left: clearing the one with these anchors could not."""
+        with self.link.lock:
+            if self._marked and self._marked.keys().isdisjoint(map(id, anchors)):
                 self.link.discard()
                 self.forget()
 

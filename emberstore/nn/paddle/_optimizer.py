@@ -39,6 +39,8 @@ class TableOptimizer:
             max_gradient_memory,
         )
         self._model, self._mailboxes = model, {layer._mailbox for layer in layers}
+        for mailbox in self._mailboxes:
+            mailbox.adopt(layer.anchor for layer in layers)
         self._probe: Tensor | None = None
         self._auxiliary: dict[str, Any] = {}
 

@@ -6,6 +6,7 @@ leaves a mark in its gradient. When the mark has gone, someone has called `zero_
 """
 
 import weakref
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -83,6 +84,13 @@ class Mailbox:
             with self.link.lock:
                 self.settle(stepping=True)
                 torch.autograd.graph.increment_version(self._marked)
+
+    def adopt(self, anchors: Iterable[Tensor]) -> None:
+        """Drop what only other models left: `zero_grad` on the one with these could not."""
+        with self.link.lock:
+            if self._marked and self._marked.keys().isdisjoint(anchors):
+                self.link.discard()
+                self.forget()
 
     def forget(self) -> None:
         """After the link has let go of its gradients."""

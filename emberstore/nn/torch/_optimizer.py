@@ -89,6 +89,7 @@ class TableOptimizer(torch.optim.Optimizer):
         self._agreed = [_numbers(layer.table.optimizer) for layer in self._layers]
         groups = []
         for layer, numbers in zip(self._layers, self._agreed, strict=True):
+            layer._mailbox.adopt(each.anchor for each in layers)
             rows = torch.zeros(0).as_subclass(_Rows)
             rows.layer = layer
             groups.append({"params": [rows], "name": layer.table.name, **numbers})

@@ -86,6 +86,16 @@ def test_every_way_to_clear_discards_the_earlier_pass(store, clear, after_forwar
     assert moved(table) == [2, 3]
 
 
+def test_a_rebuilt_model_does_not_inherit_the_old_ones_gradients(store):
+    table = filled(store)
+    old, new = nn.Embedding(table), nn.Embedding(table)
+    old(tensor([1])).sum().backward()
+    nn.TableOptimizer(new)
+    new(tensor([2])).sum().backward()
+    nn.TableOptimizer(new).step()  # a model's own outlast a new optimizer
+    assert moved(table) == [2]
+
+
 def test_a_gradient_that_paddle_reuses_is_not_disturbed(store):
     table, bias = filled(store), variable(np.zeros((1, DIM), np.float32))
     layer = nn.Embedding(table)
