@@ -191,6 +191,14 @@ def test_a_compiled_model_trains_the_same(twins, backend):
     assert column(twins.table, "count", range(ROWS)) == expected.tolist()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tracing_and_function_transforms_are_refused(twins):
+    layer = twins.ours.embedding.eval()
+    for attempt in (lambda: torch.jit.trace(layer, IDS), lambda: torch.vmap(layer)(IDS)):
+        with pytest.raises(RuntimeError, match="Look the vectors up first"):
+            attempt()
+
+
 @pytest.mark.parametrize("bucket_view", [False, True])
 def test_distributed_data_parallel_takes_the_model(twins, tmp_path, monkeypatch, bucket_view):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

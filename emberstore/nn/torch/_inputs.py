@@ -122,6 +122,12 @@ def _values(weights: Tensor | None) -> Any:
 
 
 def _tensor(value: object, argument: str) -> Tensor:
+    # A trace would keep the example's ids, and give their vectors for any input.
+    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+        raise RuntimeError(
+            "emberstore's layers call Python, so torch.jit.trace and torch.func cannot take them. "
+            "Look the vectors up first, and pass them in"
+        )
     if not isinstance(value, Tensor):
         raise TypeError(f"{argument} must be a tensor, not {_checks.show(value)}")
     return value
