@@ -130,6 +130,33 @@ def test_passes_that_do_not_accumulate_leave_the_table_alone(store):
     assert_close(grad, torch.tensor(START)[IDS].sum(1))
 
 
+def test_a_sparse_gradient_trains(twins):
+    vectors = twins.ours.embedding(torch.arange(4))
+    torch.nn.functional.embedding(STARTS, vectors, sparse=True).sum().backward()
+    twins.tables.step()
+    assert_close((torch.tensor(START) - matrix(twins.table))[:4, 0], torch.tensor([0.2, 0, 0, 0.1]))
+
+
+def test_a_penalty_on_the_vectors_gradient_trains(twins):
+    for model in (twins.ours, twins.theirs):
+        vectors = model.embedding(batches(1)[0])
+        score = model.head(vectors.tanh().flatten(1)).sum()
+        (slope,) = torch.autograd.grad(score, vectors, create_graph=True)
+        (score + slope.square().sum()).backward()
+    for optimizer in (twins.head, twins.tables, twins.all):
+        optimizer.step()
+    twins.assert_alike()
+
+
+def test_a_penalty_on_the_weights_gradient_is_refused(store):
+    layer, weights = enn.EmbeddingBag(filled(store), "sum"), torch.ones(5, requires_grad=True)
+    score = layer(IDS, STARTS, weights).sum()
+    (slope,) = torch.autograd.grad(score, weights, create_graph=True)
+    assert_close(slope, torch.tensor(START)[IDS].sum(1))
+    with pytest.raises(RuntimeError, match="cannot be differentiated again"):
+        (score + slope.square().sum()).backward()
+
+
 def test_requires_grad_freezes_and_thaws(twins):
     twins.ours.embedding.requires_grad_(False)
     assert not twins.ours.embedding(torch.tensor([500])).requires_grad

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from emberstore._record import Floats
 from emberstore.nn._link import Link, Use
@@ -68,7 +67,6 @@ class _Reads(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         marks: list[Tensor | None] = [None] * len(grads)
         weight_grads: list[Tensor | None] = [None] * len(grads)
@@ -78,6 +76,7 @@ class _Reads(torch.autograd.Function):
             if grad is None:
                 continue
             request, weights = read.input.request, read.input.weights
+            grad = grad if grad.layout is torch.strided else grad.to_dense()
             if read.use.learns and read.anchor.requires_grad and _will_run(accumulator):
                 marks[i] = read.mailbox.mark_for(read.anchor)
                 deliver = functools.partial(read.mailbox.deliver, read.anchor, request, grad)
@@ -86,8 +85,24 @@ class _Reads(torch.autograd.Function):
                 marks[i] = torch.zeros_like(read.anchor)
             if ctx.entries[i] is not None:
                 flat = read.mailbox.link.weight_grads(request, ctx.entries[i], to_numpy(grad))
-                weight_grads[i] = torch.from_numpy(flat).to(weights).view(weights.shape)
+                value = torch.from_numpy(flat).to(weights).view(weights.shape)
+                weight_grads[i] = _Final.apply(value, weights, grad, read.anchor)  # type: ignore[no-untyped-call]
         return None, *marks, *weight_grads
+
+
+class _Final(torch.autograd.Function):
+    """Takes a gradient and all that it depends on. Under `create_graph` it is no constant."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, *_sources: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_grads: Tensor) -> None:
+        raise RuntimeError(
+            "the gradient of an EmbeddingBag's weights cannot be differentiated again. Read the "
+            "ids with an Embedding, and weigh its vectors in PyTorch"
+        )
 
 
 def _result(read: Read, array: Floats) -> Tensor:
