@@ -47,7 +47,10 @@ class Request(NamedTuple):
     @classmethod
     def of_starts(cls, ids: Any, starts: Any, weights: Any, mode: str) -> Self:
         """Flat ids, and where each bag starts. The last bag runs to the end."""
-        return cls.of_offsets(ids, np.append(_flat(starts, "offsets"), np.size(ids)), weights, mode)
+        starts, count = _flat(starts, "offsets"), np.size(ids)
+        if len(starts) and starts[-1] > count:
+            raise ValueError(f"offsets[{len(starts) - 1}] is {starts[-1]}, beyond the {count} ids")
+        return cls.of_offsets(ids, np.append(starts, count), weights, mode)
 
     @classmethod
     def of_lengths(cls, ids: Any, lengths: Any, weights: Any, mode: str) -> Self:
