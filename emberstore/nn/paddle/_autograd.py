@@ -32,7 +32,8 @@ def read(mailbox: Mailbox, anchor: Tensor, given: Input, *, training: bool) -> T
         vectors = from_numpy(link.read(given.request, use), given.place)
     if grad_enabled and given.weights is not None and not given.weights.stop_gradient:
         vectors = vectors + _Weights.apply(given.weights, link, given.request)
-    return vectors
+    # An anchor starts as float32, so another type comes from a cast of the model.
+    return vectors if anchor.dtype == paddle.float32 else vectors.astype(anchor.dtype)
 
 
 class _Rows(paddle.autograd.PyLayer):

@@ -189,6 +189,17 @@ def test_recompute_around_the_layer_is_refused(store):
         result.sum().backward()
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_the_result_follows_a_cast_of_the_model(store, dtype):
+    layer = nn.Embedding(filled(store))
+    layer.to(dtype=dtype)
+    vectors = layer(tensor([1]))
+    vectors.astype("float32").sum().backward()
+    nn.TableOptimizer(layer).step()
+    assert vectors.numpy().dtype == dtype
+    assert_allclose(matrix(layer.table)[1], START[1] - 0.1)
+
+
 def test_the_vectors_are_not_copied(store, monkeypatch):
     table, vectors = filled(store), START[:2].copy()
     monkeypatch.setattr(table, "lookup", lambda ids, train: vectors)
