@@ -4,6 +4,7 @@ Each layer has one trainable parameter, its anchor: a single number that nothing
 function that is given the anchor calls the layer back.
 """
 
+import inspect
 from typing import Any
 
 import mindspore as ms
@@ -21,30 +22,54 @@ def read(link: Link, anchor: Tensor, given: Input, *, training: bool | None) -> 
     if recording and anchor.requires_grad:
         link.expect_gradient()
     use = link.use(training=bool(training), trainable=anchor.requires_grad)
-    if not recording or not (use.learns or given.weights is not None):
-        return from_numpy(link.read(given.request, use), given.device)
-    return _Read.apply(anchor if use.learns else None, given.weights, link, given, use)
+    if use.learns and _recomputed():
+        raise RuntimeError(
+            f"table {link.table.name!r} is read under recompute, whose two reads would differ in "
+            "their new rows and counts. Keep its layer outside recompute"
+        )
+    if recording and use.learns:
+        vectors = _Rows.apply(anchor, link, given)
+    else:
+        vectors = from_numpy(link.read(given.request, use), given.device)
+    if recording and given.weights is not None:
+        vectors = _Weights.apply(vectors, given.weights, link, given)
+    return vectors
 
 
-class _Read(ms._Function):
+def _recomputed() -> bool:
+    """MindSpore has a flag for this, but no way to read it."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") != "mindspore.common.recompute":
+        frame = frame.f_back
+    return frame is not None
+
+
+class _Rows(ms._Function):
     @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor | None, weights: Tensor | None, link: Link, given: Input, use: Use
-    ) -> Tensor:
-        vectors = link.read(given.request, use)
-        ctx.anchor, ctx.link, ctx.given = anchor, link, given
-        ctx.entries = link.entries(given.request) if ctx.needs_input_grad[1] else None
-        return from_numpy(vectors, given.device)
+    def forward(ctx: Any, anchor: Tensor, link: Link, given: Input) -> Tensor:
+        ctx.anchor, ctx.link, ctx.request = anchor, link, given.request
+        return from_numpy(link.read(given.request, Use.TRAIN), given.device)
 
     @staticmethod
     def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
-        (request, device, weights), values = ctx.given, to_numpy(grads)
-        anchor_grad = weight_grads = None
-        if ctx.anchor is not None:
-            # A copy, since the same memory may become the gradient of a dense parameter.
-            ctx.link.gather(request, values.copy())
-            anchor_grad = ms.ops.zeros_like(ctx.anchor)
+        # A copy, since the same memory may become the gradient of a dense parameter.
+        ctx.link.gather(ctx.request, to_numpy(grads).copy())
+        return ms.ops.zeros_like(ctx.anchor), None, None
+
+
+class _Weights(ms._Function):
+    """A node of their own, so that asking for their gradient alone gives the table none."""
+
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, weights: Tensor, link: Link, given: Input) -> Tensor:
+        ctx.link, ctx.given = link, given
+        ctx.entries = link.entries(given.request) if ctx.needs_input_grad[1] else None
+        return from_numpy(to_numpy(vectors), given.device)
+
+    @staticmethod
+    def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
+        (request, device, weights), weight_grads = ctx.given, None
         if ctx.entries is not None:
-            flat = ctx.link.weight_grads(request, ctx.entries, values)
+            flat = ctx.link.weight_grads(request, ctx.entries, to_numpy(grads))
             weight_grads = from_numpy(flat.reshape(weights.shape), device).astype(weights.dtype)
-        return anchor_grad, weight_grads, None, None, None
+        return grads, weight_grads, None, None

@@ -93,6 +93,25 @@ def test_a_gradient_that_is_changed_in_place_afterwards_is_not_disturbed(store):
     assert_allclose(matrix(table)[1], START[1] - 0.2)
 
 
+def test_a_gradient_of_the_weights_alone_leaves_the_table_alone(store):
+    layer = nn.EmbeddingBag(filled(store), "sum")
+    grad = ms.grad(lambda w: layer(tensor([[3, 5]]), None, w).sum())(ms.ops.ones((1, 2)))
+    nn.TableOptimizer(layer).step()
+    assert_allclose(grad.asnumpy(), [START[[3, 5]].sum(axis=1)], atol=1e-6)
+    assert layer.table.updates == 0
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recompute_around_the_layer_is_refused(store, reentrant):
+    executor = ms.graph.api._pynative_executor
+    model = model_over(nn.Embedding(store.table("t", DIM)))
+    model.recompute(use_reentrant=reentrant)
+    with pytest.raises(RuntimeError, match="outside recompute"):
+        train(model)
+    executor.set_grad_flag(False)  # which an exception leaves on, for the later tests
+    assert len(store["t"]) == 0
+
+
 def test_unfreezing_every_parameter_trains_again(store):
     table = filled(store)
     model = model_over(nn.Embedding(table, freeze=True))
