@@ -3,6 +3,7 @@
 EMBERSTORE_FRAMEWORK=torch pytest tests/nn/contract.py
 """
 
+import functools
 import gc
 import importlib
 import os
@@ -15,26 +16,18 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import emberstore as es
 from emberstore.nn import NotSteppedWarning
+from tests.nn.only import support
+from tests.nn.only.support import DIM, ROWS, START, matrix
 from tests.support import EDGE_IDS, column, contents
 
 fw = importlib.import_module(f"tests.nn.adapters.{os.environ['EMBERSTORE_FRAMEWORK']}")
 nn = fw.nn
 pytestmark = [pytest.mark.filterwarnings(rule) for rule in fw.WARNINGS]
 
-ROWS, DIM, PADDING = 40, 4, 999
-START = np.random.default_rng(0).normal(size=(ROWS, DIM)).astype(np.float32)
+PADDING = 999
 MODES = ["sum", "mean", "sqrtn"]
 BAGS = np.array([1, 4, 7, 4, 2, 7, 9]), np.array([0, 0, 3, 3, 4, 7, 7])  # three are empty
-
-
-def filled(store, name="t", **settings):
-    table = store.table(name, DIM, **{"capacity": 4, "optimizer": es.optim.SGD(1.0)} | settings)
-    table.assign(np.arange(ROWS), START)
-    return table
-
-
-def matrix(table):
-    return table.lookup(np.arange(ROWS), train=False)
+filled = functools.partial(support.filled, optimizer=es.optim.SGD(1.0))
 
 
 def ids(*values):

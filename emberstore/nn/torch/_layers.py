@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from emberstore import _checks
+from emberstore.nn import _token
 from emberstore.nn._link import Link
 from emberstore.nn._request import checked_mode
 from emberstore.nn.torch import _autograd, _inputs
@@ -34,16 +35,11 @@ class TableLayer(torch.nn.Module):
 
     def get_extra_state(self) -> Tensor:
         """The rows stay in the store, so a state dict records which state of them it goes with."""
-        return torch.tensor(list(bytes.fromhex(self.table.state_token)), dtype=torch.uint8)
+        return torch.from_numpy(_token.of(self.table))
 
     def set_extra_state(self, state: Tensor) -> None:
-        if state.tolist() != self.get_extra_state().tolist():
-            raise RuntimeError(
-                f"table {self.table.name!r} is not in the state that these weights were saved "
-                "beside. Open, roll back or restore its store to that commit or snapshot first. To "
-                "load the other weights anyway, leave out the keys that end in '_extra_state' and "
-                "pass strict=False"
-            )
+        way_out = "leave out the keys that end in '_extra_state' and pass strict=False"
+        _token.require(self.table, state.tolist(), way_out)
 
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.embedding_dim}"
