@@ -116,6 +116,19 @@ def test_paddle_grad_of_the_weights_leaves_the_table_alone(store):
     assert table.updates == 0
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:paddle")
+def test_model_fit_steps_through_a_callback(store):
+    table = filled(store)
+    model = model_over(nn.Embedding(table))
+    tables, callback = nn.TableOptimizer(model), paddle.callbacks.Callback()
+    callback.on_train_batch_end = lambda *_: tables.step()
+    trainer = paddle.Model(model)
+    trainer.prepare(paddle.optimizer.SGD(0.1, model.parameters()), paddle.nn.MSELoss())
+    data = paddle.io.TensorDataset([tensor(IDS), tensor(TARGETS)])
+    trainer.fit(data, batch_size=8, shuffle=False, verbose=0, callbacks=[callback])
+    assert_as_dense(table, model, BATCHES)
+
+
 @pytest.mark.parametrize("way", ["GradScaler", "loss_scale"])
 def test_loss_scaling_is_as_unscaled_and_an_overflow_changes_no_row(store, monkeypatch, way):
     table = filled(store)
