@@ -1,5 +1,6 @@
 """A table's read as a differentiable operation, eager or in a graph. It needs no Keras."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -45,6 +46,7 @@ def read(
     # A step may come before the weights' gradient does. Evaluation seldom needs it at all.
     keeps_entries = bool(weights) and use is not Use.EVALUATE
     borrowed = not tf.executing_eagerly()  # a graph reuses the memory of the arrays that it lends
+    this_read = object()
 
     def forward(*arrays: Any) -> list[Any]:
         request = given.make(*arrays)
@@ -54,8 +56,10 @@ def read(
             link.expect_gradient()
         return [link.read(request, use), *([link.entries(request)] if keeps_entries else [])]
 
-    def gather(grads: Any, *arrays: Any) -> list[Any]:
-        mailbox.deliver(given.make(*arrays), grads.copy() if borrowed else grads)
+    def gather(asker: object, grads: Any, *arrays: Any) -> list[Any]:
+        grads = grads.copy() if borrowed else grads
+        mailbox.notice_repeat(this_read, asker, grads)
+        mailbox.deliver(given.make(*arrays), grads)
         # NaN lets a loss scaler see an overflow that only the table's gradient has.
         return [_MARK if np.isfinite(grads).all() else np.float32("nan")]
 
@@ -74,7 +78,7 @@ def read(
             grads = tf.convert_to_tensor(grads)  # a gather further on gives slices
             results = [None]
             if use.learns:
-                results = call(gather, [grads, *tensors], [tf.float32])
+                results = call(functools.partial(gather, object()), [grads, *tensors], [tf.float32])
                 results[0].set_shape(())
             elif guessed:
                 warnings.warn(_evaluated(link.table.name), stacklevel=2)

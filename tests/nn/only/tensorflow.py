@@ -218,6 +218,27 @@ def test_a_tape_outside_a_function_reaches_the_table_or_says_why_not(store):
     assert moved(table) == [3]
 
 
+@pytest.mark.parametrize("wrap", [lambda function: function, tf.function])
+def test_asking_a_tape_twice_for_one_loss_is_told(store, wrap):
+    layer, scale = nn.Embedding(filled(store)), tf.Variable(1.0)
+    tables = nn.TableOptimizer(layer)
+
+    def learn(between, other_loss):
+        with tf.GradientTape(persistent=True) as tape:
+            loss = tf.reduce_sum(layer(tf.constant([1]), training=True) * scale)
+            second = loss * 2 if other_loss else loss
+        tape.gradient(loss, [scale])
+        between()
+        tape.gradient(second, layer.trainable_weights)
+        tables.step()
+
+    wrap(learn)(tables.zero_grad, False)
+    wrap(learn)(lambda: None, True)
+    assert_allclose(matrix(layer.table)[1], START[1] - 0.4, atol=1e-6)
+    with pytest.warns(RuntimeWarning, match="'t' got one gradient twice"):
+        wrap(learn)(lambda: None, False)
+
+
 def test_a_step_with_a_loss_scale(store):
     table = filled(store)
     layer = nn.Embedding(table)
