@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -123,7 +123,8 @@ class Table:
         """
         flat, _ = as_ids(ids)
         self._session.check_process()
-        self._live().tiers.announce(flat, self._turn)
+        with self._session.leases.pinned():  # it takes no lock, so a refresh could come between
+            self._live().tiers.announce(flat, self._turn)
 
     def touch(self, ids: ArrayLike) -> None:
         """Mark these ids' rows as used now, so that they do not expire. Nothing else changes."""
@@ -142,6 +143,17 @@ class Table:
 
         If it fails on any row, no row changes. Rows are not marked as used.
         """
+        return self._transform(function, params, progress, self._session.now, lambda: None)
+
+    def _transform(
+        self,
+        function: Any,
+        params: Mapping[str, float] | None,
+        progress: Progress | None,
+        now: Callable[[], int],
+        ready: Callable[[], object],
+    ) -> Transformed:
+        """`ready` is called before the first change."""
         function = _custom.checked_function("function", function)
         values = dict(_custom.named(_checks.real)("params", params or {}))
         with self._using(writing=True) as table, self._session.engine().staging() as staged:
@@ -149,11 +161,9 @@ class Table:
             _custom.check_compiles(
                 function, "transform", tuple(dict(state.settings.state)), (*values,)
             )
-            rule = table.rules.prepare_function(
-                function, name, "transform", values, self._session.now()
-            )
+            rule = table.rules.prepare_function(function, name, "transform", values, now())
             scratch = staged.add(TableState(state.name, state.settings)).tiers.cold
-            return transform(table.tiers, scratch, rule, Meter(progress, [state.info]))
+            return transform(table.tiers, scratch, rule, Meter(progress, [state.info]), ready)
 
     def assign(self, ids: ArrayLike, vectors: ArrayLike) -> None:
         """Set rows, bypassing admission. Counts stay, and optimizer state starts afresh.
@@ -185,21 +195,15 @@ class Table:
             expiry.delete_expired(table.tiers, now)
             expiry.demote_idle(table.tiers, now)
             deleted, limit = before - table.state.rows, table.state.settings.max_cold_secs
-        if 2 * deleted > before:
-            logger.warning(
-                "evict deleted %d of the %d rows of table %r, idle for more than %d seconds. "
-                "If the clock is wrong, roll back before the next commit.",
-                *(deleted, before, self._name, limit),
-            )
+        warn_if_most(self._name, deleted, before, limit)
         return deleted
 
     def scan(self, columns: Sequence[str] | None = None) -> pa.RecordBatchReader:
         """Every row as of this call, in any order and bounded memory. Training may go on."""
         with self._using() as table:
             schema = project(table.state.settings.layout.schema, columns)
-            chunks = table.tiers.stream()
-
-        return pa.RecordBatchReader.from_batches(schema, Scan(self._session, chunks, schema))
+            scan = Scan(self._session, table.tiers.stream(), schema)
+        return pa.RecordBatchReader.from_batches(schema, scan)
 
     def rows(self, ids: ArrayLike) -> pa.Table:
         """The rows that these ids have, each once, in order of first appearance."""
@@ -335,3 +339,12 @@ class Table:
                 f"table {self._name!r} was dropped, or rolled back to before it was made"
             )
         return table
+
+
+def warn_if_most(table: str, deleted: int, rows: int, limit_secs: int | None) -> None:
+    if 2 * deleted > rows:
+        logger.warning(
+            "evict deleted %d of the %d rows of table %r, idle for more than %d seconds. "
+            "If the clock is wrong, roll back before the next commit.",
+            *(deleted, rows, table, limit_secs),
+        )
