@@ -1,5 +1,6 @@
 """A table's read as a differentiable operation, eager or in a graph. It needs no Keras."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,26 +26,40 @@ def call(function: Callable[..., Any], tensors: Sequence[Any], dtypes: Sequence[
 
 
 @tf.autograph.experimental.do_not_convert
-def read(mailbox: Mailbox, given: Input, use: Use, anchor: tf.Tensor, *, guessed: bool) -> Any:
+def read(
+    mailbox: Mailbox,
+    given: Input,
+    use: Use,
+    anchor: tf.Tensor,
+    *,
+    guessed: bool,
+    watched: bool = False,
+) -> Any:
     """The vectors. Computing the gradient of `anchor`, a float32 scalar, gathers the table's.
 
     Nothing is kept in Python between the two ways, so a graph may run either any number of times.
-    `guessed` says that the caller did not choose the use.
+    `guessed` says that the caller did not choose the use, and `watched` that a tape records a
+    layer that is not frozen.
     """
     link, dtype = mailbox.link, tf.as_dtype(mailbox.link.dtype)
     weights = [] if given.weights is None else [given.weights]
     # A step may come before the weights' gradient does. Evaluation seldom needs it at all.
     keeps_entries = bool(weights) and use is not Use.EVALUATE
     borrowed = not tf.executing_eagerly()  # a graph reuses the memory of the arrays that it lends
+    this_read = object()
 
     def forward(*arrays: Any) -> list[Any]:
         request = given.make(*arrays)
         if use is Use.TRAIN:
             mailbox.flush()
+        if watched:
+            link.expect_gradient()
         return [link.read(request, use), *([link.entries(request)] if keeps_entries else [])]
 
-    def gather(grads: Any, *arrays: Any) -> list[Any]:
-        mailbox.deliver(given.make(*arrays), grads.copy() if borrowed else grads)
+    def gather(asker: object, grads: Any, *arrays: Any) -> list[Any]:
+        grads = grads.copy() if borrowed else grads
+        mailbox.notice_repeat(this_read, asker, grads)
+        mailbox.deliver(given.make(*arrays), grads)
         # NaN lets a loss scaler see an overflow that only the table's gradient has.
         return [_MARK if np.isfinite(grads).all() else np.float32("nan")]
 
@@ -63,7 +78,7 @@ def read(mailbox: Mailbox, given: Input, use: Use, anchor: tf.Tensor, *, guessed
             grads = tf.convert_to_tensor(grads)  # a gather further on gives slices
             results = [None]
             if use.learns:
-                results = call(gather, [grads, *tensors], [tf.float32])
+                results = call(functools.partial(gather, object()), [grads, *tensors], [tf.float32])
                 results[0].set_shape(())
             elif guessed:
                 warnings.warn(_evaluated(link.table.name), stacklevel=2)
