@@ -130,6 +130,33 @@ def test_passes_that_do_not_accumulate_leave_the_table_alone(store):
     assert_close(grad, torch.tensor(START)[IDS].sum(1))
 
 
+def test_a_sparse_gradient_trains(twins):
+    vectors = twins.ours.embedding(torch.arange(4))
+    torch.nn.functional.embedding(STARTS, vectors, sparse=True).sum().backward()
+    twins.tables.step()
+    assert_close((torch.tensor(START) - matrix(twins.table))[:4, 0], torch.tensor([0.2, 0, 0, 0.1]))
+
+
+def test_a_penalty_on_the_vectors_gradient_trains(twins):
+    for model in (twins.ours, twins.theirs):
+        vectors = model.embedding(batches(1)[0])
+        score = model.head(vectors.tanh().flatten(1)).sum()
+        (slope,) = torch.autograd.grad(score, vectors, create_graph=True)
+        (score + slope.square().sum()).backward()
+    for optimizer in (twins.head, twins.tables, twins.all):
+        optimizer.step()
+    twins.assert_alike()
+
+
+def test_a_penalty_on_the_weights_gradient_is_refused(store):
+    layer, weights = enn.EmbeddingBag(filled(store), "sum"), torch.ones(5, requires_grad=True)
+    score = layer(IDS, STARTS, weights).sum()
+    (slope,) = torch.autograd.grad(score, weights, create_graph=True)
+    assert_close(slope, torch.tensor(START)[IDS].sum(1))
+    with pytest.raises(RuntimeError, match="cannot be differentiated again"):
+        (score + slope.square().sum()).backward()
+
+
 def test_requires_grad_freezes_and_thaws(twins):
     twins.ours.embedding.requires_grad_(False)
     assert not twins.ours.embedding(torch.tensor([500])).requires_grad
@@ -189,6 +216,14 @@ def test_a_compiled_model_trains_the_same(twins, backend):
     expected = np.bincount(torch.cat([batches(2), batches(3)]).flatten(), minlength=ROWS)
     compiled.eval()(batches(1)[0])
     assert column(twins.table, "count", range(ROWS)) == expected.tolist()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tracing_and_function_transforms_are_refused(twins):
+    layer = twins.ours.embedding.eval()
+    for attempt in (lambda: torch.jit.trace(layer, IDS), lambda: torch.vmap(layer)(IDS)):
+        with pytest.raises(RuntimeError, match="Look the vectors up first"):
+            attempt()
 
 
 @pytest.mark.parametrize("bucket_view", [False, True])
@@ -284,7 +319,8 @@ BAD_BAGS = {
     "need offsets": lambda: (IDS,),
     "only with flat ids": lambda: (IDS[None], STARTS),
     r"offsets\[0\] must be 0": lambda: (IDS, STARTS + 1),
-    "below the 9": lambda: (IDS, torch.tensor([0, 9])),
+    r"offsets\[1\] is 9, beyond the 5 ids": lambda: (IDS, torch.tensor([0, 9])),
+    "below the 3": lambda: (IDS, torch.tensor([0, 3, 2])),
     "offsets must be integers": lambda: (IDS, STARTS.float()),
     "offsets must be flat": lambda: (IDS, STARTS[None]),
     "weights has shape": lambda: (IDS[None], None, torch.ones(5, 1)),

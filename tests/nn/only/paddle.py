@@ -86,6 +86,16 @@ def test_every_way_to_clear_discards_the_earlier_pass(store, clear, after_forwar
     assert moved(table) == [2, 3]
 
 
+def test_a_rebuilt_model_does_not_inherit_the_old_ones_gradients(store):
+    table = filled(store)
+    old, new = nn.Embedding(table), nn.Embedding(table)
+    old(tensor([1])).sum().backward()
+    nn.TableOptimizer(new)
+    new(tensor([2])).sum().backward()
+    nn.TableOptimizer(new).step()  # a model's own outlast a new optimizer
+    assert moved(table) == [2]
+
+
 def test_a_gradient_that_paddle_reuses_is_not_disturbed(store):
     table, bias = filled(store), variable(np.zeros((1, DIM), np.float32))
     layer = nn.Embedding(table)
@@ -104,6 +114,19 @@ def test_paddle_grad_of_the_weights_leaves_the_table_alone(store):
     nn.TableOptimizer(layer).step()
     assert_allclose(grad.numpy(), [START[[3, 5]].sum(axis=1)], atol=1e-6)
     assert table.updates == 0
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:paddle")
+def test_model_fit_steps_through_a_callback(store):
+    table = filled(store)
+    model = model_over(nn.Embedding(table))
+    tables, callback = nn.TableOptimizer(model), paddle.callbacks.Callback()
+    callback.on_train_batch_end = lambda *_: tables.step()
+    trainer = paddle.Model(model)
+    trainer.prepare(paddle.optimizer.SGD(0.1, model.parameters()), paddle.nn.MSELoss())
+    data = paddle.io.TensorDataset([tensor(IDS), tensor(TARGETS)])
+    trainer.fit(data, batch_size=8, shuffle=False, verbose=0, callbacks=[callback])
+    assert_as_dense(table, model, BATCHES)
 
 
 @pytest.mark.parametrize("way", ["GradScaler", "loss_scale"])
@@ -177,6 +200,17 @@ def test_recompute_around_the_layer_is_refused(store):
     result = paddle.distributed.fleet.utils.recompute(lambda s: layer(tensor([1])) * s, scale)
     with pytest.raises(Exception, match="outside recompute"):
         result.sum().backward()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_the_result_follows_a_cast_of_the_model(store, dtype):
+    layer = nn.Embedding(filled(store))
+    layer.to(dtype=dtype)
+    vectors = layer(tensor([1]))
+    vectors.astype("float32").sum().backward()
+    nn.TableOptimizer(layer).step()
+    assert vectors.numpy().dtype == dtype
+    assert_allclose(matrix(layer.table)[1], START[1] - 0.1)
 
 
 def test_the_vectors_are_not_copied(store, monkeypatch):
