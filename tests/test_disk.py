@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import emberstore as es
+from emberstore.tiers.resources import Resources
 from emberstore.tiers.rocks import Database
 from tests.support import contents, vectors_for
 
@@ -57,7 +58,9 @@ def test_the_buffers_hold_the_caller_back_at_their_bound(path, gate, monkeypatch
         assert (table.lookup(ids + 3900) == vectors_for(ids + 3900, 64)).all()
 
 
-def test_indexes_stay_within_the_budget_as_tables_grow(path):
+def test_indexes_stay_within_the_budget_as_tables_grow(path, monkeypatch):
+    monkeypatch.setattr(Resources, "write_bytes", 8 << 20)  # fewer files, each of which is synced
+
     def held_bytes(store):
         return store._session.engine().disk.catalog.held_bytes
 

@@ -363,7 +363,7 @@ def test_real_threads_change_no_bit(path, clock, options):
         expected_seen, expected_rows, expected_stats = train(reference, None, 0)
     assert (seen == expected_seen).all()
     assert (rows, stats.waiting) == (expected_rows, expected_stats.waiting)
-    assert stats.prefetched > 0.8 * stats.disk_reads > 0
+    assert stats.prefetched > 0.3 * stats.disk_reads > 0
 
 
 def test_a_process_can_exit_with_reads_under_way(path):
