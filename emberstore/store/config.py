@@ -14,7 +14,7 @@ from emberstore.tiers.residency import capacity_rows
 from emberstore.tiers.resources import Resources
 
 _RESOURCES = ("threads", "direct_io", "disk_buffer", "huge_pages")
-_STORE_KEYS = ("path", "create", "read_only", "at", *_RESOURCES)
+STORE_KEYS = ("path", "create", "read_only", "at", *_RESOURCES)
 _TABLE_KEYS = [field.name for field in dataclasses.fields(TableSettings) if field.name != "state"]
 
 
@@ -28,11 +28,10 @@ def read_config(file: Path) -> Config:
     data = file.read_bytes()
     section = "the file"
     try:
-        utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-        document = _section(tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig")))
+        document = parse_toml(data)
         _check_keys(document, ("store", "tables"))
         section = "[store]"
-        store = _store(_section(document.get("store", {})), file.parent)
+        store = store_arguments(document.get("store", {}), file.parent)
         section, tables = "[tables]", {}
         for name, table in _section(document.get("tables", {})).items():
             section = f"[tables.{_checks.name('a name', name)}]"
@@ -40,6 +39,11 @@ def read_config(file: Path) -> Config:
     except (TypeError, ValueError) as error:
         raise ValueError(f"{file}, in {section}: {error}") from None
     return Config(store, tables)
+
+
+def parse_toml(data: bytes) -> dict[str, Any]:
+    utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
+    return _section(tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig")))
 
 
 def _section(value: Any) -> dict[str, Any]:
@@ -58,8 +62,10 @@ def _check_keys(section: dict[str, Any], allowed: Collection[str]) -> None:
             raise ValueError(f"unknown key {_checks.show(key)}{guess}; the keys are {known}")
 
 
-def _store(section: dict[str, Any], folder: Path) -> dict[str, Any]:
-    _check_keys(section, _STORE_KEYS)
+def store_arguments(value: Any, folder: Path) -> dict[str, Any]:
+    """Those of `Store`, from a section of a file in `folder`."""
+    section = _section(value)
+    _check_keys(section, STORE_KEYS)
     Resources.checked(**{key: section[key] for key in _RESOURCES if key in section})
     for key in section.keys() & {"create", "read_only"}:
         _checks.flag(key, section[key])
