@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 # Each has a virtual environment of its own: MindSpore needs NumPy 1, and fails beside Paddle.
 FRAMEWORKS := tensorflow paddle mindspore
 VENVS ?= .venvs
-TESTED_tensorflow := tensorflow==2.22.0 keras==3.16.0
+# PyTorch shards the tables of an mxrec program.
+TESTED_tensorflow := tensorflow==2.22.0 keras==3.16.0 torch==2.13.0
 TESTED_paddle := paddlepaddle==3.3.1
 TESTED_mindspore := mindspore==2.10.0
 
@@ -64,7 +65,7 @@ $(VENV)/.bench: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --editable ".[dev,bench]"
 	touch $@
 
-$(VENVS)/%/.ready: pyproject.toml
+$(VENVS)/%/.ready: pyproject.toml Makefile
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile --editable ".[$*,test]" $(TESTED_$*)
 	touch $@

@@ -1,0 +1,46 @@
+"""Whole programs on the mxrec front, each in processes of its own."""
+
+import socket
+
+import pytest
+
+import emberstore as es
+from tests.compat.support import check_whole_program, manual, run_script
+from tests.nn.only.support import figures
+from tests.support import contents
+
+
+def test_train_save_and_predict_in_a_new_process(tmp_path):
+    check_whole_program("mxrec_clicks.py", tmp_path)
+
+
+def test_the_manual_runs(tmp_path):
+    blocks = manual("From mxrec")
+    (tmp_path / "model.toml").write_text(blocks["toml"])
+    run_script("-c", blocks["python"], cwd=tmp_path)
+    assert (tmp_path / "saved/sparse-10").is_dir()
+
+
+def test_two_ranks_under_torchrun_train_as_one_process_does(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    script = "tests/compat/mxrec_ranks.py"
+    one = run_script(script, tmp_path / "one")
+    two = run_script(
+        *torchrun, f"--master-port={port}", script, tmp_path / "two", GLOO_SOCKET_IFNAME="lo"
+    )
+    rows, capacity = figures(one["Rank 0"])
+    shards = [figures(two[f"Rank {rank}"]) for rank in (0, 1)]
+    assert sum(held for held, _ in shards) == rows
+    assert all(held > rows / 3 and cached == capacity / 2 for held, cached in shards)
+    with es.Store() as alone, es.Store() as sharded:
+        alone.restore(tmp_path / "one/sparse-12")
+        sharded.restore(tmp_path / "two/sparse-12")
+        for name in "abc":
+            assert sharded[name].updates == 12
+            expected, found = contents(alone[name]), contents(sharded[name])
+            assert found.keys() == expected.keys()
+            for row_id, row in expected.items():
+                assert found[row_id]["count"] == row["count"]
+                assert found[row_id]["vector"] == pytest.approx(row["vector"], abs=1e-5)
