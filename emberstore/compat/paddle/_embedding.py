@@ -6,17 +6,18 @@ from typing import Any
 
 import paddle
 from paddle.base.data_feeder import convert_dtype
-from paddle.jit.marker import force_dynamic
 
 from emberstore import _checks
 from emberstore.compat.paddle import _dynamic, _runtime, _static
 from emberstore.compat.paddle._entries import admission_of
 from emberstore.compat.paddle._lookup import Lookup
+from emberstore.compat.paddle._untraced import untraced
 from emberstore.format.settings import MAX_DIM
 
 _TABLE_CLASSES = ("CommonSparseTable", "MemorySparseTable", "SSDSparseTable")
 
 
+@untraced
 def sparse_embedding(
     input: Any,
     size: Sequence[int],
@@ -61,10 +62,6 @@ def sparse_embedding(
     return (_dynamic if dynamic else _static).read(Lookup(runtime, link, padding, use), input)
 
 
-# `to_static` then ends its graph at this call, and starts another after it.
-force_dynamic(sparse_embedding)
-
-
 def _require_ids(ids: Any, kind: Any) -> None:
     if not isinstance(ids, kind):
         raise TypeError(f"input must be a tensor of ids, not {_checks.show(ids)}")
@@ -106,7 +103,7 @@ def _attr(given: object) -> Any:
         warnings.warn(
             "the learning_rate and regularizer of param_attr do not reach a table; give "
             "configure an optimizer with that lr and weight_decay",
-            stacklevel=3,
+            stacklevel=4,
         )
     return attr
 

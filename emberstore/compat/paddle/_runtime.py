@@ -147,7 +147,7 @@ def current(*, training: bool) -> Runtime:
                 "sparse_embedding trains its tables by Adagrad(lr=0.05) in a scratch store, which "
                 "is lost at exit. Call emberstore.compat.paddle.configure(path, optimizer=...) "
                 "first, and commit the store that it returns",
-                stacklevel=3,
+                stacklevel=4,
             )
         return _runtime
 
