@@ -3,6 +3,7 @@
 EMBERSTORE_FRAMEWORK=torch pytest tests/nn/contract.py
 """
 
+import functools
 import gc
 import importlib
 import os
@@ -15,26 +16,18 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import emberstore as es
 from emberstore.nn import NotSteppedWarning
+from tests.nn.only import support
+from tests.nn.only.support import DIM, ROWS, START, matrix
 from tests.support import EDGE_IDS, column, contents
 
 fw = importlib.import_module(f"tests.nn.adapters.{os.environ['EMBERSTORE_FRAMEWORK']}")
 nn = fw.nn
 pytestmark = [pytest.mark.filterwarnings(rule) for rule in fw.WARNINGS]
 
-ROWS, DIM, PADDING = 40, 4, 999
-START = np.random.default_rng(0).normal(size=(ROWS, DIM)).astype(np.float32)
+PADDING = 999
 MODES = ["sum", "mean", "sqrtn"]
 BAGS = np.array([1, 4, 7, 4, 2, 7, 9]), np.array([0, 0, 3, 3, 4, 7, 7])  # three are empty
-
-
-def filled(store, name="t", **settings):
-    table = store.table(name, DIM, **{"capacity": 4, "optimizer": es.optim.SGD(1.0)} | settings)
-    table.assign(np.arange(ROWS), START)
-    return table
-
-
-def matrix(table):
-    return table.lookup(np.arange(ROWS), train=False)
+filled = functools.partial(support.filled, optimizer=es.optim.SGD(1.0))
 
 
 def ids(*values):
@@ -339,6 +332,29 @@ def test_a_loop_that_forgets_the_step_is_told(store, zeroing):
             optimizer.step()
     with pytest.warns(NotSteppedWarning, match="'t' has had 5 backward passes and no step"):
         learn(layer, 1)
+
+
+def test_a_loop_left_in_evaluation_mode_is_told_unless_the_layer_is_frozen(store):
+    frozen, forgotten = (nn.Embedding(filled(store, name)) for name in ("frozen", "forgotten"))
+    fw.freeze(frozen)
+    optimizer = nn.TableOptimizer(fw.model(frozen, forgotten), max_micro_batches=3)
+    scale = fw.variable(np.float32(1))
+
+    def steps(count, *, training):
+        def loss():
+            both = (fw.call(layer, ids(1), training=training) for layer in (frozen, forgotten))
+            return sum(map(fw.total, both)) * scale
+
+        for _ in range(count):
+            fw.backward(loss, [scale])
+            optimizer.step()
+            optimizer.step()  # it follows no read, so it expects nothing
+
+    for training in (False, True, False):
+        steps(2, training=training)
+    with pytest.warns(NotSteppedWarning, match="'forgotten' has been read for 3 steps") as caught:
+        steps(4, training=False)
+    assert len(caught) == 1
 
 
 def test_gradients_are_bounded_and_none_is_lost(store):

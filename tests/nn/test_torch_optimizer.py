@@ -252,6 +252,16 @@ def test_zero_grad_on_the_model_or_any_optimizer_discards(twins, through, set_to
     assert twins.table.updates == 3
 
 
+def test_a_rebuilt_model_does_not_inherit_the_old_ones_gradients(twins):
+    twins.ours(EVERY_ID).mul(torch.nan).backward()
+    again = Twins(twins.table)
+    again.ours(EVERY_ID).backward()
+    again.head.step()
+    enn.TableOptimizer(again.ours).step()  # a model's own outlast a new optimizer
+    again.train_theirs([EVERY_ID])
+    again.assert_alike()
+
+
 DENSE = {
     "SGD": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9, weight_decay=0.1),
     "foreach": lambda parameters: torch.optim.AdamW(parameters, foreach=True),
@@ -270,6 +280,21 @@ def test_a_dense_optimizer_that_steps_and_clears_first_takes_nothing_away(twins,
             optimizer.step()
             optimizer.zero_grad(set_to_none)
     assert twins.table.updates == 3
+
+
+def test_dense_steps_inside_the_backward_pass_take_nothing_away(twins):
+    def step(parameter):
+        optimizer = torch.optim.SGD([parameter], 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for parameter in twins.ours.parameters():
+        parameter.register_post_accumulate_grad_hook(step)
+    for batch in batches(3):
+        twins.ours(batch).backward()
+        twins.tables.step()
+    twins.train_theirs(batches(3))
+    twins.assert_alike()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
@@ -300,6 +325,13 @@ def test_a_loop_with_only_a_dense_step_is_told(store, optimizer):
     with pytest.warns(NotSteppedWarning) as caught:
         train()
     assert len(caught) == 1
+
+
+def test_a_loop_on_autograd_grad_is_told(twins):
+    tables = enn.TableOptimizer(twins.ours, max_micro_batches=1)
+    torch.autograd.grad(twins.ours(EVERY_ID), list(twins.ours.parameters()))
+    with pytest.warns(NotSteppedWarning, match="had no gradient"):
+        tables.step()
 
 
 def test_a_step_that_always_follows_zero_grad_is_told(twins):

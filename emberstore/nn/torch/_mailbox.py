@@ -6,6 +6,7 @@ leaves a mark in its gradient. When the mark has gone, someone has called `zero_
 """
 
 import weakref
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -57,7 +58,8 @@ class Mailbox:
 
         with self.link.lock:
             self.link.gather(request, to_numpy(grads), guard)
-            self._marked[anchor] = anchor._version
+            # Gone already: a hook has stepped and cleared the anchor within the pass.
+            self._marked[anchor] = -1 if _cleared(anchor) else anchor._version
 
     def settle(self, *, stepping: bool = False) -> None:
         """Pass on to the link what has been done to the anchors and to `grad`.
@@ -82,6 +84,13 @@ class Mailbox:
             with self.link.lock:
                 self.settle(stepping=True)
                 torch.autograd.graph.increment_version(self._marked)
+
+    def adopt(self, anchors: Iterable[Tensor]) -> None:
+        """Drop what only other models left: `zero_grad` on the one with these could not."""
+        with self.link.lock:
+            if self._marked and self._marked.keys().isdisjoint(anchors):
+                self.link.discard()
+                self.forget()
 
     def forget(self) -> None:
         """After the link has let go of its gradients."""
