@@ -6,7 +6,6 @@ from typing import ParamSpec, TypeVar
 
 import paddle
 from paddle.jit.marker import force_dynamic
-from paddle.jit.sot import skip_function
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -24,5 +23,4 @@ def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
             paddle.framework.core.set_eval_frame(tracer)
 
     force_dynamic(call)
-    skip_function(call)
     return call
