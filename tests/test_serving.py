@@ -129,6 +129,18 @@ def test_a_refresh_serves_the_new_rows_from_a_warm_cache(store, reader, warm, mi
         assert reader[name].stats().misses - before == misses
 
 
+def test_a_refresh_keeps_nothing_of_a_commit_that_was_rolled_back(store, reader, clock):
+    store.commit(keep="fork")
+    for row_id in (1, 2):  # the same number of calls on each branch, and the same vectors
+        store.rollback("fork")
+        clock.now += 1
+        store["a"].touch([row_id])
+        store.commit()
+        reader.refresh()
+        reader["a"].lookup([1, 2])
+        assert reader["a"].rows([1, 2]) == store["a"].rows([1, 2])
+
+
 def test_lookups_go_on_while_another_thread_refreshes(store, reader, monkeypatch):
     def warm(*arguments, real=serving._warm):
         served.append(pool.submit(lambda: reader["a"].lookup(5)[0]).result(60))
@@ -183,6 +195,27 @@ def test_each_asyncio_task_has_its_own_pin(store, reader):
         return [*await asyncio.gather(*tasks), reader.step]
 
     assert asyncio.run(main()) == [1, 2, 3]
+
+
+def test_a_task_that_was_started_in_a_pin_shares_it_only_until_it_ends(store, reader, path):
+    async def read_twice(go):
+        first = reader.step
+        await go.wait()
+        return first, reader.step
+
+    async def main():
+        go = asyncio.Event()
+        with reader.pinned():
+            advance(store, 2)
+            reader.refresh()
+            task = asyncio.create_task(read_twice(go))
+            await asyncio.sleep(0)
+        advance(store, 3)
+        held = commits(path)
+        go.set()
+        return held, await task
+
+    assert asyncio.run(main()) == ([2, 3], (1, 2))
 
 
 def test_a_refresh_that_meets_damage_raises_and_the_reader_serves_on(store, reader, path):

@@ -8,6 +8,7 @@ import numpy as np
 
 from emberstore._record import Records, joined, select
 from emberstore.format.manifest import TableState
+from emberstore.store.leases import Pin
 from emberstore.store.session import Session
 from emberstore.tiers.engine import Engine
 from emberstore.tiers.residency import Residency, carried_over
@@ -35,6 +36,27 @@ def refreshing(session: Session) -> Iterator[Engine]:
         yield session.leases.newest.engine
 
 
+@contextlib.contextmanager
+def pinned(session: Session) -> Iterator[None]:
+    with session.leases.pinned() as pin:
+        try:
+            yield
+        finally:
+            if not session.forked:
+                _unpin(session, pin)
+
+
+def _unpin(session: Session, pin: Pin) -> None:
+    """Send the tasks that inherited a pin to the newest commit, but none in mid-call."""
+    lease = pin.lease  # so that its engine closes after the locks are released
+    with session.leases.changing:
+        if lease is session.leases.newest:
+            pin.lease = None
+            return
+    with session.locked():
+        pin.lease = None
+
+
 def require_reader(session: Session, call: str) -> None:
     session.check_process()
     session.engine(healthy=False)
@@ -56,18 +78,22 @@ def move(
             for name, new in following.tables.items()
             if (old := former.engine.tables.get(name)) and old.state.table_id == new.state.table_id
         ]
+        # Elsewhere a rollback may lie between them, after which revisions repeat.
+        is_child = following.origin.parent == former.engine.origin.number
         for old, new in pairs:
             _keep_capacity(old, new)
             if warm and not former.engine.health.fault:
                 with session.locked():
                     lock = session.table_lock(old.state.name)
-                _warm(old.tiers, new.tiers, lock)
+                unchanged = is_child and _version(old.state) == _version(new.state)
+                _warm(old.tiers, new.tiers, lock, unchanged)
         ready()
         with session.locked():
             for old, new in pairs:
                 _keep_capacity(old, new)  # it may have been set meanwhile
                 new.tiers.traffic = old.tiers.traffic
-            session.leases.newest = lease
+            with session.leases.changing:
+                session.leases.newest = lease
     finally:
         if session.leases.newest is not lease:
             lease.end()
@@ -78,11 +104,10 @@ def _keep_capacity(old: TieredTable, new: TieredTable) -> None:
         new.configure(carried_over(new.state.settings, old.state.settings))
 
 
-def _warm(old: Residency, new: Residency, lock: threading.RLock) -> None:
+def _warm(old: Residency, new: Residency, lock: threading.RLock, unchanged: bool) -> None:
     """Cache in `new` the rows that `old` has cached, which goes on serving under `lock`."""
     # Rows keep their heat: what is hot for this reader counts, not what was for the trainer.
     new.state.heat_clock = old.state.heat_clock
-    unchanged = _version(old.state) == _version(new.state)
     for rows in _copies(old, lock) if unchanged else _read_again(old, new, lock):
         unseen = select(rows, new.rows.find(rows["id"].copy())[0] < 0)
         new.rows.append(unseen[: new.rows.capacity - new.rows.size], dirty=False)

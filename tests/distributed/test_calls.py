@@ -1,6 +1,8 @@
 """A sharded store does what one store does with the ranks' batches laid end to end."""
 
 import itertools
+import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -287,6 +289,48 @@ def test_what_one_rank_may_ask_alone(group, folder):
         store.commit()
 
 
+@on_ranks(2)
+def test_a_bad_config_on_one_rank_raises_on_all(group, folder):
+    config = folder / f"{group.rank()}.toml"
+    config.write_text("[tables.t\n" if group.rank() else "[tables.t]\ndim = 2\n")
+    with pytest.raises(ValueError, match=r"1\.toml"):
+        ShardedStore.from_config(config, group=group)
+    config.write_text("[tables.t]\ndim = 2\n")
+    with ShardedStore.from_config(config, group=group) as store:
+        assert (store.world_size, store["t"].dim) == (2, 2)
+
+
+@on_ranks(2)
+def test_two_threads_on_one_group_get_their_own_answer_or_an_error(group, folder):
+    def look_up(store, dim):
+        for _ in range(40):
+            try:
+                assert (store.lookup({"t": np.arange(500)})["t"] == dim).all()
+            except ValueError as error:
+                assert "nothing was changed" in str(error)  # noqa: PT017
+
+    with ShardedStore(None, group) as one, ShardedStore(None, group) as two:
+        for store, dim in ((one, 3), (two, 8)):
+            store.table("t", dim, initializer=es.init.Constant(dim))
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(look_up, (one, two), (3, 8)))
+
+
+@on_ranks(2)
+def test_a_hint_may_be_for_a_table_that_its_owner_has_not_used_yet(group, folder):
+    with ShardedStore(folder, group) as store:
+        store.table("t", 2)
+        store.table("u", 2).lookup(IDS)
+    with ShardedStore(folder, group) as store, pytest.MonkeyPatch.context() as patch:
+        complaints = []
+        patch.setattr(logging.getLogger("emberstore"), "handle", complaints.append)
+        if group.rank() == 0:
+            store["u"].prefetch(IDS)
+        store.lookup({"t": [1]})
+        store._session.work_ahead("u")  # as the background thread does, sooner or later
+        assert not complaints
+
+
 def test_no_call_acts_on_one_shard_by_inheritance():
     def inherited_calls(sharded, plain):
         public = (name for name in vars(plain) if not name.startswith("_"))
@@ -294,7 +338,7 @@ def test_no_call_acts_on_one_shard_by_inheritance():
         return {name for name in calls if name not in vars(sharded)}
 
     assert inherited_calls(ShardedTable, es.Table) == {"scan", "stats"}
-    assert inherited_calls(ShardedStore, es.Store) == {"from_config", "pinned"}
+    assert inherited_calls(ShardedStore, es.Store) == {"pinned"}
 
 
 def test_owners_never_change_and_are_even():
