@@ -31,7 +31,7 @@ _FILE_BYTES = 128 << 20
 _FILTER_BITS = 12  # one needless read in 250 probes
 # RocksDB merges nothing until there are so many runs. A probe of one more filter costs far less
 # than merging a row once more, so a table gets as many as its share of stale rows allows.
-_RUNS_TO_MERGE = (3, 6, 12, 24, 40)
+_FEWEST_TO_MERGE, _MOST_TO_MERGE = 3, 40
 _MAX_RUNS = 80
 _MAX_STALE_PERCENT = 60  # of the oldest run's size, that the others may have before all are merged
 _POLL_SECS = 0.005
@@ -87,7 +87,7 @@ def _options(resources: Resources) -> rocksdict.Options:
     universal = rocksdict.UniversalCompactOptions()
     universal.max_size_amplification_percent = _MAX_STALE_PERCENT
     options.set_universal_compaction_options(universal)
-    options.set_level_zero_file_num_compaction_trigger(_RUNS_TO_MERGE[-1])
+    options.set_level_zero_file_num_compaction_trigger(_MOST_TO_MERGE)
     options.set_level_zero_slowdown_writes_trigger(_MAX_RUNS)
     options.set_level_zero_stop_writes_trigger(2 * _MAX_RUNS)
     options.set_compaction_readahead_size(min(1 << 20, resources.disk_buffer_bytes // 1024))
@@ -268,8 +268,9 @@ class Database:
         oldest_bytes = sum(file.size_bytes for file in files if file.run == files[-1].run)
         # A write buffer makes a file of about half of `write_bytes`.
         affordable = oldest_bytes * _MAX_STALE_PERCENT / 100 / (self._resources.write_bytes / 2)
-        runs = min(_RUNS_TO_MERGE, key=lambda runs: abs(runs - affordable))
-        current = self._runs_to_merge.get(name, _RUNS_TO_MERGE[-1])
+        # A little more, or the new runs would be merged with each other just before all are.
+        runs = min(_FEWEST_TO_MERGE + int(1.15 * affordable), _MOST_TO_MERGE)
+        current = self._runs_to_merge.get(name, _MOST_TO_MERGE)
         # A change rewrites RocksDB's file of options, so it waits until the next run would tell.
         if runs != current and len({file.run for file in files}) + 1 >= min(runs, current):
             self._families[name].set_options({"level0_file_num_compaction_trigger": str(runs)})
