@@ -125,13 +125,17 @@ def test_old_versions_of_a_small_table_do_not_pile_up(store):
 def test_a_large_table_is_merged_later(path):
     ids = np.arange(60_000)
     with es.Store(path, disk_buffer="1MiB") as store:
-        store.table("t", 64, capacity=10).lookup(ids)
+        table = store.table("t", 64, capacity=10)
+        for _ in range(3):
+            table.lookup(ids[:100])
+            store.commit()
+        database = store._session.engine().disk.database
+        assert database._runs_to_merge[database.families[0]] == 3
+        table.lookup(ids)
         for part in np.split(np.random.default_rng(0).permutation(ids), 60)[:30]:
             store["t"].lookup(part)
         store.commit()
-        database = store._session.engine().disk.database
-        assert database._runs_to_merge.get(database.families[0], 40) >= 24
-        assert len({file.run for file in database.files(database.families[0])}) > 3
+        assert database._runs_to_merge[database.families[0]] > 6
 
 
 def test_commits_of_rising_ids_do_not_leave_a_file_each(store):

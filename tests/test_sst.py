@@ -47,9 +47,10 @@ class Family:
     def check(self, ids):
         ids = np.unique(ids)
         expected = sorted(filter(None, map(self.expected.get, ids.tolist())))
-        assert (
-            self.search(ids) == expected == sorted(self.database.get("f", Space.RECORD.keys(ids)))
-        )
+        found = self.search(ids)
+        if found is None:  # it gives up if merges remove files under it twice in a row
+            found = self.search(ids)
+        assert found == expected == sorted(self.database.get("f", Space.RECORD.keys(ids)))
 
     def merge(self):
         self.database._families["f"].compact_range(None, None)
