@@ -27,23 +27,16 @@ def _announcing(
     batches: Iterator[Batch], ids_of: Callable[[Batch], Any], depth: int
 ) -> Iterator[Batch]:
     waiting: deque[Batch] = deque()
-    while True:
-        try:
-            batch = next(batches)
-        except StopIteration:
-            break
-        except Exception:
-            yield from waiting
-            raise
-        try:
+    try:
+        for batch in batches:
             for table, ids in _pairs(ids_of(batch)):
                 table.prefetch(ids)
-        except Exception:
-            yield from waiting
-            raise
-        waiting.append(batch)
-        if len(waiting) > depth:
-            yield waiting.popleft()
+            waiting.append(batch)
+            if len(waiting) > depth:
+                yield waiting.popleft()
+    except Exception:
+        yield from waiting
+        raise
     while waiting:
         yield waiting.popleft()
 

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from emberstore import _checks
-from emberstore._record import HEADER, Ints, existed_at, joined
+from emberstore._record import HEADER, Ints, existed_at
 from emberstore.cache import expected, policy
 from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
 from emberstore.format.manifest import TableState
@@ -138,7 +138,7 @@ class Residency:
         if self.all_cached:
             return Chunk(rows, counters)
         found = self._read_uncached(ids[row_slots < 0])
-        return Chunk(joined([rows, found.rows]), joined([counters, found.counters]))
+        return Chunk.joined([Chunk(rows, counters), found])
 
     def trim(self, in_use: Ints) -> None:
         """Demote the coldest records until both arenas fit, sparing the rows `in_use` if it can."""
