@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from emberstore._record import Records, joined, select
+from emberstore._record import Records, select
 from emberstore.format.manifest import TableState
 from emberstore.store.leases import Pin
 from emberstore.store.session import Session
@@ -132,6 +132,6 @@ def _read_again(old: Residency, new: Residency, lock: threading.RLock) -> Iterat
     every_id, heat = map(np.concatenate, zip(*cached, strict=True))
     ids, positions = np.unique(every_id, return_index=True)
     for start in range(0, len(ids), _IDS_PER_READ):
-        rows = joined([new.cold.read_here(ids[start : start + _IDS_PER_READ]).rows])
+        rows = new.cold.read_here(ids[start : start + _IDS_PER_READ]).rows
         rows["heat"] = heat[positions[ids.searchsorted(rows["id"])]]
         yield rows
