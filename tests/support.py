@@ -9,6 +9,12 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 EDGE_IDS = [0, -1, -2, -(2**63), 2**63 - 1, 2**53, 2**53 + 1]
+ID_POOLS = {
+    "random": lambda rng, n: np.append(rng.integers(-(2**63), 2**63, n), EDGE_IDS),
+    "dense": lambda rng, n: np.arange(n) - n // 2,
+    "round": lambda rng, n: (np.arange(n) - n // 2) << 40,  # shortened index keys fall on ids
+    "clustered": lambda rng, n: rng.integers(-4, 4, n) << 60 | rng.integers(0, 4 * n, n),
+}
 
 
 class Clock:

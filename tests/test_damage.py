@@ -8,7 +8,7 @@ import pytest
 import emberstore as es
 from emberstore import tools
 from emberstore.format import checkpoint, envelope
-from emberstore.tiers.keys import Space
+from emberstore.tiers.keys import Entries, Space
 from tests.support import contents, files_in, flip_bit, truncate, vectors_for
 from torture.damaging import harms
 from torture.damaging.forgery import rewrite_manifest
@@ -120,7 +120,7 @@ def test_a_missing_store_is_not_made_unless_asked(path, option):
 def test_rows_that_are_missing_without_a_trace_are_noticed(copied):
     with es.Store(copied) as store:
         engine = store._session.engine()
-        lost = Space.RECORD.keys(IDS[:1]), [None]
+        lost = Entries.of(Space.RECORD, IDS[:1], [b""])
         engine.disk.database.ingest(engine.tables["t"].state.family, [lost])
         with pytest.raises(es.CorruptionError, match="should have 20000 rows"):
             store["t"].scan().read_all()

@@ -10,13 +10,13 @@ import emberstore as es
 from emberstore._record import HEADER
 from emberstore.cache.found import Found
 from emberstore.tiers import rocks
-from emberstore.tiers.keys import Space
+from emberstore.tiers.keys import Entries, Space
 from emberstore.tiers.resources import Resources
 from emberstore.tiers.rocks import Database
 from emberstore.tiers.sst.blocks import TRAILER_BYTES
 from emberstore.tiers.sst.catalog import Catalog
 from emberstore.tiers.sst.file import SstFile
-from tests.support import EDGE_IDS, vectors_for
+from tests.support import ID_POOLS, vectors_for
 from torture.damaging.forgery import mutated_bytes
 from torture.damaging.harms import flipped, regions_of
 
@@ -34,11 +34,11 @@ class Family:
         ids = np.unique(ids)
         sizes = {"row": self.dtype.itemsize, "counter": HEADER.itemsize, "deletion": 0}
         values = [
-            row_id.tobytes() + self.rng.bytes(sizes[kind] - 8) if sizes[kind] else None
+            row_id.tobytes() + self.rng.bytes(sizes[kind] - 8) if sizes[kind] else b""
             for row_id, kind in zip(ids, self.rng.choice(kinds, len(ids)), strict=True)
         ]
-        notes = [(space.keys(ids), [b"not a record"] * len(ids)) for space in other_spaces]
-        self.database.ingest("f", [(Space.RECORD.keys(ids), values), *notes])
+        notes = [Entries.of(space, ids, [b"not a record"] * len(ids)) for space in other_spaces]
+        self.database.ingest("f", [Entries.of(Space.RECORD, ids, values), *notes])
         self.expected.update(zip(ids.tolist(), values, strict=True))
 
     def search(self, ids):
@@ -69,23 +69,15 @@ def family(path):
         each.database.close()
 
 
-POOLS = {
-    "random": lambda rng, n: np.append(rng.integers(-(2**63), 2**63, n), EDGE_IDS),
-    "dense": lambda rng, n: np.arange(n) - n // 2,
-    "round": lambda rng, n: (np.arange(n) - n // 2) << 40,  # shortened index keys fall on ids
-    "clustered": lambda rng, n: rng.integers(-4, 4, n) << 60 | rng.integers(0, 4 * n, n),
-}
-
-
 @pytest.mark.parametrize("in_memory", [True, False])
 @pytest.mark.parametrize(("words", "size"), [(5, 20_000), (68, 3000), (1500, 300)])
-@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.parametrize("pool", ID_POOLS)
 def test_it_finds_what_rocksdb_finds(family, monkeypatch, pool, words, size, in_memory):
     monkeypatch.setattr(rocks, "_FILE_BYTES", 200_000)
     if not in_memory:
         monkeypatch.setattr(Resources, "index_bytes", 0)
     family = family(words=words)
-    ids = POOLS[pool](family.rng, size)
+    ids = ID_POOLS[pool](family.rng, size)
     probes = np.concatenate([ids, ids + 1, ids - 1])
     family.check(probes)
     for run in range(5):
@@ -169,7 +161,7 @@ def test_nonsense_under_a_right_checksum_never_crashes_the_search(family, monkey
 
 def test_a_record_of_another_size_is_left_to_rocksdb(family):
     family = family()
-    family.database.ingest("f", [(Space.RECORD.keys(np.array([1])), [b"short"])])
+    family.database.ingest("f", [Entries.of(Space.RECORD, np.array([1]), [b"short"])])
     assert family.search([1]) is None
 
 
@@ -203,5 +195,9 @@ def test_files_that_it_does_not_know_are_read_by_rocksdb(path, monkeypatch, chan
         table = store.table("t", 8, capacity=10)
         table.assign(ids, vectors_for(ids, 8))
         store.commit()
+        table.touch(ids)  # a second run, so that RocksDB has something to merge and writes a file
+        store.commit()
+        (family,) = store._session.engine().disk.database._families.values()
+        family.compact_range(None, None)
         assert (table.lookup(ids, train=False) == vectors_for(ids, 8)).all()
     assert asked

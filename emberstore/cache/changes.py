@@ -1,12 +1,11 @@
 """Values that wait to be written, found by id. The newest of an id counts; it may be a deletion."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from emberstore._jit import kernel
-from emberstore._record import Ints
+from emberstore._record import Bytes, Ints
 from emberstore.cache import simd
 from emberstore.cache.arena import Arena, slot_bytes
 from emberstore.cache.found import Found, deliver
@@ -60,26 +59,14 @@ class Changes:
         rest: Ints = ids[slots < 0]
         return rest
 
-    def in_order(self, chunk_bytes: int) -> Iterator[tuple[Ints, list[bytes | None]]]:
-        """Ascending ids with their values, or None for a deletion."""
+    def in_order(self, chunk_bytes: int) -> Iterator[tuple[Ints, Bytes, Ints, Ints]]:
+        """Ascending ids, the block, and the starts and sizes of their values in it."""
         entries = self._entries.words[: self._entries.size]
-        order = entries[:, 0].argsort()
+        order, data = entries[:, 0].argsort(), self._words.view(np.uint8)
         size = max(1, chunk_bytes // (8 * int(entries[:, _LENGTH].max(initial=0)) + OVERHEAD_BYTES))
         for start in range(0, len(order), size):
             part = entries.take(order[start : start + size], axis=0)
-            yield part[:, 0], self._values(part[:, _START], part[:, _LENGTH])
-
-    def _values(self, starts: Ints, lengths: Ints) -> list[Any]:
-        kinds = set(lengths.tolist())
-        if len(kinds) == 1 and 0 not in kinds:
-            values = np.empty((len(starts), kinds.pop()), np.int64)
-            _gather(self._words, starts.copy(), values)
-            return list(values.view(f"V{values.strides[0]}").ravel().tolist())
-        mixed = np.full(len(starts), None)
-        for length in kinds - {0}:
-            alike = lengths == length
-            mixed[alike] = np.fromiter(self._values(starts[alike], lengths[alike]), object)
-        return list(mixed)
+            yield part[:, 0], data, 8 * part[:, _START], 8 * part[:, _LENGTH]
 
 
 @kernel
@@ -101,12 +88,3 @@ def _deliver_each(entries: Words, slots: Ints, words: Ints, found: Found) -> Non
     for slot in slots:
         if slot >= 0 and entries[slot, _LENGTH]:
             deliver(found, address(words, entries[slot, _START]), 8 * entries[slot, _LENGTH])
-
-
-@kernel
-def _gather(words: Ints, starts: Ints, values: Words) -> None:
-    length = values.shape[1]
-    for i in range(len(starts)):
-        if i + ROWS_AHEAD < len(starts):
-            simd.prefetch_span(address(words, starts[i + ROWS_AHEAD]), 8 * length)
-        simd.copy(address(values, i), address(words, starts[i]), length, values)

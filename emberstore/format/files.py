@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -64,14 +65,10 @@ class FileEntry:
             self.read(folder)
 
 
-def read_into_page_cache(path: Path) -> None:
-    """Reading it leaves larger pages there than advice does, and so cheaper reads later."""
-    with path.open("rb") as file, open(os.devnull, "wb") as sink:
-        try:
-            while os.sendfile(sink.fileno(), file.fileno(), None, 1 << 24):  # this copies nothing
-                pass
-        except (OSError, TypeError):  # only Linux sends to anything but a socket
-            shutil.copyfileobj(file, sink)
+def drop_from_page_cache(file: BinaryIO) -> None:
+    """Of a file that is synced, where the system can."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def write_synced(path: Path, data: bytes | memoryview) -> None:

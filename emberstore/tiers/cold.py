@@ -12,7 +12,7 @@ from emberstore.cache.index import Words
 from emberstore.errors import CorruptionError
 from emberstore.format.streams import Chunk, chunk_records
 from emberstore.tiers.disk import Disk
-from emberstore.tiers.keys import Space, as_bytes
+from emberstore.tiers.keys import Entries, Space
 from emberstore.tiers.rocks import Cursor
 
 
@@ -67,7 +67,7 @@ class ColdTable:
 
     def load(self, chunks: Iterable[Chunk]) -> None:
         """Fill an empty table, without the queue, from chunks that follow each other by id."""
-        self.disk.database.ingest(self.family, filter(all, map(_encode, chunks)))
+        self.disk.database.ingest(self.family, map(_encode, chunks))
 
     def _put(self, space: Space, ids: Ints, values: Words) -> None:
         self.disk.queue.put(self.family, space, ids, values, np.arange(len(ids)))
@@ -97,10 +97,8 @@ class ColdTable:
         return chunk
 
 
-def _encode(chunk: Chunk) -> tuple[list[bytes], list[bytes]]:
-    ids, values = chunk.rows["id"], as_bytes(chunk.rows)
-    if len(chunk.counters):
-        ids, values = chunk.ids, values + as_bytes(chunk.counters)
-        order = ids.argsort()
-        ids, values = ids[order], list(map(values.__getitem__, order.tolist()))
-    return Space.RECORD.keys(ids), values
+def _encode(chunk: Chunk) -> Entries:
+    ids, data = chunk.ids, np.concatenate([records.view(np.uint8) for records in chunk])
+    sizes = np.repeat([records.itemsize for records in chunk], [*map(len, chunk)])
+    order = ids.argsort() if len(chunk.counters) else slice(None)
+    return Entries(Space.RECORD, ids[order], data, (sizes.cumsum() - sizes)[order], sizes[order])

@@ -1,13 +1,15 @@
-"""Keys in a table's column family: one byte for the kind of entry, then the id.
+"""Entries in a table's column family. A key is one byte for the kind of entry, then the id.
 
 The id is big-endian with its sign bit flipped, so RocksDB's order is the order of int64.
 """
 
 import enum
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from emberstore._record import Ints, Records
+from emberstore._record import Bytes, Ints, Records
 
 _KEY = np.dtype([("space", "u1"), ("id", ">i8")])
 
@@ -27,6 +29,22 @@ class Space(enum.IntEnum):
     @property
     def bounds(self) -> tuple[bytes, bytes]:
         return bytes([self]), bytes([self + 1])
+
+
+class Entries(NamedTuple):
+    """Ascending ids, and where in `data` their values are. An empty value deletes."""
+
+    space: Space
+    ids: Ints
+    data: Bytes
+    starts: Ints
+    sizes: Ints
+
+    @classmethod
+    def of(cls, space: Space, ids: Ints, values: Sequence[bytes]) -> "Entries":
+        sizes = np.fromiter(map(len, values), np.int64, len(values))
+        data = np.frombuffer(b"".join(values), np.uint8)
+        return cls(space, ids, data, sizes.cumsum() - sizes, sizes)
 
 
 def as_bytes(items: Records | Ints) -> list[bytes]:

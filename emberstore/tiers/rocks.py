@@ -14,22 +14,22 @@ import os
 import re
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import rocksdict
 
 from emberstore.errors import ClosedError, CorruptionError, EmberstoreError, StorageError
-from emberstore.format.files import read_into_page_cache, sync
+from emberstore.format.files import drop_from_page_cache, sync
 from emberstore.tiers.first_seen import FirstSeen
+from emberstore.tiers.keys import Entries
 from emberstore.tiers.resources import Resources
+from emberstore.tiers.sst.blocks import BLOCK_BYTES, FILTER_BITS
+from emberstore.tiers.sst.writer import SstWriter
 
-BLOCK_BYTES = 4096
 _CHECKSUM = rocksdict.ChecksumType.xxhash64
 _FILE_BYTES = 128 << 20
-_FILTER_BITS = 12  # one needless read in 250 probes
 # RocksDB merges nothing until there are so many runs. A probe of one more filter costs far less
 # than merging a row once more, so a table gets as many as its share of stale rows allows.
 _FEWEST_TO_MERGE, _MOST_TO_MERGE = 3, 40
@@ -41,9 +41,6 @@ _MAX_OPEN_FILES = 128
 _POLL_SECS = 0.005
 _LISTED = re.compile(r" (\d+):(\d+)\[.*?\]\['([0-9A-F]+)' .*? \.\. '([0-9A-F]+)' .*")
 _STORED_RUNS = re.compile(r'CFOptions "(\w+)".*?level0_file_num_compaction_trigger=(\d+)', re.S)
-
-# Keys and their values, where None deletes.
-Entries: TypeAlias = tuple[Sequence[bytes], Sequence[bytes | None]]
 
 
 class LiveFile(NamedTuple):
@@ -73,7 +70,7 @@ def _options(resources: Resources, cache: rocksdict.Cache, runs: int) -> rocksdi
     table.set_format_version(6)  # the first with a checksum on the footer
     table.set_checksum_type(_CHECKSUM())
     table.set_block_size(BLOCK_BYTES)
-    table.set_bloom_filter(_FILTER_BITS, False)  # an id that is new costs no read
+    table.set_bloom_filter(FILTER_BITS, False)  # an id that is new costs no read
     # Indexes and filters come in small blocks, so that nobody has to hold a whole one in memory.
     table.set_index_type(rocksdict.BlockBasedIndexType.two_level_index_search())
     table.set_partition_filters(True)
@@ -230,25 +227,20 @@ class Database:
         return cursor
 
     def ingest(
-        self,
-        name: str,
-        chunks: Iterable[Entries],
-        check: Callable[[], None] = lambda: None,
-        *,
-        read_soon: bool = False,
+        self, name: str, chunks: Iterable[Entries], check: Callable[[], None] = lambda: None
     ) -> None:
         """Write entries whose keys ascend across all chunks.
 
         It waits while merging is behind, calling `check`, which may raise to end that.
         """
-        chunks, path = iter(chunks), self.path / f"{next(self._numbers)}.load"
+        filled = (chunk for chunk in chunks if len(chunk.ids))
+        path = self.path / f"{next(self._numbers)}.load"
         options = rocksdict.IngestExternalFileOptions()
         options.set_move_files(True)
         try:
-            while self._write_file(path, chunks):
+            for first in filled:
+                self._write_file(path, itertools.chain([first], filled))
                 with _translated("write rows"):
-                    if read_soon and not self._resources.direct_io:
-                        read_into_page_cache(path)  # RocksDB has just dropped it from there
                     self._tune_merging(name)
                     while self._merging_is_behind(name):
                         check()
@@ -261,25 +253,22 @@ class Database:
         finally:
             path.unlink(missing_ok=True)
 
-    def _write_file(self, path: Path, chunks: Iterator[Entries]) -> bool:
-        writer: Any = None
-        for keys, values in chunks:
-            with _translated("write rows"):
-                if writer is None and keys:
-                    writer = rocksdict.SstFileWriter(self._options)
-                    writer.open(str(path))
-                if None in values:
-                    for key, value in zip(keys, values, strict=True):
-                        writer.__delitem__(key) if value is None else writer.__setitem__(key, value)
-                elif keys:
-                    deque(map(writer.__setitem__, keys, values), 0)
-                if writer and writer.file_size() >= _FILE_BYTES:
+    def _write_file(self, path: Path, chunks: Iterator[Entries]) -> None:
+        """What `chunks` raises is not the disk's fault, so it passes as it is."""
+        with _translated("write rows"):
+            file = path.open("xb", buffering=0)  # never over one that RocksDB has linked to
+        with file:
+            writer = SstWriter(file)
+            for chunk in chunks:
+                with _translated("write rows"):
+                    writer.add(chunk)
+                if writer.size_bytes >= _FILE_BYTES:
                     break
-        if writer is not None:
             with _translated("write rows"):
-                sync(path)  # RocksDB is about to, but would hold the GIL while it waits
                 writer.finish()
-        return writer is not None
+                sync(path)  # RocksDB is about to, but would hold the GIL while it waits
+                if self._resources.direct_io:
+                    drop_from_page_cache(file)
 
     def _tune_merging(self, name: str) -> None:
         files = self.files(name) or []

@@ -10,7 +10,7 @@ from emberstore._record import Ints
 from emberstore.format.layout import values_of
 from emberstore.format.streams import WORDS_SCHEMA
 from emberstore.tiers.disk import Disk
-from emberstore.tiers.keys import Space, as_bytes
+from emberstore.tiers.keys import Entries, Space, as_bytes
 
 _WORDS_PER_READ = 1024  # a word may have 64 KiB
 
@@ -36,12 +36,13 @@ class Vocabulary:
 
     def put(self, batch: pa.RecordBatch) -> int:
         """Set the words of distinct ids. Returns how many had none."""
-        keys, values = _encode(batch.sort_by("id"))
-        known = len(self._disk.database.get(self._family, keys))
-        self._disk.database.ingest(self._family, [(keys, values)])
-        return len(keys) - known
+        entries = _encode(batch.sort_by("id"))
+        known = len(self._disk.database.get(self._family, Space.WORD.keys(entries.ids)))
+        self._disk.database.ingest(self._family, [entries])
+        return len(entries.ids) - known
 
 
-def _encode(batch: pa.RecordBatch) -> tuple[list[bytes], list[bytes]]:
+def _encode(batch: pa.RecordBatch) -> Entries:
     ids: Ints = values_of(batch["id"])
-    return Space.WORD.keys(ids), list(map(bytes.__add__, as_bytes(ids), batch["word"].to_pylist()))
+    values = list(map(bytes.__add__, as_bytes(ids), batch["word"].to_pylist()))
+    return Entries.of(Space.WORD, ids, values)

@@ -17,14 +17,14 @@ from emberstore.cache.changes import OVERHEAD_BYTES, Changes
 from emberstore.cache.found import Found
 from emberstore.cache.index import Words
 from emberstore.tiers.health import Health
-from emberstore.tiers.keys import Space
+from emberstore.tiers.keys import Entries, Space
 from emberstore.tiers.pacing import Pacer
 from emberstore.tiers.resources import Resources
-from emberstore.tiers.rocks import Database, Entries
+from emberstore.tiers.rocks import Database
 
 # Larger files need less merging, but the rest has to last while one is written.
 _SEALED_AT = 3 / 5
-_CHUNK_BYTES = 1 << 18  # handed to RocksDB in one go, with the GIL held
+_CHUNK_BYTES = 1 << 18  # written in one go, while it is in the processor's cache
 
 
 class _Buffer:
@@ -139,8 +139,7 @@ class WriteBehind:
             if self._stopped:
                 return False
             buffer = self._sealed[0]
-        entries, check = self._entries(buffer), self._pacer.check_running
-        self._database.ingest(buffer.family, entries, check, read_soon=True)
+        self._database.ingest(buffer.family, self._entries(buffer), self._pacer.check_running)
         with self._lock:
             self._sealed.popleft()
             self._sealed_bytes -= buffer.size_bytes
@@ -150,10 +149,10 @@ class WriteBehind:
 
     def _entries(self, buffer: _Buffer) -> Iterator[Entries]:
         for space, changes in sorted(buffer.spaces.items()):
-            for ids, values in changes.in_order(_CHUNK_BYTES):
+            for chunk in changes.in_order(_CHUNK_BYTES):
                 self._pacer.wait_for_places(as_writer=True)
                 self._pacer.check_running()
-                yield space.keys(ids), values
+                yield Entries(space, *chunk)
         if buffer.size_bytes < self._limit_bytes // 8:
             # Or with rising ids each commit would leave a file for good, beside the ones before.
-            yield Space.END.keys(np.zeros(1, np.int64)), [b"."]
+            yield Entries.of(Space.END, np.zeros(1, np.int64), [b"."])

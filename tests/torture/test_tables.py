@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 
 import emberstore as es
+from emberstore.tiers.keys import Entries, Space
 from torture import tables
 from torture.straining import footprint
 from torture.trials import Broken
@@ -23,7 +25,7 @@ def test_open_files_do_not_follow_the_number_of_files(path):
         database = store._session.engine().disk.database
         for family in database.families:
             for key in range(40):  # files that do not overlap are never merged
-                database.ingest(family, [([bytes([2, key])], [b"."])])
+                database.ingest(family, [Entries.of(Space.WORD, np.array([key]), [b"."])])
         assert len(list(database.path.glob("*.sst"))) == 320
         assert footprint.open_files() - before < 160
 

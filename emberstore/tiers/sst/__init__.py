@@ -1,6 +1,6 @@
-"""Batched reads straight from RocksDB's table files, at about half the cost of its own.
+"""RocksDB's table files, written and searched in compiled code, with no Python object for an id.
 
-RocksDB writes, merges and scans the files. This package only looks ids up in them, in compiled
-code and without a Python object for each. Every block is checked against its checksum. Whatever
-it does not recognize or cannot verify, it leaves to RocksDB, which answers or names the damage.
+RocksDB ingests, merges and scans the files. A search checks every block against its checksum.
+Whatever it does not recognize or cannot verify, it leaves to RocksDB, which answers or names the
+damage.
 """

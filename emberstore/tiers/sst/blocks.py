@@ -16,27 +16,36 @@ from emberstore._jit import inline
 from emberstore._memory import load8, load32, load64
 from emberstore.tiers.keys import Space
 
+BLOCK_BYTES = 4096  # about; a block ends with the record that fills it
 TRAILER_BYTES = 5  # the kind of compression, then the checksum
 SLACK_BYTES = 64
 SIZE_BITS = 24  # a handle is a block's offset, then its size in this many bits
-MAX_RANK = np.uint64(2**64 - 1)
+SIGN, MAX_RANK = np.uint64(1 << 63), np.uint64(2**64 - 1)
 ABSENT, DELETED, UNREADABLE = -1, -2, -3
 
-_RECORD = int(Space.RECORD)
-_KEY_BYTES = 9
-_STORED_KEY_BYTES = _KEY_BYTES + 8  # then come its type and its sequence number
-_DELETION, _VALUE = 0, 1
-_FILTER_TAIL_BYTES = 5
+KEY_BYTES = 9
+STORED_KEY_BYTES = KEY_BYTES + 8  # then come its type and its sequence number
+DELETION, VALUE = 0, 1
+FILTER_BITS = 12  # for each key: one needless read in 250 probes
+FILTER_TAIL_BYTES, BLOOM_MARK = 5, 0xFF
+
+RECORD = int(Space.RECORD)
 _LOW_32 = np.uint64(0xFFFFFFFF)
 _EIGHT, _THIRTY_TWO = np.uint64(8), np.uint64(32)
 
 
 @inline
-def is_whole(block: Any, size: Any, offset: Any, salt: Any) -> bool:
-    """Whether a block is uncompressed and has the checksum of its place in its file."""
+def checksum(start: Any, size: Any, offset: Any, salt: Any) -> Any:
+    """It depends on the place of the bytes in their file, and on that file."""
     place = np.uint64(salt) ^ (np.uint64(offset) + (np.uint64(offset) >> _THIRTY_TWO))
-    checksum = (xxh64(block, block + size + 1, np.uint64(0)) + place) & _LOW_32
-    return bool(load8(block + size) == 0 and load32(block + size + 1) == checksum)
+    return (xxh64(start, start + size, np.uint64(0)) + place) & _LOW_32
+
+
+@inline
+def is_whole(block: Any, size: Any, offset: Any, salt: Any) -> bool:
+    """Whether a block is uncompressed and has its checksum."""
+    stored = load32(block + size + 1)
+    return bool(load8(block + size) == 0 and stored == checksum(block, size + 1, offset, salt))
 
 
 @inline
@@ -68,12 +77,12 @@ def entry_count(block: Any, size: Any) -> Any:
 @inline
 def rank_at_or_below(key: Any, length: Any) -> Any:
     """The highest rank whose record's key is not after this one, which may be shortened."""
-    if load8(key) != _RECORD:
+    if load8(key) != RECORD:
         return MAX_RANK
     rank = np.uint64(0)
-    for i in range(1, _KEY_BYTES):
+    for i in range(1, KEY_BYTES):
         rank = rank << _EIGHT | (load8(key + i) if i < length else np.uint64(0))
-    return rank if length == _KEY_BYTES else rank - np.uint64(1)
+    return rank if length == KEY_BYTES else rank - np.uint64(1)
 
 
 @inline
@@ -84,7 +93,7 @@ def decode_index(block: Any, size: Any, entries: Any) -> Any:
     if not 0 < count <= len(entries):
         return UNREADABLE
     for i in range(count):
-        if at >= end or load8(at) != 0 or not 0 < load8(at + 1) <= _KEY_BYTES:
+        if at >= end or load8(at) != 0 or not 0 < load8(at + 1) <= KEY_BYTES:
             return UNREADABLE
         length = np.int64(load8(at + 1))
         entries[i, 0] = rank_at_or_below(at + 2, length)
@@ -104,31 +113,31 @@ def seek(block: Any, size: Any, rank: Any, key: Any) -> Any:
         shared, at = _varint(at)
         unshared, at = _varint(at)
         value_bytes, at = _varint(at)
-        if shared + unshared != _STORED_KEY_BYTES or at + unshared + value_bytes > end:
+        if shared + unshared != STORED_KEY_BYTES or at + unshared + value_bytes > end:
             return 0, UNREADABLE
-        for i in range(_KEY_BYTES + 1 - shared):  # the sequence number is not needed
+        for i in range(KEY_BYTES + 1 - shared):  # the sequence number is not needed
             key[shared + i] = load8(at + i)
         at += unshared
-        here = _byte_swapped(load64(np.int64(key.ctypes.data) + 1))
-        if key[0] != _RECORD or here > rank:
+        here = byte_swapped(load64(np.int64(key.ctypes.data) + 1))
+        if key[0] != RECORD or here > rank:
             return 0, ABSENT
         if here == rank:
-            kind = key[_KEY_BYTES]
+            kind = key[KEY_BYTES]
             return (
                 at,
-                value_bytes if kind == _VALUE else DELETED if kind == _DELETION else UNREADABLE,
+                value_bytes if kind == VALUE else DELETED if kind == DELETION else UNREADABLE,
             )
         at += value_bytes
     return 0, ABSENT if at == end else UNREADABLE
 
 
 @inline
-def filter_hash(rank: Any) -> Any:
-    """RocksDB's 64-bit hash of a record's key: the preview of XXH3, for nine bytes."""
-    last = _byte_swapped(rank)
-    low = (last << _EIGHT | np.uint64(_RECORD)) ^ np.uint64(0xBE4BA423396CFEB8)
+def filter_hash(space: Any, rank: Any) -> Any:
+    """RocksDB's 64-bit hash of a key: the preview of XXH3, for nine bytes."""
+    last = byte_swapped(rank)
+    low = (last << _EIGHT | np.uint64(space)) ^ np.uint64(0xBE4BA423396CFEB8)
     high = last ^ np.uint64(0x1CAD21F72C81017C)
-    mixed = np.uint64(_KEY_BYTES) + low + high + _folded_product(low, high)
+    mixed = np.uint64(KEY_BYTES) + low + high + _folded_product(low, high)
     mixed = (mixed ^ mixed >> np.uint64(37)) * np.uint64(0x165667B19E3779F9)
     return mixed ^ mixed >> _THIRTY_TWO
 
@@ -136,9 +145,9 @@ def filter_hash(rank: Any) -> Any:
 @inline
 def is_bloom_filter(block: Any, size: Any) -> bool:
     """Whether it is the kind that keeps a key's bits in one line of 64 bytes."""
-    if size < 64 or size % 64 != _FILTER_TAIL_BYTES:
+    if size < 64 or size % 64 != FILTER_TAIL_BYTES:
         return False
-    return bool(load32(block + size - _FILTER_TAIL_BYTES) & ~np.uint64(0x1F0000) == 0xFF)
+    return bool(load32(block + size - FILTER_TAIL_BYTES) & ~np.uint64(0x1F0000) == BLOOM_MARK)
 
 
 @inline
@@ -153,19 +162,31 @@ def filter_line(block: Any, size: Any, hashed: Any) -> Any:
 
 
 @inline
+def first_probe(hashed: Any) -> Any:
+    return hashed >> _THIRTY_TWO
+
+
+@inline
+def probed(line: Any, state: Any) -> Any:
+    """The address of a probe's byte, its bit there, and the state of the next probe."""
+    bit = state >> np.uint64(23)
+    following = state * np.uint64(0x9E3779B9) & _LOW_32
+    return line + np.int64(bit >> np.uint64(3)), bit & np.uint64(7), following
+
+
+@inline
 def may_hold(line: Any, probes: Any, hashed: Any) -> bool:
-    state, all_set = hashed >> _THIRTY_TWO, np.uint64(1)
+    state, all_set = first_probe(hashed), np.uint64(1)
     for probe in range(probes):
         if probe == 4 and not all_set:  # any sooner, and this branch could not be predicted
             break
-        bit = state >> np.uint64(23)
-        all_set &= load8(line + np.int64(bit >> np.uint64(3))) >> (bit & np.uint64(7))
-        state = state * np.uint64(0x9E3779B9) & _LOW_32
+        byte, bit, state = probed(line, state)
+        all_set &= load8(byte) >> bit
     return bool(all_set)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _byte_swapped(_: Any, value: Any) -> Any:
+def byte_swapped(_: Any, value: Any) -> Any:
     return types.uint64(types.uint64), lambda c, builder, s, values: builder.bswap(values[0])
 
 

@@ -16,8 +16,9 @@ from emberstore.cache.found import Found
 from emberstore.errors import CorruptionError
 from emberstore.tiers.keys import Space
 from emberstore.tiers.resources import Resources
-from emberstore.tiers.rocks import BLOCK_BYTES, Database, LiveFile
+from emberstore.tiers.rocks import Database, LiveFile
 from emberstore.tiers.sst import search
+from emberstore.tiers.sst.blocks import BLOCK_BYTES
 from emberstore.tiers.sst.file import SstFile, Unreadable
 
 _ALIGNMENTS = (512, 4096)
@@ -68,7 +69,6 @@ class Catalog:
             self._views.pop(family, None)
 
     def _search(self, files: Any, ids: Ints, found: Found) -> bool:
-        # A block ends with the record that fills it.
         space = search.Workspace.for_ids(
             len(ids), 2 * BLOCK_BYTES + found.rows.strides[0], self._alignment
         )

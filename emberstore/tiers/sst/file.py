@@ -1,7 +1,6 @@
 """One of RocksDB's table files: what is held in memory to search it, and how that is read."""
 
 import os
-import struct
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,17 +12,11 @@ from emberstore._record import Bytes
 from emberstore.cache.intrinsics import address
 from emberstore.tiers.keys import Space
 from emberstore.tiers.rocks import LiveFile
-from emberstore.tiers.sst import blocks
+from emberstore.tiers.sst import blocks, framing
 from emberstore.tiers.sst.blocks import SIZE_BITS, SLACK_BYTES, TRAILER_BYTES
 
 Entries: TypeAlias = NDArray[np.uint64]
 
-# The kind of checksum, a mark, its own checksum, the salt, the size of the block of names,
-# the format's version and the magic number.
-_FOOTER = struct.Struct("<B4s4xII24xIQ")
-_XXH64 = 3
-_EXPECTED_FOOTER = (_XXH64, b"\x3e\x00\x7a\x00", 6, 0x88E241B785F4CFF7)
-_FILTERS, _INDEX = b"partitionedfilter.rocksdb.BuiltinBloomFilter", b"rocksdb.index"
 _SMALLEST_ENTRY_BYTES = 9
 _BLOCKS_PER_CHECK = 256
 
@@ -49,18 +42,17 @@ class SstFile:
         self.filters: Filters | None = None
         self.index: Entries | None = None  # of the data blocks
         self.c_path = np.frombuffer(os.fsencode(listed.path) + b"\0", np.uint8)
-        footer_at = listed.size_bytes - _FOOTER.size
-        checksum, mark, self.salt, names_bytes, version, magic = _FOOTER.unpack_from(
-            _read(listed.path, footer_at, listed.size_bytes).data
-        )
-        if (checksum, mark, version, magic) != _EXPECTED_FOOTER or names_bytes >> SIZE_BITS:
+        footer_at = listed.size_bytes - framing.FOOTER_BYTES
+        footer = framing.parse_footer(_read(listed.path, footer_at, listed.size_bytes).tobytes())
+        if footer is None:
             raise Unreadable
+        self.salt, names_bytes = footer
         names = self._block((footer_at - TRAILER_BYTES - names_bytes) << SIZE_BITS | names_bytes)
-        handles = self.named_blocks = _handles_by_name(names.tobytes())
-        if _FILTERS not in handles or _INDEX not in handles:
+        handles = self.named_blocks = framing.handles_by_name(names.tobytes()) or {}
+        if framing.FILTERS not in handles or framing.INDEX not in handles:
             raise Unreadable
-        self.filter_blocks = self._decoded(np.array([[0, handles[_FILTERS]]], np.uint64))
-        self.index_blocks = self._decoded(np.array([[0, handles[_INDEX]]], np.uint64))
+        self.filter_blocks = self._decoded(np.array([[0, handles[framing.FILTERS]]], np.uint64))
+        self.index_blocks = self._decoded(np.array([[0, handles[framing.INDEX]]], np.uint64))
         self.filter_bytes = _total_bytes(self.filter_blocks)
         self.index_bytes = _total_bytes(self.index_blocks)  # decoded, it takes about the same
         self._try_filter(listed.first_key)
@@ -139,31 +131,6 @@ def _read(path: Path, start: int, stop: int) -> Bytes:
     return data
 
 
-def _handles_by_name(block: bytes) -> dict[bytes, int]:
-    at, name, handles = 0, b"", {}
-
-    def number() -> int:
-        nonlocal at
-        value = shift = 0
-        while True:
-            byte, at = block[at], at + 1
-            value, shift = value | (byte & 0x7F) << shift, shift + 7
-            if byte < 0x80:
-                return value
-
-    try:
-        while at < len(block) - 4 - 4 * int.from_bytes(block[-4:], "little"):
-            shared, unshared, _ = number(), number(), number()
-            name, at = name[:shared] + block[at : at + unshared], at + unshared
-            offset, size = number(), number()
-            if size >> SIZE_BITS or offset >> (63 - SIZE_BITS):
-                raise Unreadable
-            handles[name] = offset << SIZE_BITS | size
-    except IndexError:
-        raise Unreadable from None
-    return handles
-
-
 @kernel
 def _all_whole(data: Bytes, entries: Entries, start: int, salt: int) -> bool:
     end = 0
@@ -201,7 +168,7 @@ def _holds(bloom_filter: Bytes, rank: Any) -> bool:
     block, size, hashed = (
         np.int64(bloom_filter.ctypes.data),
         len(bloom_filter),
-        blocks.filter_hash(rank),
+        blocks.filter_hash(blocks.RECORD, rank),
     )
     return blocks.is_bloom_filter(block, size) and blocks.may_hold(
         blocks.filter_line(block, size, hashed), blocks.filter_probes(block, size), hashed

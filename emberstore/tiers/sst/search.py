@@ -12,7 +12,7 @@ from emberstore._record import Ints
 from emberstore.cache.found import Found, deliver
 from emberstore.cache.intrinsics import address, prefetch
 from emberstore.tiers.sst import aio, blocks
-from emberstore.tiers.sst.blocks import ABSENT, DELETED, UNREADABLE
+from emberstore.tiers.sst.blocks import ABSENT, DELETED, RECORD, SIGN, UNREADABLE
 from emberstore.tiers.sst.window import Window, block_at, read_blocks
 
 # What the kernel knows of a file. An entry is two uint64: the highest rank, and a handle.
@@ -30,7 +30,6 @@ FILE = np.dtype(
         ("paged", "i8"),
     ]
 )
-SIGN = np.uint64(1 << 63)
 _SETTLED = -1  # in place of a filter's line
 _MAX_INDEX_ENTRIES = 1024  # in one block
 _SCOUTS = 4
@@ -81,7 +80,7 @@ def search(files: Any, ids: Ints, space: Workspace, found: Found) -> bool:
 @kernel
 def _search(files: Any, ids: Ints, space: Workspace, found: Found, queue: int) -> bool:
     for i in range(len(ids)):
-        space.hashes[i], space.lines[i] = blocks.filter_hash(_rank(ids[i])), 0
+        space.hashes[i], space.lines[i] = blocks.filter_hash(RECORD, _rank(ids[i])), 0
     for file in files:
         if file.highest >= _rank(ids[0]) and file.lowest <= _rank(ids[-1]):
             start, stop = _count_below(ids, file.lowest), len(ids)
