@@ -9,6 +9,7 @@ from emberstore._record import Bools, Bytes, Floats, Ints, Records, as_matrix
 from emberstore.cache import index
 from emberstore.cache.forecast import Forecast
 from emberstore.cache.pages import Pages
+from emberstore.cache.simd import LINE_BYTES
 
 MAX_RECORDS = 2**31 - 1
 _ENTRIES_PER_RECORD = 2
@@ -123,7 +124,7 @@ class Arena:
 
     def _resize(self, slots: int) -> None:
         del self.records, self.words, self.dirty, self.expected
-        self.pages.resize(slots * self.dtype.itemsize)
+        self.pages.resize(slots * self.dtype.itemsize + LINE_BYTES)  # a stream reads past a row
         for pages in self._mark_pages:
             pages.resize(slots)
         self._make_views(slots)

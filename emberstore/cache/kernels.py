@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emberstore._jit import inline, kernel
-from emberstore._record import HEADER, NEW_BIT, Bools, Floats, Ints
+from emberstore._record import HEADER, NEW_BIT, Bools, Bytes, Floats, Ints
 from emberstore.cache import simd
 from emberstore.cache.index import AHEAD, Words
 from emberstore.cache.intrinsics import address, header, prefetch
@@ -54,7 +54,8 @@ def mark_used(arena: Words, dirty: Bools, slots: Ints, sightings: Ints, moment: 
 
 
 @kernel
-def gather(cells: Floats, slots: Ints, groups: Any, vectors: Floats) -> None:
+def gather(cells: Floats, slots: Ints, groups: Any, vectors: Floats, streamed: bool) -> None:
+    """If `streamed`, each vector must be whole lines of memory."""
     dim = vectors.shape[1]
     for i in range(len(groups)):
         if i + 2 * ROWS_AHEAD < len(groups):
@@ -62,10 +63,13 @@ def gather(cells: Floats, slots: Ints, groups: Any, vectors: Floats) -> None:
             if coming >= 0:
                 simd.prefetch_span(vector_address(cells, coming), dim * cells.itemsize)
         slot = slots[np.uint32(groups[i])]
-        if slot >= 0:
-            simd.copy(address(vectors, i), vector_address(cells, slot), dim, cells)
-        else:
+        if slot < 0:
             simd.clear(address(vectors, i), dim, cells)
+        elif streamed:
+            simd.stream(address(vectors, i), vector_address(cells, slot), dim * cells.itemsize)
+        else:
+            simd.copy(address(vectors, i), vector_address(cells, slot), dim, cells)
+    simd.end_streams()
 
 
 @kernel
@@ -148,7 +152,18 @@ class Step(NamedTuple):
     slots: Ints
     grads: Gradients
     moment: Moment
-    undo: Floats  # a copy of each row from before its step
+    undo: Bytes  # a copy of each row from before its step
+
+
+def room_for_undo(rows: int, cells: Floats) -> Bytes:
+    """The copies are hardly ever read, so they are streamed, and each gets whole lines."""
+    lines = -(-cells.shape[1] * cells.itemsize // simd.LINE_BYTES)
+    return np.empty((rows + 1, lines * simd.LINE_BYTES), np.uint8)
+
+
+@inline
+def _saved(undo: Bytes, group: int) -> Any:
+    return (address(undo, group) + simd.LINE_BYTES - 1) & -simd.LINE_BYTES
 
 
 @kernel
@@ -169,7 +184,7 @@ def step(update: Step, rule: RuleCall, total: Floats, start: int, stop: int) -> 
         slot, finite = slots[group], simd.all_finite(address(total, 0), len(total), cells)
         if slot >= 0:
             vector = vector_address(cells, slot)
-            simd.copy(address(undo, group), address(cells, slot), cells.shape[1], cells)
+            simd.stream(_saved(undo, group), address(cells, slot), cells.strides[0])
             if not dirty[slot]:  # mostly set by the lookup, and threads share these cache lines
                 dirty[slot] = True
             if finite:
@@ -179,12 +194,14 @@ def step(update: Step, rule: RuleCall, total: Floats, start: int, stop: int) -> 
         elif not finite:  # a sum that nobody uses may overflow
             finite = _each_is_finite(grads, group)
         if not finite:
-            return group
+            stop = group
+            break
+    simd.end_streams()
     return stop
 
 
 @kernel
-def restore(cells: Floats, slots: Ints, undo: Floats) -> None:
+def restore(cells: Floats, slots: Ints, undo: Bytes) -> None:
     for i in range(len(slots)):
         if slots[i] >= 0:
-            simd.copy(address(cells, slots[i]), address(undo, i), cells.shape[1], cells)
+            simd.copy(address(cells, slots[i]), _saved(undo, i), cells.shape[1], cells)

@@ -17,7 +17,7 @@ from emberstore._jit import inline
 from emberstore.cache.intrinsics import prefetch
 
 _VECTOR_BYTES = 32
-_LINE_BYTES = 64
+LINE_BYTES = 64
 _INT64 = ir.IntType(64)
 
 
@@ -67,6 +67,36 @@ def copy(_: Any, target: Any, source: Any, length: Any, like: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64, types.int64, like), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def stream(_: Any, target: Any, source: Any, size_bytes: Any) -> Any:
+    """`stream(target, source, size_bytes)`: copy whole lines, past the processor's caches.
+
+    That spares reading them first. `target` must start a line, and `end_streams` must follow.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        to, origin, size = arguments
+        line = ir.VectorType(_INT64, LINE_BYTES // 8).as_pointer()
+        with cgutils.for_range_slice(builder, _INT64(0), size, _INT64(LINE_BYTES)) as (at, _):
+            read, written = (builder.inttoptr(builder.add(row, at), line) for row in (origin, to))
+            store = builder.store(builder.load(read, align=1), written, align=LINE_BYTES)
+            store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def end_streams(_: Any) -> Any:
+    """`end_streams()`: make what was streamed visible to other threads."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.fence("seq_cst")
+        return context.get_dummy_value()
+
+    return types.void(), generate
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -138,7 +168,7 @@ def all_finite(_: Any, source: Any, length: Any, like: Any) -> Any:
 @inline
 def prefetch_span(start: int, size_bytes: int) -> None:
     """Start to load a row. Past its first lines the processor's own prefetcher has caught on."""
-    line, end = start & -_LINE_BYTES, start + min(size_bytes, 16 * _LINE_BYTES)
+    line, end = start & -LINE_BYTES, start + min(size_bytes, 16 * LINE_BYTES)
     while line < end:
         prefetch(line)
-        line += _LINE_BYTES
+        line += LINE_BYTES

@@ -11,10 +11,12 @@ from emberstore.cache import kernels
 from emberstore.cache.arena import Arena
 from emberstore.cache.bags import Bags
 from emberstore.cache.batch import Batch
+from emberstore.cache.simd import LINE_BYTES
 from emberstore.tiers.workers import Workers
 
 _PART_BYTES = 1 << 20
 _PART_IDS = 4096
+_STREAMED_BYTES = 8 << 20  # a larger result would only push the rows out of the processor's caches
 
 
 def find(workers: Workers, arena: Arena, ids: Ints) -> tuple[Ints, int]:
@@ -38,12 +40,18 @@ def mark_used(
 
 
 def gather(workers: Workers, cells: Floats, slots: Ints, batch: Batch, dim: int) -> Floats:
-    vectors = np.empty((len(batch.ids), dim), cells.dtype)
+    count, row_bytes = len(batch.ids), dim * cells.itemsize
+    streamed = count * row_bytes >= _STREAMED_BYTES and row_bytes % LINE_BYTES == 0
+    if streamed:
+        memory = np.empty(count * row_bytes + LINE_BYTES, np.uint8)
+        vectors = np.ndarray((count, dim), cells.dtype, memory, -memory.ctypes.data % LINE_BYTES)
+    else:
+        vectors = np.empty((count, dim), cells.dtype)
 
     def part(start: int, stop: int) -> None:
-        kernels.gather(cells, slots, batch.groups[start:stop], vectors[start:stop])
+        kernels.gather(cells, slots, batch.groups[start:stop], vectors[start:stop], streamed)
 
-    workers.split(part, len(vectors), part_size(dim * cells.itemsize))
+    workers.split(part, count, part_size(row_bytes))
     return vectors
 
 

@@ -133,7 +133,7 @@ class TieredTable:
         else:
             grouped = bags.gradients(batch, grads)
         cells, moment = self._cells, self.tiers.moment(now)
-        undo = np.empty((len(slots), cells.shape[1]), self.dtype)
+        undo = kernels.room_for_undo(len(slots), cells)
         update = kernels.Step(cells, self.tiers.rows.dirty, slots, grouped, moment, undo)
         return Step(self._workers, batch, update, rule)
 
