@@ -73,7 +73,7 @@ class Lookahead:
                 self._wake()
 
     def plan(self, *, all_cached: bool) -> None:
-        """Mark the announced records that are cached, and start to read the others."""
+        """Mark the announced records that are cached. The others wait for `start_reads`."""
         self._overdue = False
         for _ in range(len(self._inbox)):
             _, ids, sightings, _ = Batch.of(self._inbox.popleft())
@@ -86,12 +86,12 @@ class Lookahead:
             if len(ids) and not all_cached and len(self._fetches) < _MAX_WAITING:
                 self._queue_fetches(self._awaited.add(ids, sightings))
         self._count_unplanned()
-        self._start_reads()
 
     def plan_if_urgent(self, *, all_cached: bool) -> None:
         """Before a call. If reads are under way, the background gets a chance to plan instead."""
         if self._inbox and (self._overdue or not self._fetches):
             self.plan(all_cached=all_cached)
+            self.start_reads()
         self._overdue = bool(self._inbox)
 
     def fetched_for(self, ids: Ints) -> Landing | None:
@@ -103,7 +103,11 @@ class Lookahead:
         last = tickets.max(initial=0)
         due = [fetch.ticket for fetch in self._fetches if fetch.read and fetch.ticket <= last]
         self._awaited.forget(ids[tickets > max(due, default=0)])
-        return self.collect(len(due)) if due else None
+        if not due:
+            return None
+        landing = self.collect(len(due))
+        self.start_reads()
+        return landing
 
     def is_due(self, in_use: int) -> bool:
         """Whether the oldest read is done, and its rows can land without doing harm.
@@ -124,7 +128,7 @@ class Lookahead:
         return 2 * announced + size + in_use <= rows.capacity
 
     def collect(self, count: int) -> Landing:
-        """Finish the oldest reads."""
+        """Finish the oldest reads. That makes room for `start_reads`."""
         found: tuple[list[Records], list[Records]] = [], []
         sightings: tuple[list[Ints], list[Ints]] = [], []
         for _ in range(count):
@@ -134,10 +138,22 @@ class Lookahead:
                 found[kind].append(records if current.all() else select(records, current))
                 sightings[kind].append(announced)
             self._awaited.issue(self._awaited.holding(fetch.ids, fetch.ticket), ABSENT)
-        self._start_reads()
         rows, counters = (parts[0] if count == 1 else joined(parts) for parts in found)
         self._witnesses = rows["id"][:: 1 + len(rows) // _WITNESSES].copy()
         return Landing(Chunk(rows, counters), (*map(np.concatenate, sightings),))
+
+    def start_reads(self) -> None:
+        """In order, as far as there is memory for their records."""
+        family, held = self._cold.family, 0
+        allowed = self._prefetcher.fetched.allowed(family)
+        for fetch in self._fetches:
+            size_bytes = len(fetch.ids) * self._rows.dtype.itemsize
+            if fetch.read is None:
+                if held + size_bytes > allowed:
+                    break
+                fetch.read = self._prefetcher.start(self._cold.read_here, fetch.ids, self._wake)
+            held += size_bytes
+        self._prefetcher.fetched.hold(family, held)
 
     def not_absent(self, ids: Ints) -> Ints:
         """Those of the ids that the disk tier may have."""
@@ -177,19 +193,6 @@ class Lookahead:
             self._awaited.issue(fetch.ids, fetch.ticket)
             self._fetches.append(fetch)
 
-    def _start_reads(self) -> None:
-        """In order, as far as there is memory for their records."""
-        family, held = self._cold.family, 0
-        allowed = self._prefetcher.fetched.allowed(family)
-        for fetch in self._fetches:
-            size_bytes = len(fetch.ids) * self._rows.dtype.itemsize
-            if fetch.read is None:
-                if held + size_bytes > allowed:
-                    break
-                fetch.read = self._prefetcher.start(self._cold.read_here, fetch.ids, self._wake)
-            held += size_bytes
-        self._prefetcher.fetched.hold(family, held)
-
     def _finish(self, fetch: _Fetch) -> Chunk:
         assert fetch.read is not None
         try:
@@ -206,7 +209,7 @@ class Lookahead:
         ):
             if read := self._fetches.popleft().read:
                 read.cancel()
-        self._start_reads()
+        self.start_reads()
         marks = [expected.age(a.expected[: a.size]) for a in (self._rows, self._counters)]
         if not (any(marks) or len(self._awaited) or self._fetches):
             self.active = False

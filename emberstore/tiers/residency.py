@@ -129,6 +129,8 @@ class Residency:
         while self.lookahead.is_due(len(spared := in_use())):
             self._land(self.lookahead.collect(1), spared)
             self.trim(spared)
+        # Last, or the readers would compete for the cores while this holds the table's lock.
+        self.lookahead.start_reads()
 
     def peek(self, ids: Ints) -> Chunk:
         """Copies of the records of distinct ids, in any order, leaving them where they are."""

@@ -24,7 +24,7 @@ from emberstore.tiers.rocks import Database
 
 # Larger files need less merging, but the rest has to last while one is written.
 _SEALED_AT = 3 / 5
-_CHUNK_BYTES = 1 << 18  # written in one go, while it is in the processor's cache
+_CHUNK_BYTES = 1 << 20  # of a file, made and written in one go
 
 
 class _Buffer:
