@@ -144,6 +144,19 @@ def test_an_overflowing_step_changes_no_row_on_any_thread(path, position):
         assert table.updates == 0
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_refused_step_restores_rows_of_every_length(store, dtype):
+    ids = np.arange(5)
+    for dim in range(1, 19):  # the saved copies are whole lines, which most rows are not
+        table = store.table(f"t{dim}", dim, dtype=dtype, optimizer=es.optim.SGD(1))
+        table.lookup(ids)
+        before, grads = table.rows(ids), np.ones((5, dim))
+        grads[-1, -1] = np.inf
+        with pytest.raises(ValueError, match="finite"):
+            table.update(ids, grads)
+        assert table.rows(ids).equals(before)
+
+
 def test_the_learning_rate_can_be_set_and_is_committed(path):
     shared = es.optim.SGD(lr=1)
     with es.Store(path) as store:

@@ -15,6 +15,17 @@ def test_a_row_reads_the_same_before_and_after_demotion(store):
     assert table.stats().disk_reads == 3
 
 
+@pytest.mark.parametrize(("dim", "dtype"), [(64, "float32"), (24, "float64"), (50, "float32")])
+def test_a_large_lookup_gives_an_ordinary_array(store, dim, dtype):
+    table, vectors = store.table("t", dim, dtype=dtype), vectors_for(np.arange(1000), dim)
+    vectors[900:] = 0
+    table.assign(np.arange(900), vectors[:900])
+    ids = np.random.default_rng(0).integers(0, 1000, (500, 100))  # over 8 MiB, which is streamed
+    found = table.lookup(ids, train=False)
+    assert (found == vectors[ids]).all()
+    assert (found.dtype, found.flags.writeable, found.flags.c_contiguous) == (dtype, True, True)
+
+
 def test_no_id_and_no_vector_is_reserved(path):
     vectors = np.arange(len(EDGE_IDS))[:, None] * np.ones(4)  # the first is all zeros
     with es.Store(path) as store:
