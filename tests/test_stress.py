@@ -95,7 +95,7 @@ def test_the_report_agrees_with_the_store_that_is_kept(path):
         (0, 3000),
         *((end, len(np.unique(BATCHES[start:end]))) for start, end in [(0, 5), (5, 10), (10, 12)]),
     ]
-    assert not list(path.glob("emberstore-stress-*"))
+    assert not list(path.glob("emberstore-scratch-*"))
     with es.Store(path, read_only=True) as store:
         rows = store["stress"].scan().read_all().to_pydict()
     counts = Counter(IDS[np.concatenate(BATCHES)].tolist())
@@ -364,8 +364,8 @@ def test_progress_goes_to_a_log_without_spoiling_the_json(monkeypatch, command):
     assert "Checking (3,000 of 3,000)" in err
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_run_that_is_stopped_leaves_no_scratch_folder(scratch, stop):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_run_that_is_stopped_leaves_no_scratch_folder(command, scratch, stop):
     line = f"-m emberstore stress {FLAGS} --steps 100000"
     with subprocess.Popen(
         [sys.executable, *line.split()],
@@ -375,14 +375,17 @@ def test_a_run_that_is_stopped_leaves_no_scratch_folder(scratch, stop):
     ) as process:
         try:
             while process.poll() is None and not any(
-                (store / "emberstore.head").exists() for store in scratch.iterdir()
+                (folder / "store/emberstore.head").exists() for folder in scratch.iterdir()
             ):
                 time.sleep(0.02)
             time.sleep(0.3)
             process.send_signal(stop)
-            assert process.wait(60) == 130
+            assert process.wait(60) == (-stop if stop == signal.SIGKILL else 130)
         finally:
             process.kill()
+    if stop == signal.SIGKILL:
+        assert list(scratch.iterdir())
+        command()
     assert list(scratch.iterdir()) == []
 
 

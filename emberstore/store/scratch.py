@@ -8,9 +8,9 @@ from emberstore.format.files import remove_tree, storage_errors
 
 
 class Scratch:
-    def __init__(self) -> None:
+    def __init__(self, parent: Path | None = None) -> None:
         with storage_errors("make a scratch store"):
-            parent = Path(tempfile.gettempdir())
+            parent = (parent or Path(tempfile.gettempdir())).absolute()
             self._draft, self._lock = private_folder(parent, "emberstore-scratch-")
         self.folder = self._draft / "store"  # which its writer locks in turn
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from emberstore.errors import StorageError
-from emberstore.format.files import remove_tree, storage_errors
+from emberstore.format.files import storage_errors
+from emberstore.store.scratch import Scratch
 from emberstore.tools.stressing.history import EVENT
 from emberstore.tools.stressing.options import StressOptions
 
@@ -26,27 +26,28 @@ def needed_bytes(options: StressOptions) -> int:
 @contextlib.contextmanager
 def store_folder(path: Path | None, options: StressOptions) -> Iterator[Path]:
     """`path`, which stays, or else a scratch folder."""
-    parent = path or Path(tempfile.gettempdir())
-    if path and path.exists() and not (path.is_dir() and _is_empty(path)):
-        raise ValueError(f"path must be a new or empty folder, and {path} is not; it is untouched")
-    _require_room(next(p for p in (parent, *parent.parents) if p.exists()), needed_bytes(options))
-    if path:
-        with storage_errors(f"make {path}"):
-            path.mkdir(parents=True, exist_ok=True)
-        yield path
-    else:
-        with scratch_folder(parent) as folder:
+    if path is None:
+        with scratch_folder() as folder:  # first, since it removes what a killed run left
+            _require_room(folder, needed_bytes(options))
             yield folder
+        return
+    if path.exists() and not (path.is_dir() and _is_empty(path)):
+        raise ValueError(f"path must be a new or empty folder, and {path} is not; it is untouched")
+    _require_room(next(p for p in (path, *path.parents) if p.exists()), needed_bytes(options))
+    with storage_errors(f"make {path}"):
+        path.mkdir(parents=True, exist_ok=True)
+    yield path
 
 
 @contextlib.contextmanager
-def scratch_folder(parent: Path) -> Iterator[Path]:
-    with storage_errors(f"write in {parent}"):
-        folder = Path(tempfile.mkdtemp(prefix="emberstore-stress-", dir=parent)).absolute()
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    scratch = Scratch(parent)
     try:
-        yield folder
+        with storage_errors(f"make {scratch.folder}"):
+            scratch.folder.mkdir()
+        yield scratch.folder
     finally:
-        remove_tree(folder, ignore_errors=True)
+        scratch.remove()
 
 
 def _is_empty(folder: Path) -> bool:
