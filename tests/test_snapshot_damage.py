@@ -154,6 +154,19 @@ def test_wrong_rows_under_a_right_checksum_are_refused(store, chain, edit, messa
     assert_refused_and_unchanged(store, chain / "base", message)
 
 
+def test_a_word_may_be_as_long_as_in_an_import_and_no_longer(store, chain, tmp_path):
+    (file,) = chain.glob("base/*words*")
+    words = pa.ipc.open_file(file.read_bytes()).read_all()
+    replace_listed_file(file, ipc_bytes(with_column(words, "word", [b"", b"w" * 65_537])))
+    assert_refused_and_unchanged(store, chain / "base", "a word is over 65536 bytes")
+    longest = with_column(words, "word", [b"", b"w" * 65_536])
+    replace_listed_file(file, ipc_bytes(longest))
+    store.restore(chain / "base")
+    store.snapshot(tmp_path / "again")
+    (file,) = tmp_path.glob("again/*words*")
+    assert pa.ipc.open_file(file.read_bytes()).read_all().equals(longest)
+
+
 @pytest.mark.parametrize("pause_before", ["os.fsync", "pathlib.Path.rename"])
 def test_a_kill_during_a_snapshot_leaves_nothing_that_passes_for_one(store, tmp_path, pause_before):
     script = f"""

@@ -13,7 +13,7 @@ from emberstore.tiers.keys import Entries, Space
 from emberstore.tiers.resources import Resources
 from emberstore.tiers.rocks import Database
 from emberstore.tiers.sst.file import SstFile
-from emberstore.tiers.sst.writer import SstWriter
+from emberstore.tiers.sst.writer import MAX_VALUE_BYTES, SstWriter
 from tests.support import ID_POOLS
 from torture.damaging.harms import flipped, regions_of
 
@@ -157,6 +157,14 @@ def test_keys_out_of_order_are_refused_and_leave_nothing(database, chunks):
     with pytest.raises(es.StorageError, match="keys must ascend"):
         database.ingest("f", entries)
     assert database.files("f") == list(database.path.glob("*.load")) == []
+
+
+def test_a_value_is_written_whole_or_refused(database):
+    ids, values = np.arange(3), [b"a" * 3600, b"b" * MAX_VALUE_BYTES, b"c"]
+    database.ingest("f", [Entries.of(Space.WORD, ids, values)])
+    with pytest.raises(es.StorageError, match="a value is over"):
+        database.ingest("f", [Entries.of(Space.WORD, ids[:1], [values[1] + b"b"])])
+    check_reads(database, dict(zip(Space.WORD.keys(ids), values, strict=True)))
 
 
 def test_a_file_that_takes_a_little_at_a_time_gets_it_all(tmp_path):

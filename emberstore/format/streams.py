@@ -18,6 +18,7 @@ Progress = Callable[[int, int], object]  # called with (done, total)
 
 DELETION = np.dtype([("id", "<i8")])
 WORDS_SCHEMA = pa.schema([("id", pa.int64()), ("word", pa.binary())])
+MAX_WORD_BYTES = 1 << 16
 
 _CHUNK_BYTES = 2 << 20
 _MAX_CHUNK_RECORDS = 1 << 14

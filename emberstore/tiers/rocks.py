@@ -257,7 +257,7 @@ class Database:
         """What `chunks` raises is not the disk's fault, so it passes as it is."""
         with _translated("write rows"):
             file = path.open("xb", buffering=0)  # never over one that RocksDB has linked to
-        with file:
+        try:
             writer = SstWriter(file)
             for chunk in chunks:
                 with _translated("write rows"):
@@ -269,6 +269,9 @@ class Database:
                 sync(path)  # RocksDB is about to, but would hold the GIL while it waits
                 if self._resources.direct_io:
                     drop_from_page_cache(file)
+        finally:
+            with contextlib.suppress(OSError):  # it is either synced or about to be removed
+                file.close()
 
     def _tune_merging(self, name: str) -> None:
         files = self.files(name) or []

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from emberstore._record import HEADER, Records
 from emberstore.errors import CorruptionError
@@ -16,7 +17,7 @@ from emberstore.format.background import Background
 from emberstore.format.layout import from_arrow, values_of
 from emberstore.format.settings import TableSettings
 from emberstore.format.snapshot.manifest import ArrowFile, Manifest, schema_of
-from emberstore.format.streams import DELETION, chunk_records
+from emberstore.format.streams import DELETION, MAX_WORD_BYTES, chunk_records
 
 
 class Snapshot(NamedTuple):
@@ -103,6 +104,8 @@ def _check_values(
             raise ValueError(f"column {name!r} has a value that is not finite")
         if name == "count" and not 0 <= values_of(column).min() <= values_of(column).max() < 2**62:
             raise ValueError("a count is out of range")
+    if kind == "words" and pc.max(pc.binary_length(batch["word"])).as_py() > MAX_WORD_BYTES:
+        raise ValueError(f"a word is over {MAX_WORD_BYTES} bytes long")
     ids = values_of(batch["id"])
     if (ids[1:] <= ids[:-1]).any() or (last_id is not None and ids[0] <= last_id):
         raise ValueError("its ids do not ascend")

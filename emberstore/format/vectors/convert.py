@@ -8,8 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from emberstore.format.streams import MAX_WORD_BYTES
+
 from .errors import Fault, shown
-from .source import MAX_WORD_BYTES, Positions
+from .source import Positions
 
 NUMBER = r"[+-]?(?:(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?)"
 NOT_FINITE = r"[+-]?(?i:nan|inf|infinity)"

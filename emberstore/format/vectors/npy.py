@@ -18,11 +18,12 @@ import pyarrow.compute as pc
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
+from emberstore.format.streams import MAX_WORD_BYTES
+
 from .columns import Column, choose_layout
 from .errors import Fault, damaged, decoding, shown
 from .source import (
     CHUNK_BYTES,
-    MAX_WORD_BYTES,
     METADATA_KEY,
     Chunk,
     Options,

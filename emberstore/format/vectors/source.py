@@ -16,7 +16,6 @@ from .errors import Fault
 
 MAX_DIM = 8192
 MAX_STATE_VALUES = 8 * MAX_DIM  # per row, over all state columns
-MAX_WORD_BYTES = 1 << 16
 CHUNK_BYTES = 1 << 22
 COUNTERS = ("count", "last_seen")
 METADATA_KEY = b"emberstore"

@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from emberstore.format.streams import MAX_WORD_BYTES
+
 from .convert import NOT_FINITE, NUMBER, first, matches, split, trim
 from .errors import Fault, damaged, decoding, shown
 from .lines import Lines, read_lines, sample
 from .source import (
     CHUNK_BYTES,
-    MAX_WORD_BYTES,
     Chunk,
     Layout,
     Options,

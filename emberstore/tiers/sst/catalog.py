@@ -69,6 +69,7 @@ class Catalog:
             self._views.pop(family, None)
 
     def _search(self, files: Any, ids: Ints, found: Found) -> bool:
+        # Whoever wrote it, a block ends at the latest with the record that fills it.
         space = search.Workspace.for_ids(
             len(ids), 2 * BLOCK_BYTES + found.rows.strides[0], self._alignment
         )

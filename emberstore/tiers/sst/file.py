@@ -15,7 +15,7 @@ from emberstore.tiers.rocks import LiveFile
 from emberstore.tiers.sst import blocks, framing
 from emberstore.tiers.sst.blocks import SIZE_BITS, SLACK_BYTES, TRAILER_BYTES
 
-Entries: TypeAlias = NDArray[np.uint64]
+IndexEntries: TypeAlias = NDArray[np.uint64]
 
 _SMALLEST_ENTRY_BYTES = 9
 _BLOCKS_PER_CHECK = 256
@@ -30,7 +30,7 @@ class Damaged(Unreadable):
 
 
 class Filters(NamedTuple):
-    entries: Entries
+    entries: IndexEntries
     data: Bytes
 
 
@@ -40,7 +40,7 @@ class SstFile:
     def __init__(self, listed: LiveFile) -> None:
         self.listed = listed
         self.filters: Filters | None = None
-        self.index: Entries | None = None  # of the data blocks
+        self.index: IndexEntries | None = None  # of the data blocks
         self.c_path = np.frombuffer(os.fsencode(listed.path) + b"\0", np.uint8)
         footer_at = listed.size_bytes - framing.FOOTER_BYTES
         footer = framing.parse_footer(_read(listed.path, footer_at, listed.size_bytes).tobytes())
@@ -96,7 +96,7 @@ class SstFile:
         data, _ = self._blocks(np.array([[0, handle]], np.uint64))
         return data[: handle & (1 << SIZE_BITS) - 1]
 
-    def _blocks(self, entries: Entries) -> tuple[Bytes, Entries]:
+    def _blocks(self, entries: IndexEntries) -> tuple[Bytes, IndexEntries]:
         """Blocks that follow each other, checked, and their entries with offsets into them."""
         start = int(entries[0, 1]) >> SIZE_BITS
         stop = start + _total_bytes(entries)
@@ -108,7 +108,7 @@ class SstFile:
             raise Damaged
         return data, moved
 
-    def _decoded(self, index_blocks: Entries) -> Entries:
+    def _decoded(self, index_blocks: IndexEntries) -> IndexEntries:
         data, moved = self._blocks(index_blocks)
         entries = np.empty((len(data) // _SMALLEST_ENTRY_BYTES, 2), np.uint64)
         if (count := _decode_all(data, moved, entries)) < 0:
@@ -116,7 +116,7 @@ class SstFile:
         return entries[:count].copy()
 
 
-def _total_bytes(entries: Entries) -> int:
+def _total_bytes(entries: IndexEntries) -> int:
     return int((entries[:, 1] & np.uint64((1 << SIZE_BITS) - 1)).sum()) + TRAILER_BYTES * len(
         entries
     )
@@ -132,7 +132,7 @@ def _read(path: Path, start: int, stop: int) -> Bytes:
 
 
 @kernel
-def _all_whole(data: Bytes, entries: Entries, start: int, salt: int) -> bool:
+def _all_whole(data: Bytes, entries: IndexEntries, start: int, salt: int) -> bool:
     end = 0
     for i in range(len(entries)):
         offset, size = blocks.unpacked(address(entries, i))
@@ -143,7 +143,7 @@ def _all_whole(data: Bytes, entries: Entries, start: int, salt: int) -> bool:
 
 
 @kernel
-def _decode_all(data: Bytes, index_blocks: Entries, entries: Entries) -> Any:
+def _decode_all(data: Bytes, index_blocks: IndexEntries, entries: IndexEntries) -> Any:
     count = 0
     for i in range(len(index_blocks)):
         offset, size = blocks.unpacked(address(index_blocks, i))
@@ -155,7 +155,7 @@ def _decode_all(data: Bytes, index_blocks: Entries, entries: Entries) -> Any:
 
 
 @kernel
-def _all_bloom(data: Bytes, entries: Entries) -> bool:
+def _all_bloom(data: Bytes, entries: IndexEntries) -> bool:
     for i in range(len(entries)):
         offset, size = blocks.unpacked(address(entries, i))
         if not blocks.is_bloom_filter(address(data, offset), size):

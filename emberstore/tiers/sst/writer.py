@@ -26,6 +26,7 @@ from emberstore.tiers.sst.encoding import ENTRY_ROOM, LISTED
 _KEYS_PER_FILTER = 8 * BLOCK_BYTES // FILTER_BITS
 _BLOCKS_PER_INDEX = BLOCK_BYTES // 21  # an entry of the index has about so many bytes
 _SIZE = (1 << SIZE_BITS) - 1
+MAX_VALUE_BYTES = _SIZE - 2 * BLOCK_BYTES  # so that the size of its block fits in a handle
 
 
 class SstWriter:
@@ -46,8 +47,10 @@ class SstWriter:
         space, ranks = entries.space, entries.ids.view(np.uint64) ^ SIGN
         if (space, int(ranks[0])) <= self._last_key or (ranks[1:] <= ranks[:-1]).any():
             raise ValueError("keys must ascend")
-        self._last_key = space, int(ranks[-1])
         values, sizes = entries.data.ctypes.data + entries.starts, np.array(entries.sizes)
+        if sizes.max() > MAX_VALUE_BYTES:
+            raise ValueError(f"a value is over {MAX_VALUE_BYTES} bytes long")
+        self._last_key = space, int(ranks[-1])
         value_bytes = int(sizes.sum())
         out = np.empty(value_bytes + ENTRY_ROOM * len(ranks), np.uint8)
         listing = np.empty(min(len(ranks), 1 + 2 * len(out) // BLOCK_BYTES), LISTED)
