@@ -172,7 +172,8 @@ def fio(file: Path, *options: str) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=Workload.rows)
-    parser.add_argument("--rounds", type=int, default=7)
+    # All files are merged about every 530 steps, and a step beside a merge takes twice the CPU.
+    parser.add_argument("--rounds", type=int, default=18)
     parser.add_argument("--steps", type=int, default=60, help="steps in a round")
     parser.add_argument("--only", choices=["warm", "direct"])
     parser.add_argument("--path", type=Path, help="a folder on the disk to measure")
