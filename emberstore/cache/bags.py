@@ -9,7 +9,7 @@ from emberstore._record import Floats, Ints
 from emberstore.cache import simd
 from emberstore.cache.batch import Batch
 from emberstore.cache.intrinsics import address
-from emberstore.cache.kernels import ROWS_AHEAD, Gradients, vector_address
+from emberstore.cache.kernels import ENTRIES_AHEAD, Gradients, vector_address
 
 MODES = ("sum", "mean", "sqrtn")
 _SUM, _MEAN = MODES.index("sum"), MODES.index("mean")
@@ -31,6 +31,8 @@ class Bags(NamedTuple):
 
     def gradients(self, batch: Batch, grads: Floats) -> Gradients:
         """Each entry's gradient as its bag's times a factor, so that none is ever stored."""
+        if not len(self.weights) and (self.divisors == 1).all():
+            return Gradients(grads, *batch.members(self.offsets), np.empty(0, grads.dtype))
         members, ends = batch.members()
         bag_of, factors = np.empty_like(members), np.empty(len(members), grads.dtype)
         scales = np.empty_like(factors)
@@ -74,8 +76,8 @@ def pool(
         if divisor == 0:
             continue
         for i in range(bags.offsets[bag], bags.offsets[bag + 1]):
-            if i + 2 * ROWS_AHEAD < len(groups):
-                coming = slots[np.uint32(groups[i + 2 * ROWS_AHEAD])]
+            if i + ENTRIES_AHEAD < len(groups):
+                coming = slots[np.uint32(groups[i + ENTRIES_AHEAD])]
                 if coming >= 0:
                     simd.prefetch_span(vector_address(cells, coming), dim * cells.itemsize)
             slot = slots[np.uint32(groups[i])]

@@ -32,10 +32,14 @@ class Batch(NamedTuple):
     def is_of(self, ids: Ints) -> bool:
         return len(ids) == len(self.ids) and ids.tobytes() == self.ids.tobytes()
 
-    def members(self) -> tuple[Any, Any]:
-        """The positions in `ids`, group after group and each in input order; where groups end."""
+    def members(self, offsets: Ints | None = None) -> tuple[Any, Any]:
+        """The positions in `ids`, group after group and each in input order; where groups end.
+
+        Given the `offsets` of bags, each position's bag stands in its place.
+        """
         members, ends = np.empty(len(self.ids), np.int32), np.empty(len(self.distinct), np.int32)
-        _sort_by_group(self.groups, self.sightings, ends, members)
+        offsets = np.empty(0, np.int64) if offsets is None else offsets
+        _sort_by_group(self.groups, self.sightings, offsets, ends, members)
         return members, ends
 
 
@@ -65,12 +69,14 @@ def _group(ids: Ints, buckets: Any, distinct: Ints, sightings: Ints, groups: Any
 
 
 @kernel
-def _sort_by_group(groups: Any, sightings: Ints, cursors: Any, members: Any) -> None:
-    start = 0
+def _sort_by_group(groups: Any, sightings: Ints, offsets: Ints, cursors: Any, members: Any) -> None:
+    start = bag = 0
     for group in range(len(sightings)):
         cursors[group] = start
         start += sightings[group]
     for i in range(len(groups)):
+        while len(offsets) and offsets[bag + 1] <= i:
+            bag += 1
         owner = np.uint32(groups[i])
-        members[np.uint32(cursors[owner])] = i
+        members[np.uint32(cursors[owner])] = bag if len(offsets) else i
         cursors[owner] += 1

@@ -14,6 +14,7 @@ from emberstore.cache.rule_call import RuleCall, apply_rule
 
 _HEADER_BYTES = HEADER.itemsize
 ROWS_AHEAD = 4
+ENTRIES_AHEAD = 24  # further, since most of a skewed batch's entries repeat a row
 
 
 class Moment(NamedTuple):
@@ -58,8 +59,8 @@ def gather(cells: Floats, slots: Ints, groups: Any, vectors: Floats, streamed: b
     """If `streamed`, each vector must be whole lines of memory."""
     dim = vectors.shape[1]
     for i in range(len(groups)):
-        if i + 2 * ROWS_AHEAD < len(groups):
-            coming = slots[np.uint32(groups[i + 2 * ROWS_AHEAD])]
+        if i + ENTRIES_AHEAD < len(groups):
+            coming = slots[np.uint32(groups[i + ENTRIES_AHEAD])]
             if coming >= 0:
                 simd.prefetch_span(vector_address(cells, coming), dim * cells.itemsize)
         slot = slots[np.uint32(groups[i])]

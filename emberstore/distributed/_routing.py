@@ -84,9 +84,9 @@ class Counted(Batch):
         sightings = np.bincount(batch.groups, counts, len(batch.distinct)).astype(np.int64)
         return cls(*batch._replace(sightings=sightings))
 
-    def members(self) -> tuple[Any, Any]:
+    def members(self, offsets: Ints | None = None) -> tuple[Any, Any]:
         sizes = np.bincount(self.groups, minlength=len(self.distinct))
-        return Batch(*self._replace(sightings=sizes)).members()
+        return Batch(*self._replace(sightings=sizes)).members(offsets)
 
 
 def _workers(table: TieredTable) -> Workers:

@@ -57,8 +57,8 @@ class Step:
 
     def refuse(self) -> NoReturn:
         """Raise the reason why `run` failed."""
-        if not len(self._grads.scales):  # those of bags were checked beforehand
-            require_finite(self._grads.values, "grads", self._batch.ids)
+        # Those of bags pass, since they were checked beforehand.
+        require_finite(self._grads.values, "grads", self._batch.ids)
         assert self._refusal is not None
         raise self._refusal
 
