@@ -108,6 +108,7 @@ def test_columns_are_features_unless_they_share_ids(tmp_path):
         ("user\titem\n1\t2\n".encode("utf-16"), ("item",), [[2]]),
         ("0\t\t\n1\t\t9\n0\t8\t7\n", ("2-3",), [[9], [8, 7]]),
         ("1::20::5\n2::30::4\n", ("2",), [[20, 30]]),
+        ("1\nNaN\nnan\nNULL\nNA\n\\N\n2\nalice\n", (), [[1], [], [], [2, ALICE]]),
         ("# edges\n1 2\n 3   4\n5 6\n", ("2",), [[2, 4], [6]]),
         (np.array([2**64 - 1, 3], np.uint64), (), [[-1, 3]]),
         (np.array([[1, 2], [3, 4], [5, 6]], ">i2"), (), [[1, 2, 3, 4], [5, 6]]),
@@ -122,6 +123,11 @@ def test_columns_are_features_unless_they_share_ids(tmp_path):
 )
 def test_files_are_read(content, columns, expected, tmp_path):
     assert batches_in(saved(tmp_path / "trace", content), columns) == expected
+
+
+def test_words_for_a_missing_value_are_ids_if_every_cell_is_a_word(tmp_path):
+    path = saved(tmp_path / "trace", "alice\nNA\n")
+    assert batches_in(path, keys="word") == [[ALICE, *es.hash_ids(["NA"])]]
 
 
 def test_options_settle_what_a_file_leaves_open(tmp_path):

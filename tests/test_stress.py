@@ -294,7 +294,9 @@ def test_too_little_free_disk_is_refused(monkeypatch, command, scratch, tmp_path
     free = folder.needed_bytes(StressOptions(**SMALL)) - 1
     usage = shutil.disk_usage(tmp_path)._replace(free=free)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    assert "GiB free" in command(line, status=1).err
+    error = command(line, status=1).err
+    assert "GiB free" in error
+    assert "emberstore-scratch" not in error  # which is gone by then
     assert list(tmp_path.rglob("*")) == [scratch]
 
 

@@ -266,5 +266,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if not hasattr(error, "format_message"):  # typer does not export its usage errors
             raise
-        say(f"error: {error.format_message()} See --help.", error=True)
+        say(f"error: {error.format_message().rstrip('.')}. See --help.", error=True)
         return 2

@@ -12,6 +12,7 @@ from emberstore.format.vectors.source import Positions
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _FRACTION = r"[+-]?[0-9]*[.,][0-9]+(?:[eE][+-]?[0-9]+)?"
+_MISSING = r"(?i:nan|null)|NA|\\N|"  # as NumPy, R and databases write it; or nothing at all
 
 
 def to_ids(
@@ -27,7 +28,8 @@ def to_ids(
     is_text = any(kind in str(cells.type).split("<")[0] for kind in ("string", "binary"))
     if is_text:
         cells = convert.trim(cells.cast(pa.binary()))
-        filled = pc.not_equal(cells, b"").fill_null(False)
+        missing = convert.matches(cells, "" if keys == "word" else _MISSING)
+        filled = pc.and_(cells.is_valid(), ~missing)
     elif pa.types.is_integer(cells.type) or pa.types.is_null(cells.type):
         filled = cells.is_valid()
     elif pa.types.is_floating(cells.type):  # as pandas saves integers with gaps

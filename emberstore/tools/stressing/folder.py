@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def store_folder(path: Path | None, options: StressOptions) -> Iterator[Path]:
     """`path`, which stays, or else a scratch folder."""
     if path is None:
         with scratch_folder() as folder:  # first, since it removes what a killed run left
-            _require_room(folder, needed_bytes(options))
+            _require_room(Path(tempfile.gettempdir()), needed_bytes(options))
             yield folder
         return
     if path.exists() and not (path.is_dir() and _is_empty(path)):
