@@ -1,8 +1,8 @@
 """Embedding tables too large for memory: a compiled hot cache over RocksDB."""
 
-from emberstore import _platform, admit, init, optim, random  # noqa: F401
-from emberstore._custom import DELETE
-from emberstore._hashing import hash_ids
+from emberstore import admit, init, optim, random
+from emberstore._base.hashing import hash_ids
+from emberstore._rules.custom import DELETE
 from emberstore.errors import (
     ClosedError,
     CorruptionError,

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
-from emberstore import _checks, random
-from emberstore._custom import CustomRule
-from emberstore._rule import Rule, number, setting
+from emberstore import random
+from emberstore._base import checks
+from emberstore._rules.base import Rule, number, setting
+from emberstore._rules.custom import CustomRule
 
 __all__ = ["Admission", "Custom", "MinCount", "Never", "Probability"]
 
@@ -23,7 +24,7 @@ class Admission(Rule):
 class MinCount(Admission):
     """An id gets a row when its count reaches `n`."""
 
-    n: int = setting(partial(_checks.integer, low=1, high=2**53))
+    n: int = setting(partial(checks.integer, low=1, high=2**53))
 
     @staticmethod
     def _apply(count: int, n: float) -> bool:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from emberstore import random
-from emberstore._custom import CustomRule
-from emberstore._record import Floats
-from emberstore._rule import Rule, number
+from emberstore._base.record import Floats
+from emberstore._rules.base import Rule, number
+from emberstore._rules.custom import CustomRule
 
 __all__ = ["Constant", "Custom", "Initializer", "Normal", "TruncatedNormal", "Uniform"]
 

@@ -12,10 +12,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from emberstore import _checks
-from emberstore._custom import CustomRule, named
-from emberstore._record import Floats
-from emberstore._rule import Rule, number, setting
+from emberstore._base import checks
+from emberstore._base.record import Floats
+from emberstore._rules.base import Rule, number, setting
+from emberstore._rules.custom import CustomRule, named
 
 __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Custom", "Ftrl", "Optimizer", "RowwiseAdagrad"]
 
@@ -107,8 +107,8 @@ class RowwiseAdagrad(_Accumulating):
 
 def _betas(argument: str, value: object) -> tuple[float, ...]:
     if not isinstance(value, tuple | list) or len(value) != 2:
-        raise TypeError(f"{argument} must be a pair of numbers, not {_checks.show(value)}")
-    return tuple(_checks.real(argument, beta, at_least=0, below=1) for beta in value)
+        raise TypeError(f"{argument} must be a pair of numbers, not {checks.show(value)}")
+    return tuple(checks.real(argument, beta, at_least=0, below=1) for beta in value)
 
 
 @dataclass
@@ -215,7 +215,7 @@ def _length(argument: str, value: object) -> int | str:
     return (
         "dim"
         if isinstance(value, str) and value == "dim"
-        else _checks.integer(f'{argument}, unless "dim",', value, 1)
+        else checks.integer(f'{argument}, unless "dim",', value, 1)
     )
 
 
@@ -232,7 +232,7 @@ class Custom(CustomRule, Optimizer):
     state: Mapping[str, int | str] = field(default_factory=dict, metadata={"check": named(_length)})
     initial_state: Mapping[str, float] = field(
         default_factory=dict,
-        metadata={"check": named(partial(_checks.real, above=-1e38, below=1e38))},
+        metadata={"check": named(partial(checks.real, above=-1e38, below=1e38))},
     )
 
     def __post_init__(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from emberstore._jit import inline
+from emberstore._base.jit import inline
 
 __all__ = ["bits", "normal", "uniform"]
 

@@ -90,7 +90,7 @@ class Background:
         def hold(workers, job):
             (self.turns if workers._name == "emberstore-planner" else self.reads).append(job)
 
-        monkeypatch.setattr("emberstore.tiers.workers.Workers.start", hold)
+        monkeypatch.setattr("emberstore._base.threads.Workers.start", hold)
 
     def read(self, count=None):
         """Let some of the reads that were started finish, or all."""

@@ -1,7 +1,7 @@
 """Power cuts: the victim dies, and its filesystem goes on from a copy of the device, unsynced.
 
 ext4 writes all pending names and sizes at any sync, so a cut cannot show a folder's missing sync
-that another sync follows. tests/test_syncs.py checks each of those.
+that another sync follows. tests/tiers/test_syncs.py checks each of those.
 """
 
 import os

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import emberstore as es
-from emberstore._record import Floats, Ints
+from emberstore._base.record import Floats, Ints
 from torture import trials
 from torture.straining import footprint
 from torture.straining.footprint import MIB

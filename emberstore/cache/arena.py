@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from emberstore._record import Bools, Bytes, Floats, Ints, Records, as_matrix
+from emberstore._base.record import Bools, Bytes, Floats, Ints, Records, as_matrix
 from emberstore.cache import index
 from emberstore.cache.forecast import Forecast
 from emberstore.cache.pages import Pages

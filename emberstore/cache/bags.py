@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emberstore._jit import kernel
-from emberstore._record import Floats, Ints
+from emberstore._base.intrinsics import address
+from emberstore._base.jit import kernel
+from emberstore._base.record import Floats, Ints
 from emberstore.cache import simd
 from emberstore.cache.batch import Batch
-from emberstore.cache.intrinsics import address
 from emberstore.cache.kernels import ENTRIES_AHEAD, Gradients, vector_address
 
 MODES = ("sum", "mean", "sqrtn")

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emberstore._jit import kernel
-from emberstore._record import Ints
+from emberstore._base.intrinsics import address, prefetch
+from emberstore._base.jit import kernel
+from emberstore._base.record import Ints
 from emberstore.cache.index import AHEAD
-from emberstore.cache.intrinsics import address, prefetch
 from emberstore.random import mix
 
 

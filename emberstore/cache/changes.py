@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from emberstore._jit import kernel
-from emberstore._record import Bytes, Ints
+from emberstore._base.intrinsics import address
+from emberstore._base.jit import kernel
+from emberstore._base.record import Bytes, Ints
 from emberstore.cache import simd
 from emberstore.cache.arena import Arena, slot_bytes
 from emberstore.cache.found import Found, deliver
 from emberstore.cache.index import Words
-from emberstore.cache.intrinsics import address
 from emberstore.cache.kernels import ROWS_AHEAD
 from emberstore.cache.pages import Pages
 

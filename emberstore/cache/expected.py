@@ -7,8 +7,8 @@ renewed lapses, since an announced batch may never come.
 
 import numpy as np
 
-from emberstore._jit import kernel
-from emberstore._record import Bytes, Ints
+from emberstore._base.jit import kernel
+from emberstore._base.record import Bytes, Ints
 
 _RENEWED = 0x80
 _MAX_SIGHTINGS = _RENEWED - 1  # an id that has more is hot enough to stay anyway

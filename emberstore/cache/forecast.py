@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emberstore._jit import inline, kernel
-from emberstore._record import Floats, Ints
+from emberstore._base.intrinsics import address, header, prefetch
+from emberstore._base.jit import inline, kernel
+from emberstore._base.record import Floats, Ints
 from emberstore.cache.heat import CLOCK_TICKS, LEVELS, TURN, age_of, level_of
 from emberstore.cache.index import AHEAD, Words
-from emberstore.cache.intrinsics import address, header, prefetch
 from emberstore.random import mix
 
 _WATCHED = 1 << 14

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emberstore._jit import inline
-from emberstore._record import HEADER, Ints, Records
+from emberstore._base.intrinsics import address
+from emberstore._base.jit import inline
+from emberstore._base.record import HEADER, Ints, Records
 from emberstore.cache import simd
 from emberstore.cache.index import Words
-from emberstore.cache.intrinsics import address
 
 
 class Found(NamedTuple):

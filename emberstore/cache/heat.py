@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from emberstore._jit import inline
+from emberstore._base.jit import inline
 
 TURN = 64
 CLOCK_TICKS = 1 << 22

@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from emberstore._jit import inline, kernel
-from emberstore._record import Ints
+from emberstore._base.intrinsics import address, header, prefetch
+from emberstore._base.jit import inline, kernel
+from emberstore._base.record import Ints
 from emberstore.cache import simd
-from emberstore.cache.intrinsics import address, header, prefetch
 from emberstore.random import mix
 
 Entries: TypeAlias = NDArray[np.uint32]

@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emberstore._jit import inline, kernel
-from emberstore._record import HEADER, NEW_BIT, Bools, Bytes, Floats, Ints
+from emberstore._base.intrinsics import address, header, prefetch
+from emberstore._base.jit import inline, kernel
+from emberstore._base.record import HEADER, NEW_BIT, Bools, Bytes, Floats, Ints
+from emberstore._rules.abi import RuleCall, apply_rule
 from emberstore.cache import simd
 from emberstore.cache.index import AHEAD, Words
-from emberstore.cache.intrinsics import address, header, prefetch
 from emberstore.cache.policy import add_use
-from emberstore.cache.rule_call import RuleCall, apply_rule
 
 _HEADER_BYTES = HEADER.itemsize
 ROWS_AHEAD = 4

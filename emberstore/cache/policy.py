@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from emberstore._jit import kernel
-from emberstore._record import Bytes, Ints
+from emberstore._base.intrinsics import address, header, prefetch
+from emberstore._base.jit import kernel
+from emberstore._base.record import Bytes, Ints
 from emberstore.cache.arena import Arena
 from emberstore.cache.forecast import RANKS, Forecast, rank_of
 from emberstore.cache.heat import CLOCK_TICKS, LEVELS, TURN, add_use, level_of
 from emberstore.cache.index import AHEAD, Words
-from emberstore.cache.intrinsics import address, header, prefetch
 
 __all__ = ["add_use", "advance", "coldest", "learn", "warm"]
 

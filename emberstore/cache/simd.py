@@ -13,8 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from emberstore._jit import inline
-from emberstore.cache.intrinsics import prefetch
+from emberstore._base.intrinsics import prefetch
+from emberstore._base.jit import inline
 
 _VECTOR_BYTES = 32
 LINE_BYTES = 64

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emberstore._arrays import require_finite
-from emberstore._record import Bools, Bytes, Floats, Ints, Records, joined, select
+from emberstore._base.arrays import require_finite
+from emberstore._base.record import Bools, Bytes, Floats, Ints, Records, joined, select
 from emberstore.distributed._calls import Call
 from emberstore.distributed._routing import Counted, Route
 from emberstore.distributed._shards import Shards

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
-from emberstore import _checks, errors
-from emberstore._record import Bytes
+from emberstore import errors
+from emberstore._base import checks
+from emberstore._base.files import new_id
+from emberstore._base.record import Bytes
 from emberstore.distributed._wire import PeerError, Wire, padded
-from emberstore.format.manifest import new_id
 
 _LENGTH = np.dtype("<i8")
 _OURS = [kind for kind in vars(errors).values() if isinstance(kind, type)]
@@ -137,7 +138,7 @@ class Peers:
                     call.share(error)
         finally:
             if not call.over:
-                self._lost = _checks.show(error)
+                self._lost = checks.show(error)
 
 
 def _parsed_header(data: Bytes) -> _Header:
@@ -179,4 +180,4 @@ def _difference(name: str, ours: Any, theirs: Any) -> tuple[str, str, str]:
     if isinstance(ours, dict) and isinstance(theirs, dict) and ours.keys() == theirs.keys():
         key = next(key for key in ours if ours[key] != theirs[key])
         return _difference(f"{name}[{key!r}]", ours[key], theirs[key])
-    return name, _checks.show(ours), _checks.show(theirs)
+    return name, checks.show(ours), checks.show(theirs)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from emberstore._record import Bytes, Ints
+from emberstore._base.record import Bytes, Ints
 from emberstore.distributed._routing import Route
 from emberstore.store.session import Session
 from emberstore.tiers.engine import Engine

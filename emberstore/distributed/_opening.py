@@ -9,10 +9,10 @@ import contextlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from emberstore._base.files import storage_errors
 from emberstore.distributed._calls import Call
 from emberstore.errors import CorruptionError, EmberstoreError, NotAStoreError
 from emberstore.format import envelope
-from emberstore.format.files import storage_errors
 from emberstore.format.manifest import Head
 from emberstore.tiers import commits, forks
 from emberstore.tiers.commits import StoreFolder

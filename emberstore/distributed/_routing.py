@@ -5,17 +5,17 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from emberstore._jit import kernel
-from emberstore._record import HEADER, Bytes, Floats, Ints
+from emberstore._base.intrinsics import address
+from emberstore._base.jit import kernel
+from emberstore._base.record import HEADER, Bytes, Floats, Ints
+from emberstore._base.threads import Workers
 from emberstore.cache import simd
 from emberstore.cache.bags import Bags
 from emberstore.cache.batch import Batch
-from emberstore.cache.intrinsics import address
 from emberstore.cache.kernels import ROWS_AHEAD, Gradients
 from emberstore.format.shards import owners
 from emberstore.tiers import compute
 from emberstore.tiers.table import TieredTable
-from emberstore.tiers.workers import Workers
 
 
 class Route(NamedTuple):

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from emberstore._base.files import storage_errors, sync
 from emberstore.distributed._calls import Call
 from emberstore.distributed._shards import Shards, all_settings
 from emberstore.errors import CorruptionError, StorageError
-from emberstore.format.files import storage_errors, sync
 from emberstore.format.snapshot import writer
 from emberstore.format.snapshot.manifest import SavedTable
 from emberstore.format.streams import Progress

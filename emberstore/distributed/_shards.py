@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from emberstore._record import Ints
+from emberstore._base.record import Ints
 from emberstore.distributed._calls import Call, Message, Peers
 from emberstore.distributed._hints import Hints
 from emberstore.distributed._routing import Route

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, cast
 
-from emberstore import _checks
-from emberstore._record import Floats, Ints
+from emberstore._base import checks
+from emberstore._base.files import storage_errors
+from emberstore._base.record import Floats, Ints
 from emberstore.distributed import _batches, _opening, _saving
 from emberstore.distributed._calls import Call, Peers
 from emberstore.distributed._shards import Shards, all_settings, rename, shared_settings
 from emberstore.distributed._table import ShardedTable
 from emberstore.format import extra as extra_format
-from emberstore.format.files import storage_errors
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Progress
 from emberstore.store import restoring, serving, several
@@ -47,7 +47,7 @@ class ShardedStore(Store):
         peers = Peers(group)
         with contextlib.ExitStack() as on_failure:
             with peers.call("ShardedStore") as self._opening:
-                call, root = self._opening, None if path is None else _checks.path("path", path)
+                call, root = self._opening, None if path is None else checks.path("path", path)
                 call.same["kind of store"] = "a path" if root else "scratch"
                 super().__init__(root and shard_folder(root, call.shard.rank), **options)
                 on_failure.callback(self._session.close)
@@ -60,7 +60,7 @@ class ShardedStore(Store):
     def from_config(cls, file: str | os.PathLike[str], **overrides: Any) -> Self:
         """As `Store.from_config`. Each rank reads its own copy of the file."""
         with Peers(overrides.get("group")).call("from_config"):
-            read_config(_checks.path("file", file))
+            read_config(checks.path("file", file))
         return super().from_config(file, **overrides)
 
     @property
@@ -76,8 +76,8 @@ class ShardedStore(Store):
         """As `Store.table`. `capacity` is this rank's, and the only setting that may differ."""
         with self._calling("table") as (call, engine):
             given = _TABLE_SIGNATURE.bind(self, *arguments, **settings).arguments
-            name, _ = _checks.name("name", given.pop("name")), given.pop("self")
-            reset = _checks.flag("reset_optimizer", given.pop("reset_optimizer", False))
+            name, _ = checks.name("name", given.pop("name")), given.pop("self")
+            reset = checks.flag("reset_optimizer", given.pop("reset_optimizer", False))
 
             def ready(settings: TableSettings) -> None:
                 call.same |= {"name": name, "reset_optimizer": reset, **shared_settings(settings)}
@@ -98,7 +98,7 @@ class ShardedStore(Store):
 
     def lookup(self, ids: Mapping[str, Any], *, train: bool | None = None) -> dict[str, Floats]:
         with self._shards.call("lookup") as call:
-            train = not self.read_only if train is None else _checks.flag("train", train)
+            train = not self.read_only if train is None else checks.flag("train", train)
             with several.using(self._session, "ids", ids, writing=train) as engine:
                 asked = {
                     name: several.request_of(engine.tables[name], ids[name]) for name in sorted(ids)
@@ -128,8 +128,8 @@ class ShardedStore(Store):
     ) -> None:
         """One moment across all ranks. Give `extra` on rank 0 alone, or the same on all."""
         with self._calling("commit", writing=True) as (call, engine):
-            step = None if step is None else _checks.integer("step", step)
-            keep = None if keep is None else _checks.name("keep", keep)
+            step = None if step is None else checks.integer("step", step)
+            keep = None if keep is None else checks.name("keep", keep)
             packed = None if extra is None else extra_format.pack(extra)
             if self._session.scratch:
                 warnings.warn(SCRATCH_WARNING, stacklevel=2)
@@ -143,7 +143,7 @@ class ShardedStore(Store):
 
     def rollback(self, name: str | None = None) -> None:
         with self._calling("rollback", writing=True, healthy=False) as (call, engine):
-            call.same = {"name": None if name is None else _checks.name("name", name)}
+            call.same = {"name": None if name is None else checks.name("name", name)}
             with storage_errors("roll back"):
                 # A commit that was cut short may have been published on some ranks.
                 kept = _opening.choose(call, engine.folder, name)
@@ -157,7 +157,7 @@ class ShardedStore(Store):
 
     def release(self, name: str) -> None:
         with self._calling("release", writing=True) as (call, engine):
-            call.same["name"] = _checks.name("name", name)
+            call.same["name"] = checks.name("name", name)
             call.agree()
             with storage_errors(f"release {name!r}"):
                 head = engine.prepare_release(name, call.nonce)
@@ -179,10 +179,10 @@ class ShardedStore(Store):
                 self._shards,
                 call,
                 engine,
-                _checks.path("path", path),
-                base_path=None if base is None else _checks.path("base", base),
+                checks.path("path", path),
+                base_path=None if base is None else checks.path("base", base),
                 tables=tables,
-                track=_checks.flag("track", track) and not self.read_only,
+                track=checks.flag("track", track) and not self.read_only,
                 progress=progress,
             )
 
@@ -203,7 +203,7 @@ class ShardedStore(Store):
 
             restoring.restore(
                 engine,
-                _checks.path("path", path),
+                checks.path("path", path),
                 tables=tables,
                 progress=progress,
                 shard=call.shard,
@@ -215,7 +215,7 @@ class ShardedStore(Store):
     def refresh(self, *, warm: bool = True) -> bool:
         """All ranks move to one commit. Being collective, it takes its turn among the lookups."""
         with self._shards.call("refresh") as call, serving.refreshing(self._session) as present:
-            warm = _checks.flag("warm", warm)
+            warm = checks.flag("warm", warm)
             following = _opening.successor(call, present)
             if following is not None:
                 tables = following.tables.values()
@@ -229,7 +229,7 @@ class ShardedStore(Store):
 
     def close(self, commit: bool = True) -> None:
         """Collective only if it commits, so a rank can always leave with `commit=False`."""
-        session, commit = self._session, _checks.flag("commit", commit)
+        session, commit = self._session, checks.flag("commit", commit)
         if session.forked:
             return
         with self._shards.peers.lock:

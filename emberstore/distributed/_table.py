@@ -7,10 +7,16 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from emberstore import _checks
-from emberstore._arrays import as_ids, require_finite
-from emberstore._ragged import Ragged, as_bags, is_list_array, matrix_as_bags
-from emberstore._record import Bools, Floats
+from emberstore._base import checks
+from emberstore._base.arrays import (
+    Ragged,
+    as_bags,
+    as_ids,
+    is_list_array,
+    matrix_as_bags,
+    require_finite,
+)
+from emberstore._base.record import Bools, Floats
 from emberstore.distributed import _batches
 from emberstore.distributed._calls import Call
 from emberstore.format.layout import to_arrow
@@ -165,7 +171,7 @@ class ShardedTable(Table):
 
     def __contains__(self, row_id: int) -> bool:
         with self._calling("contains") as (call, table):
-            ids = as_ids(_checks.row_id("id", row_id))[0]
+            ids = as_ids(checks.row_id("id", row_id))[0]
             return bool(_batches.contains(self._shards, call, table, ids)[0])
 
     def __repr__(self) -> str:

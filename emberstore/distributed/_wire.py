@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from emberstore import _checks
-from emberstore._record import Bytes
+from emberstore._base import checks
+from emberstore._base.record import Bytes
 from emberstore.errors import EmberstoreError
 from emberstore.format.shards import MAX_SHARDS, Shard
 
@@ -55,14 +55,14 @@ class Wire:
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise TypeError(
                 "group must be None or a process group that this rank is in, "
-                f"not {_checks.show(group)}"
+                f"not {checks.show(group)}"
             )
         if "cpu:" not in (backends := dist.get_backend_config(group)):
             raise ValueError(
                 f"group must carry CPU tensors, but has only {backends}; pass "
                 'group=torch.distributed.new_group(backend="gloo")'
             )
-        world_size = _checks.integer("the group's size", dist.get_world_size(group), 1, MAX_SHARDS)
+        world_size = checks.integer("the group's size", dist.get_world_size(group), 1, MAX_SHARDS)
         self.shard = Shard(dist.get_rank(group), world_size)
         self.bytes_sent = 0  # to other ranks, frames included
         # One for all stores of a group, or two threads' rounds could each meet the other's.

@@ -8,11 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from emberstore import _checks
-from emberstore._jit import kernel
-from emberstore._record import Bytes
+from emberstore._base import checks
+from emberstore._base.files import FileEntry
+from emberstore._base.jit import kernel
+from emberstore._base.record import Bytes
 from emberstore.errors import CorruptionError
-from emberstore.format.files import FileEntry
 
 _FOOTER_BYTES = 53
 _TABLE_MAGIC = bytes.fromhex("f7cff485b741e288")
@@ -33,7 +33,7 @@ class TableFile(FileEntry):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.integer("a footer's checksum", self.footer_crc32, 0, 2**32 - 1)
+        checks.integer("a footer's checksum", self.footer_crc32, 0, 2**32 - 1)
 
     @classmethod
     def at(cls, path: Path) -> Self:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import msgpack
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.errors import CorruptionError, StorageError, VersionError
 from emberstore.format import extra
 
@@ -55,7 +55,7 @@ def unseal(
         del content["crc32"]
         if content.pop("format") != kind:
             raise ValueError(f"its format is not {kind}")
-        version = _checks.integer("version", content.pop("version"), 1)
+        version = checks.integer("version", content.pop("version"), 1)
         if version > FORMAT_VERSION:
             raise VersionError(
                 f"{source} has format version {version}, and this release reads up to "

@@ -6,7 +6,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from emberstore import _checks
+from emberstore._base import checks
 
 MAX_BYTES = 2**30 + 2**20  # 1 GiB, and room for what msgpack wraps it in
 
@@ -53,4 +53,4 @@ def check_lengths(data: bytes) -> None:
 def _plain(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
-    raise TypeError(f"it holds {_checks.show(value)}")
+    raise TypeError(f"it holds {checks.show(value)}")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from emberstore._record import HEADER, Records, as_matrix
+from emberstore._base.record import HEADER, Records, as_matrix
 
 HEADER_COLUMNS = ("id", "count", "last_seen")
 

@@ -3,18 +3,17 @@
 A checksum shows only that a manifest is as it was written, so each field is checked as it is read.
 """
 
-import secrets
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, ClassVar, Self
 
-from emberstore import _checks
+from emberstore._base import checks
+from emberstore._base.files import FileEntry, new_id
 from emberstore.errors import StorageError
 from emberstore.format import extra
 from emberstore.format.checkpoint import TableFile
 from emberstore.format.envelope import fields_of
-from emberstore.format.files import FileEntry
 from emberstore.format.settings import TableSettings
 from emberstore.format.shards import MAX_SHARDS
 from emberstore.format.streams import TableInfo
@@ -22,10 +21,6 @@ from emberstore.format.streams import TableInfo
 _MAX_CHANGE = 2**31 - 1  # a record's stamp holds twice this in 32 bits
 
 Check = Callable[[str, Any], Any]
-
-
-def new_id() -> str:
-    return secrets.token_hex(16)
 
 
 @dataclass
@@ -46,7 +41,7 @@ class TableState:
     snapshot_change: int = 0  # the highest change number in it; -1 if all rows are rewritten
     snapshot_revision: int = -1  # while `revision` equals this, the table is that snapshot's
     words_change: int = 0  # the change number of the vocabulary
-    oldest_seen: int = _checks.INT64_MAX  # no record's last_seen is below this
+    oldest_seen: int = checks.INT64_MAX  # no record's last_seen is below this
     heat_clock: float = 0.0
     last_token: str = field(default_factory=new_id)
     token_revision: int = 0  # the revision that `last_token` stands for
@@ -185,28 +180,28 @@ def _optional(check: Check) -> Check:
     return lambda key, value: None if value is None else check(key, value)
 
 
-_count = partial(_checks.integer, low=0, high=2**62)
+_count = partial(checks.integer, low=0, high=2**62)
 
 # By key, which means the same in all three kinds of record.
 _CHECKS: dict[str, Check] = {
-    **dict.fromkeys(("name", "table_id", "family", "last_token", "store_id"), _checks.name),
-    **dict.fromkeys(("snapshot_id", "id"), _optional(_checks.name)),
+    **dict.fromkeys(("name", "table_id", "family", "last_token", "store_id"), checks.name),
+    **dict.fromkeys(("snapshot_id", "id"), _optional(checks.name)),
     **dict.fromkeys(("rows", "waiting", "words", "number", "latest"), _count),
     **dict.fromkeys(("parent", "explicit"), _optional(_count)),
     # A restored table may start at the highest count, and must still be able to go on.
-    **dict.fromkeys(("updates", "revision"), partial(_checks.integer, low=0, high=3 * 2**61)),
-    **dict.fromkeys(("snapshot_revision", "token_revision", "oldest_seen"), _checks.integer),
-    **dict.fromkeys(("change", "words_change"), partial(_checks.integer, low=0, high=_MAX_CHANGE)),
-    "snapshot_change": partial(_checks.integer, low=-1, high=_MAX_CHANGE),
-    "heat_clock": partial(_checks.real, at_least=0, at_most=2**31),
-    "rank": partial(_checks.integer, low=0, high=MAX_SHARDS - 1),
-    "world_size": partial(_checks.integer, low=1, high=MAX_SHARDS),
-    "step": _optional(_checks.integer),
-    "time": _checks.integer,
-    "changed": _checks.flag,
+    **dict.fromkeys(("updates", "revision"), partial(checks.integer, low=0, high=3 * 2**61)),
+    **dict.fromkeys(("snapshot_revision", "token_revision", "oldest_seen"), checks.integer),
+    **dict.fromkeys(("change", "words_change"), partial(checks.integer, low=0, high=_MAX_CHANGE)),
+    "snapshot_change": partial(checks.integer, low=-1, high=_MAX_CHANGE),
+    "heat_clock": partial(checks.real, at_least=0, at_most=2**31),
+    "rank": partial(checks.integer, low=0, high=MAX_SHARDS - 1),
+    "world_size": partial(checks.integer, low=1, high=MAX_SHARDS),
+    "step": _optional(checks.integer),
+    "time": checks.integer,
+    "changed": checks.flag,
     "settings": lambda _, settings: TableSettings.from_data(settings),
     "tables": lambda _, tables: tuple(map(TableState.from_data, tables)),
     "files": lambda _, files: tuple(map(_checkpoint_file, files)),
     "extra": _optional(lambda _, file: small_file(file)),
-    "kept": lambda key, kept: {_checks.name(key, k): _count(key, n) for k, n in kept.items()},
+    "kept": lambda key, kept: {checks.name(key, k): _count(key, n) for k, n in kept.items()},
 }

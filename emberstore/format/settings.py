@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from emberstore import _checks
-from emberstore._custom import CustomRule
-from emberstore._rule import Rule
+from emberstore._base import checks
+from emberstore._rules.base import Rule
+from emberstore._rules.custom import CustomRule
 from emberstore.admit import Admission
 from emberstore.format.envelope import fields_of
 from emberstore.format.layout import RowLayout
@@ -79,7 +79,7 @@ class TableSettings:
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
         if data["dtype"] not in _DTYPES:  # NumPy would parse any description of a record
-            raise ValueError(f"dtype is {_checks.show(data['dtype'])}")
+            raise ValueError(f"dtype is {checks.show(data['dtype'])}")
         try:
             rules: dict[str, Any] = {
                 name: base._from_data(data[name]) for name, base in RULE_TYPES.items() if data[name]
@@ -90,21 +90,21 @@ class TableSettings:
         if settings.optimizer and settings.optimizer_state != settings.state:
             raise ValueError("the optimizer does not match the state that rows hold")
         capacity, row_bytes = settings.capacity, settings.layout.record.itemsize
-        if isinstance(capacity, str) and _checks.size_bytes("capacity", capacity) < row_bytes:
+        if isinstance(capacity, str) and checks.size_bytes("capacity", capacity) < row_bytes:
             raise ValueError(f"a capacity of {capacity} holds no row")
         return settings
 
 
 def _capacity(argument: str, value: object) -> int | str:
     if isinstance(value, str):
-        _checks.size_bytes(argument, value)
+        checks.size_bytes(argument, value)
         return value
     try:
-        return _checks.integer(argument, value, 1)
+        return checks.integer(argument, value, 1)
     except TypeError:
         raise TypeError(
             f'{argument} must be a whole number of rows, a size such as "512MiB" or None, '
-            f"not {_checks.show(value)}"
+            f"not {checks.show(value)}"
         ) from None
 
 
@@ -114,21 +114,20 @@ def _dtype(argument: str, value: Any) -> str:
     except (TypeError, ValueError, SyntaxError):
         name = None
     if name is None or name not in _DTYPES:
-        raise ValueError(f'{argument} must be "float32" or "float64", not {_checks.show(value)}')
+        raise ValueError(f'{argument} must be "float32" or "float64", not {checks.show(value)}')
     return name
 
 
 def _seconds(argument: str, value: Any) -> int:
-    _checks.real(argument, value, at_least=0)
+    checks.real(argument, value, at_least=0)
     # Idle time is whole seconds, so dropping a limit's fraction changes nothing.
     whole = math.floor(value) if isinstance(value, float | np.floating) else int(value)
-    return _checks.integer(argument, whole, 0, _checks.UINT64_MAX)
+    return checks.integer(argument, whole, 0, checks.UINT64_MAX)
 
 
 def _state(argument: str, value: Any) -> tuple[tuple[str, int], ...]:
     state = tuple(
-        (_checks.name(argument, name), _checks.integer(argument, length, 1))
-        for name, length in value
+        (checks.name(argument, name), checks.integer(argument, length, 1)) for name, length in value
     )
     if sum(length for _, length in state) > _MAX_STATE_VALUES:
         raise ValueError(f"a row holds {_MAX_STATE_VALUES} values of optimizer state at most")
@@ -137,13 +136,13 @@ def _state(argument: str, value: Any) -> tuple[tuple[str, int], ...]:
 
 
 _CHECKS: dict[str, Any] = {
-    "dim": lambda argument, value: _checks.integer(argument, value, 1, MAX_DIM),
+    "dim": lambda argument, value: checks.integer(argument, value, 1, MAX_DIM),
     "capacity": _capacity,
     "dtype": _dtype,
-    "padding_id": _checks.row_id,
+    "padding_id": checks.row_id,
     "demote_after_secs": _seconds,
     "max_cold_secs": _seconds,
-    "seed": _checks.row_id,
+    "seed": checks.row_id,
     "state": _state,
     **{name: base._copy_of for name, base in RULE_TYPES.items()},
 }

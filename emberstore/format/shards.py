@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emberstore._jit import kernel
-from emberstore._record import Bools, Ints
+from emberstore._base.jit import kernel
+from emberstore._base.record import Bools, Ints
 from emberstore.random import bits
 
 MAX_SHARDS = 1 << 16

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from emberstore._record import HEADER, Bools, Ints, Records, joined, select
+from emberstore._base.record import HEADER, Chunk, Ints, Records, joined, select
 from emberstore.errors import CorruptionError
 from emberstore.format.settings import TableSettings
 
@@ -22,28 +22,6 @@ MAX_WORD_BYTES = 1 << 16
 
 _CHUNK_BYTES = 2 << 20
 _MAX_CHUNK_RECORDS = 1 << 14
-
-
-class Chunk(NamedTuple):
-    """Some of a table's records."""
-
-    rows: Records
-    counters: Records
-
-    @property
-    def size(self) -> int:
-        return len(self.rows) + len(self.counters)
-
-    @property
-    def ids(self) -> Ints:
-        return np.concatenate([self.rows["id"], self.counters["id"]])
-
-    @classmethod
-    def joined(cls, chunks: Sequence["Chunk"]) -> "Chunk":
-        return chunks[0] if len(chunks) == 1 else cls(*map(joined, zip(*chunks, strict=True)))
-
-    def where(self, test: Callable[[Records], Bools]) -> "Chunk":
-        return Chunk(*(select(records, test(records)) for records in self))
 
 
 class Changes(NamedTuple):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emberstore._jit import kernel
-from emberstore._record import Floats, Ints
+from emberstore._base.jit import kernel
+from emberstore._base.record import Floats, Ints
 from emberstore.nn._request import Request
 
 

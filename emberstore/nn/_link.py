@@ -11,9 +11,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from emberstore import _checks
-from emberstore._arrays import as_vectors
-from emberstore._record import Floats
+from emberstore._base import checks
+from emberstore._base.arrays import as_vectors
+from emberstore._base.record import Floats
 from emberstore.nn import _gradients, _sharded
 from emberstore.nn._gradients import Gradient
 from emberstore.nn._request import Request
@@ -52,8 +52,8 @@ class Limits(NamedTuple):
     @classmethod
     def checked(cls, max_micro_batches: object, max_gradient_memory: object) -> "Limits":
         return cls(
-            _checks.integer("max_micro_batches", max_micro_batches, 1),
-            _checks.size_bytes("max_gradient_memory", max_gradient_memory),
+            checks.integer("max_micro_batches", max_micro_batches, 1),
+            checks.size_bytes("max_gradient_memory", max_gradient_memory),
         )
 
 
@@ -83,7 +83,7 @@ class Link:
     def of(cls, table: Table) -> "Link":
         # Not only a Table: whatever stands for one has these methods.
         if not all(hasattr(table, name) for name in ("lookup", "pool", "update")):
-            raise TypeError(f"table must come from Store.table, not be {_checks.show(table)}")
+            raise TypeError(f"table must come from Store.table, not be {checks.show(table)}")
         with _LINKS_LOCK:
             link = _LINKS.get(id(table))  # a link keeps its table alive, and so its id
             if link is None:

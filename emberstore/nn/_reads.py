@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from emberstore._record import Floats
+from emberstore._base.record import Floats
 from emberstore.nn._link import Link, Use
 from emberstore.nn._request import Request
 

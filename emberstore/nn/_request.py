@@ -5,10 +5,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from emberstore import _checks
-from emberstore._arrays import as_ids, as_reals
-from emberstore._ragged import as_bags
-from emberstore._record import Floats, Ints
+from emberstore._base import checks
+from emberstore._base.arrays import as_bags, as_ids, as_reals
+from emberstore._base.record import Floats, Ints
 from emberstore.store.several import Bags
 
 MODES = ("sum", "mean", "sqrtn")
@@ -16,7 +15,7 @@ MODES = ("sum", "mean", "sqrtn")
 
 def checked_mode(mode: object) -> str:
     if not isinstance(mode, str) or mode not in MODES:
-        raise ValueError(f"mode must be one of {', '.join(MODES)}, not {_checks.show(mode)}")
+        raise ValueError(f"mode must be one of {', '.join(MODES)}, not {checks.show(mode)}")
     return mode
 
 

@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.nn._stepper import Stepper
 
 
 def step(stepper: Stepper, loss_scale: float | None) -> bool:
     """Whether the step was taken. With a scale, an overflow is expected and only skips it."""
     if loss_scale is not None:
-        if not 0 < (scale := _checks.real("loss_scale", loss_scale)) < math.inf:
+        if not 0 < (scale := checks.real("loss_scale", loss_scale)) < math.inf:
             raise ValueError(f"loss_scale must be above 0 and finite, not {loss_scale}")
         if overflowed(stepper):
             stepper.skip()

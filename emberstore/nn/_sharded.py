@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeGuard
 
-from emberstore._record import Floats, Ints
+from emberstore._base.record import Floats, Ints
 from emberstore.nn._gradients import Gradient
 from emberstore.nn._request import Request
 

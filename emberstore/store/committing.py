@@ -2,9 +2,9 @@
 
 import warnings
 
-from emberstore import _interrupts
+from emberstore._base import interrupts
+from emberstore._base.files import storage_errors
 from emberstore.errors import ClosedError
-from emberstore.format.files import storage_errors
 from emberstore.store.session import Session
 from emberstore.tiers import expiry
 from emberstore.tiers.engine import CommitRequest
@@ -35,7 +35,7 @@ def rollback(session: Session, name: str | None) -> None:
 def close(session: Session, *, commit: bool) -> None:
     if session.forked:
         return
-    with _interrupts.deferred, session.without_refreshes(), session.locked():
+    with interrupts.deferred, session.without_refreshes(), session.locked():
         try:
             saving = commit and not (session.read_only or session.scratch)
             if saving and session.life.lost_changes:

@@ -7,8 +7,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from emberstore import _checks
-from emberstore._rule import Rule, built_in_rules
+from emberstore._base import checks
+from emberstore._rules.base import Rule, built_in_rules
 from emberstore.format.settings import RULE_TYPES, TableSettings
 from emberstore.tiers.residency import capacity_rows
 from emberstore.tiers.resources import Resources
@@ -34,7 +34,7 @@ def read_config(file: Path) -> Config:
         store = store_arguments(document.get("store", {}), file.parent)
         section, tables = "[tables]", {}
         for name, table in _section(document.get("tables", {})).items():
-            section = f"[tables.{_checks.name('a name', name)}]"
+            section = f"[tables.{checks.name('a name', name)}]"
             tables[name] = _table(_section(table))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{file}, in {section}: {error}") from None
@@ -48,7 +48,7 @@ def parse_toml(data: bytes) -> dict[str, Any]:
 
 def _section(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise ValueError(f"this must be a section of keys, not {_checks.show(value)}")
+        raise ValueError(f"this must be a section of keys, not {checks.show(value)}")
     # TOML has no null.
     return {key: None if item == "none" and key != "path" else item for key, item in value.items()}
 
@@ -59,7 +59,7 @@ def _check_keys(section: dict[str, Any], allowed: Collection[str]) -> None:
             near = difflib.get_close_matches(key.lower(), allowed, 1)
             guess = f" (did you mean {near[0]}?)" if near else ""
             known = ", ".join(allowed) or "none"
-            raise ValueError(f"unknown key {_checks.show(key)}{guess}; the keys are {known}")
+            raise ValueError(f"unknown key {checks.show(key)}{guess}; the keys are {known}")
 
 
 def store_arguments(value: Any, folder: Path) -> dict[str, Any]:
@@ -68,9 +68,9 @@ def store_arguments(value: Any, folder: Path) -> dict[str, Any]:
     _check_keys(section, STORE_KEYS)
     Resources.checked(**{key: section[key] for key in _RESOURCES if key in section})
     for key in section.keys() & {"create", "read_only"}:
-        _checks.flag(key, section[key])
+        checks.flag(key, section[key])
     if "path" in section:
-        _checks.path("path", section["path"])
+        checks.path("path", section["path"])
         section["path"] = folder / Path(section["path"]).expanduser()
     return section
 
@@ -94,7 +94,7 @@ def _rule(key: str, base: type[Rule], value: Any) -> Rule:
     if not isinstance(name, str) or name not in rules:
         raise ValueError(
             f"{key} must name one of the rules {', '.join(rules)}, as in "
-            f'{{ rule = "{next(iter(rules))}" }}, not {_checks.show(name)}'
+            f'{{ rule = "{next(iter(rules))}" }}, not {checks.show(name)}'
         )
     try:
         _check_keys(values, [field.name for field in dataclasses.fields(rules[name])])

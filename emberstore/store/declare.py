@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from emberstore._base.files import new_id
+from emberstore._base.record import Chunk
 from emberstore.cache.arena import slot_bytes
 from emberstore.errors import ReadOnlyError
-from emberstore.format.manifest import TableState, new_id
+from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
-from emberstore.format.streams import Chunk, Meter, TableStream
+from emberstore.format.streams import Meter, TableStream
 from emberstore.tiers import bulk
 from emberstore.tiers.engine import Engine
 from emberstore.tiers.residency import capacity_rows

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from emberstore import _checks
-from emberstore._arrays import as_vectors
-from emberstore._ragged import Ragged
-from emberstore._record import Floats
+from emberstore._base import checks
+from emberstore._base.arrays import Ragged, as_vectors
+from emberstore._base.record import Floats
 from emberstore.cache.bags import MODES, Bags
 from emberstore.tiers.table import TieredTable
 
@@ -21,7 +20,7 @@ def vectors(
 
 def bags(table: TieredTable, ragged: Ragged, mode: str) -> Bags:
     if mode not in MODES:
-        raise ValueError(f"mode must be one of {', '.join(MODES)}, not {_checks.show(mode)}")
+        raise ValueError(f"mode must be one of {', '.join(MODES)}, not {checks.show(mode)}")
     weights = ragged.weights_in(table.dtype)
     measured = Bags.of(ragged.ids, ragged.offsets, weights, mode, table.state.settings.padding_id)
     if mode != "sum" and not (finite := np.isfinite(measured.divisors)).all():

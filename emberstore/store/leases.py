@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from emberstore._base.threads import off_own_threads
 from emberstore.tiers import forks
 from emberstore.tiers.engine import Engine
-from emberstore.tiers.workers import off_own_threads
 
 
 class Lease:

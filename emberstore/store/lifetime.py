@@ -5,11 +5,11 @@ import os
 import threading
 import weakref
 
+from emberstore._base.folders import Scratch
+from emberstore._base.threads import off_own_threads
 from emberstore.store.leases import Leases
 from emberstore.store.locks import Locks
-from emberstore.store.scratch import Scratch
 from emberstore.tiers import forks
-from emberstore.tiers.workers import off_own_threads
 
 _PATIENCE_SECS = 5.0  # of an exit, with a call that a daemon thread is making
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from emberstore import _checks
+from emberstore._base import checks
 
 Batch = TypeVar("Batch")
 
@@ -17,9 +17,9 @@ def prefetched(
     `ids_of(batch)` gives `{table: ids}`, a pair `(table, ids)`, or several such pairs. If
     `batches` or `ids_of` raises, the batches before that one are still given first.
     """
-    depth = _checks.integer("depth", depth, 0)
+    depth = checks.integer("depth", depth, 0)
     if not callable(ids_of):
-        raise TypeError(f"ids_of must be a function of a batch, not {_checks.show(ids_of)}")
+        raise TypeError(f"ids_of must be a function of a batch, not {checks.show(ids_of)}")
     return _announcing(iter(batches), ids_of, depth)
 
 
@@ -53,6 +53,6 @@ def _pairs(given: Any) -> list[tuple[Any, Any]]:
     if not all(map(is_pair, pairs)):
         raise TypeError(
             "ids_of must return {table: ids}, a pair (table, ids) or several such pairs, "
-            f"not {_checks.show(given)}"
+            f"not {checks.show(given)}"
         )
     return pairs

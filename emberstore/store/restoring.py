@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from emberstore._base.files import new_id, storage_errors
+from emberstore._base.record import Chunk
 from emberstore.format import extra as extra_format
-from emberstore.format.files import storage_errors
-from emberstore.format.manifest import TableState, new_id
+from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
 from emberstore.format.shards import WHOLE, Shard
 from emberstore.format.snapshot.chain import Chain
 from emberstore.format.snapshot.history import History
-from emberstore.format.streams import Chunk, Meter, Progress, TableInfo, TableStream, check_counts
+from emberstore.format.streams import Meter, Progress, TableInfo, TableStream, check_counts
 from emberstore.store.snapshots import chosen_tables
 from emberstore.tiers import bulk, following
 from emberstore.tiers.engine import Engine

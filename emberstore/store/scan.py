@@ -5,10 +5,10 @@ from typing import Self
 
 import pyarrow as pa
 
-from emberstore import _checks
+from emberstore._base import checks
+from emberstore._base.record import Chunk
 from emberstore.errors import ClosedError
 from emberstore.format.layout import to_arrow
-from emberstore.format.streams import Chunk
 from emberstore.store.leases import Lease
 from emberstore.store.session import Session
 
@@ -50,5 +50,5 @@ def project(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
         raise TypeError(f"columns must be a list of names, such as [{columns!r}]")
     names = list(columns)
     if not names or not all(name in schema.names for name in names):
-        raise ValueError(f"columns must be some of {schema.names}, not {_checks.show(names)}")
+        raise ValueError(f"columns must be some of {schema.names}, not {checks.show(names)}")
     return pa.schema([schema.field(name) for name in names])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from emberstore._record import Records, select
+from emberstore._base.record import Records, select
 from emberstore.format.manifest import TableState
 from emberstore.store.leases import Pin
 from emberstore.store.session import Session

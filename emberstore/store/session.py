@@ -5,12 +5,12 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 
-from emberstore import _checks
+from emberstore._base import checks
+from emberstore._base.folders import Scratch
 from emberstore.errors import ClosedError, EmberstoreError, ReadOnlyError
 from emberstore.store.leases import Leases
 from emberstore.store.lifetime import Lifetime
 from emberstore.store.locks import Locks, holding, is_held, refuse_if_called_back
-from emberstore.store.scratch import Scratch
 from emberstore.tiers.engine import Engine
 
 
@@ -37,7 +37,7 @@ class Session:
     def now(self) -> int:
         seconds = self._clock()
         if not (type(seconds) is float and -1e18 <= seconds <= 1e18):
-            seconds = _checks.real("the clock's time", seconds, at_least=-1e18, at_most=1e18)
+            seconds = checks.real("the clock's time", seconds, at_least=-1e18, at_most=1e18)
         now = self.last_time = math.floor(seconds)
         return now
 

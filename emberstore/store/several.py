@@ -7,10 +7,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from emberstore import _checks
-from emberstore._arrays import as_ids
-from emberstore._ragged import as_bags
-from emberstore._record import Floats
+from emberstore._base import checks
+from emberstore._base.arrays import as_bags, as_ids
+from emberstore._base.record import Floats
 from emberstore.store import inputs
 from emberstore.store.session import Session
 from emberstore.tiers import together
@@ -52,7 +51,7 @@ def step(table: TieredTable, pair: Any) -> together.Request:
     """A table's part of an update."""
     name = table.state.name
     if not (isinstance(pair, tuple) and len(pair) == 2):
-        raise TypeError(f"updates[{name!r}] must be a pair (ids, grads), not {_checks.show(pair)}")
+        raise TypeError(f"updates[{name!r}] must be a pair (ids, grads), not {checks.show(pair)}")
     asked, shape = request_of(table, pair[0])
     with together.naming(name):
         grads = inputs.vectors(table, pair[1], "grads", shape, of_bags=asked.bags is not None)
@@ -62,11 +61,11 @@ def step(table: TieredTable, pair: Any) -> together.Request:
 @contextlib.contextmanager
 def using(session: Session, argument: str, names: object, *, writing: bool) -> Iterator[Engine]:
     if not isinstance(names, Mapping):
-        raise TypeError(f"{argument} must be a dict by table name, not {_checks.show(names)}")
+        raise TypeError(f"{argument} must be a dict by table name, not {checks.show(names)}")
     with session.some(names, writing=writing) as engine:
         for name in names:
             if name not in engine.tables:
-                raise KeyError(f"no table {_checks.show(name)}; the store has {[*engine.tables]}")
+                raise KeyError(f"no table {checks.show(name)}; the store has {[*engine.tables]}")
         yield engine
 
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from emberstore import _checks
-from emberstore.format.files import storage_errors
+from emberstore._base import checks
+from emberstore._base.files import storage_errors
 from emberstore.format.manifest import TableState
 from emberstore.format.snapshot import writer
 from emberstore.format.snapshot.chain import base_of
@@ -81,7 +81,7 @@ def chosen_tables(wanted: Iterable[str] | None, known: Collection[str]) -> list[
         return list(known)
     if isinstance(wanted, str):
         raise TypeError(f"tables must be a list of names, such as [{wanted!r}]")
-    names = list(dict.fromkeys(_checks.name("each of tables", name) for name in wanted))
+    names = list(dict.fromkeys(checks.name("each of tables", name) for name in wanted))
     if not names or not set(names) <= set(known):
         raise ValueError(f"tables must be some of {list(known)}, not {names}")
     return names

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from emberstore._base.files import storage_errors
 from emberstore.errors import NotAStoreError
-from emberstore.format.files import storage_errors
 from emberstore.format.snapshot.chain import Chain
 from emberstore.format.snapshot.manifest import MANIFEST
 from emberstore.format.streams import Meter, TableInfo, TableStream

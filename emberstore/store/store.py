@@ -12,8 +12,9 @@ from weakref import WeakValueDictionary
 
 from numpy.typing import DTypeLike
 
-from emberstore import _checks, _interrupts
-from emberstore._record import Floats
+from emberstore._base import checks, interrupts
+from emberstore._base.folders import Scratch
+from emberstore._base.record import Floats
 from emberstore.admit import Admission
 from emberstore.format import extra as extra_format
 from emberstore.format.streams import Progress
@@ -22,7 +23,6 @@ from emberstore.optim import Optimizer
 from emberstore.store import committing, restoring, serving, several, snapshots
 from emberstore.store.config import read_config
 from emberstore.store.declare import declare
-from emberstore.store.scratch import Scratch
 from emberstore.store.session import Session
 from emberstore.store.table import Table
 from emberstore.tiers.engine import Engine
@@ -62,17 +62,17 @@ class Store:
         huge_pages: bool = True,
         at: str | None = None,
     ) -> None:
-        create, read_only = _checks.flag("create", create), _checks.flag("read_only", read_only)
+        create, read_only = checks.flag("create", create), checks.flag("read_only", read_only)
         resources = Resources.checked(threads, direct_io, disk_buffer, huge_pages)
-        at = None if at is None else _checks.name("at", at)
+        at = None if at is None else checks.name("at", at)
         if not callable(clock):
             raise TypeError(
-                f"clock must be a function that gives seconds, not {_checks.show(clock)}"
+                f"clock must be a function that gives seconds, not {checks.show(clock)}"
             )
         if path is None and (read_only or not create):
             raise ValueError("path is needed with read_only=True or create=False")
         scratch = Scratch() if path is None else None
-        folder = scratch.folder if scratch else _checks.path("path", path)
+        folder = scratch.folder if scratch else checks.path("path", path)
         # Weak, since each table holds its store, and one that nobody holds is released at once.
         self._handles: WeakValueDictionary[tuple[str, str], Table] = WeakValueDictionary()
 
@@ -82,7 +82,7 @@ class Store:
             elif scratch:
                 scratch.remove()
 
-        with _interrupts.undoing(undo):  # or Ctrl-C's traceback would keep the store locked
+        with interrupts.undoing(undo):  # or Ctrl-C's traceback would keep the store locked
             engine = self._open_engine(
                 folder, resources, create=create and not at, read_only=read_only, commit=at
             )
@@ -94,7 +94,7 @@ class Store:
 
         `overrides` are arguments of `Store`, such as `clock`, and win over the file's.
         """
-        config = read_config(_checks.path("file", file))
+        config = read_config(checks.path("file", file))
         store = cls(**config.store | overrides)
         try:
             for name, settings in config.tables.items():
@@ -141,8 +141,8 @@ class Store:
             "seed": seed,
         }
         given = {key: value for key, value in arguments.items() if value is not _STORED}
-        name = _checks.name("name", name)
-        reset_optimizer = _checks.flag("reset_optimizer", reset_optimizer)
+        name = checks.name("name", name)
+        reset_optimizer = checks.flag("reset_optimizer", reset_optimizer)
         with self._session.whole() as engine:
             declare(engine, name, given, reset_optimizer=reset_optimizer)
             return self._handle(engine, name)
@@ -172,7 +172,7 @@ class Store:
 
         The tables are worked on side by side, and if one is refused none changes.
         """
-        train = not self.read_only if train is None else _checks.flag("train", train)
+        train = not self.read_only if train is None else checks.flag("train", train)
         return several.lookup(self._session, ids, train=train)
 
     def update(self, updates: Mapping[str, tuple[Any, Any]]) -> None:
@@ -187,19 +187,19 @@ class Store:
         `step` is a label, and `extra` any value that msgpack takes; left out, both stay as they
         were. `keep` holds this commit under a name until `release`.
         """
-        step = None if step is None else _checks.integer("step", step)
-        keep = None if keep is None else _checks.name("keep", keep)
+        step = None if step is None else checks.integer("step", step)
+        keep = None if keep is None else checks.name("keep", keep)
         packed = None if extra is None else extra_format.pack(extra)
         committing.commit(self._session, step, packed, keep)
 
     def rollback(self, name: str | None = None) -> None:
         """Return to the last explicit commit, or to a kept one. Durable at the next commit."""
-        committing.rollback(self._session, None if name is None else _checks.name("name", name))
+        committing.rollback(self._session, None if name is None else checks.name("name", name))
 
     def release(self, name: str) -> None:
         """Let go of a kept commit."""
         with self._session.whole(writing=True) as engine:
-            engine.release(_checks.name("name", name))
+            engine.release(checks.name("name", name))
 
     def snapshot(
         self,
@@ -215,8 +215,8 @@ class Store:
         With `base`, the last snapshot written or restored, it holds only the changes since.
         `track=False` leaves that base as it is. `progress` is called with (done, total).
         """
-        folder, track = _checks.path("path", path), _checks.flag("track", track)
-        base_path = None if base is None else _checks.path("base", base)
+        folder, track = checks.path("path", path), checks.flag("track", track)
+        base_path = None if base is None else checks.path("base", base)
         with self._session.whole(writing=base is not None) as engine:
             snapshots.save(
                 engine,
@@ -240,7 +240,7 @@ class Store:
         With all of the snapshot's tables it also sets `step` and `extra`. Other tables stay.
         Like any change, this is durable at the next commit.
         """
-        folder = _checks.path("path", path)
+        folder = checks.path("path", path)
         with self._session.whole(writing=True) as engine:
             restoring.restore(engine, folder, tables=tables, progress=progress)
 
@@ -250,7 +250,7 @@ class Store:
         Other threads go on looking up meanwhile. With `warm`, the rows that are cached are read
         from the new commit before it is served, which for that while takes a second cache.
         """
-        return serving.refresh(self._session, warm=_checks.flag("warm", warm))
+        return serving.refresh(self._session, warm=checks.flag("warm", warm))
 
     def pinned(self) -> contextlib.AbstractContextManager[None]:
         """A `with` block in which this thread stays on one commit of a read-only store."""
@@ -259,7 +259,7 @@ class Store:
 
     def close(self, commit: bool = True) -> None:
         """Commit, then release everything. The last explicit commit stays open to `rollback`."""
-        committing.close(self._session, commit=_checks.flag("commit", commit))
+        committing.close(self._session, commit=checks.flag("commit", commit))
 
     def __enter__(self) -> Self:
         return self
@@ -319,7 +319,7 @@ class Store:
 
     def _handle(self, engine: Engine, name: str) -> Table:
         if name not in engine.tables:
-            raise KeyError(f"no table {_checks.show(name)}; the store has {list(engine.tables)}")
+            raise KeyError(f"no table {checks.show(name)}; the store has {list(engine.tables)}")
         key = name, engine.tables[name].state.table_id
         return self._handles.get(key) or self._handles.setdefault(key, self._new_table(*key))
 

@@ -7,10 +7,17 @@ from typing import Any
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from emberstore import _checks, _custom
-from emberstore._arrays import as_ids, require_finite
-from emberstore._ragged import Ragged, as_bags, is_list_array, matrix_as_bags
-from emberstore._record import Bools, Floats
+from emberstore._base import checks
+from emberstore._base.arrays import (
+    Ragged,
+    as_bags,
+    as_ids,
+    is_list_array,
+    matrix_as_bags,
+    require_finite,
+)
+from emberstore._base.record import Bools, Floats
+from emberstore._rules import custom
 from emberstore.format.layout import to_arrow
 from emberstore.format.manifest import TableState
 from emberstore.format.streams import Meter, Progress
@@ -131,11 +138,11 @@ class Table(TableHandle):
         ready: Callable[[], object],
     ) -> Transformed:
         """`ready` is called before the first change."""
-        function = _custom.checked_function("function", function)
-        values = dict(_custom.named(_checks.real)("params", params or {}))
+        function = custom.checked_function("function", function)
+        values = dict(custom.named(checks.real)("params", params or {}))
         with self._using(writing=True) as table, self._session.engine().staging() as staged:
             state, name = table.state, getattr(function, "__name__", "the function")
-            _custom.check_compiles(
+            custom.check_compiles(
                 function, "transform", tuple(dict(state.settings.state)), (*values,)
             )
             rule = table.rules.prepare_function(function, name, "transform", values, now())
@@ -198,10 +205,10 @@ class Table(TableHandle):
             return table.state.rows
 
     def __contains__(self, row_id: int) -> bool:
-        return bool(self.contains(_checks.row_id("id", row_id)))
+        return bool(self.contains(checks.row_id("id", row_id)))
 
     def _training(self, train: bool | None) -> bool:
-        return not self._session.read_only if train is None else _checks.flag("train", train)
+        return not self._session.read_only if train is None else checks.flag("train", train)
 
     def _pool(self, ragged: Ragged, mode: str, train: bool | None) -> Floats:
         train = self._training(train)

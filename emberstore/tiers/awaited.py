@@ -10,7 +10,7 @@ so one that is cut short forgets them all.
 
 import numpy as np
 
-from emberstore._record import Bools, Ints
+from emberstore._base.record import Bools, Ints
 from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
 from emberstore.tiers.prefetcher import Share
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from emberstore._record import Records, changed_since, oldest_use
+from emberstore._base.record import Chunk, Records, changed_since, oldest_use
 from emberstore.cache.arena import Arena
-from emberstore.format.streams import Chunk, Meter, TableStream, chunk_records, counted, overlay
+from emberstore.format.streams import Meter, TableStream, chunk_records, counted, overlay
 from emberstore.tiers.residency import Residency
 
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from emberstore._record import HEADER, Ints, Records, as_matrix
+from emberstore._base.record import HEADER, Chunk, Ints, Records, as_matrix
 from emberstore.cache.changes import DELETED
 from emberstore.cache.found import Found
 from emberstore.cache.index import Words
 from emberstore.errors import CorruptionError
-from emberstore.format.streams import Chunk, chunk_records
+from emberstore.format.streams import chunk_records
 from emberstore.tiers.disk import Disk
 from emberstore.tiers.keys import Entries, Space
 from emberstore.tiers.rocks import Cursor

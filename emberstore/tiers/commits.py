@@ -18,21 +18,21 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from emberstore.errors import CorruptionError, LockedError, NotAStoreError
-from emberstore.format import envelope
-from emberstore.format.checkpoint import describe
-from emberstore.format.drafts import private_folder
-from emberstore.format.files import (
+from emberstore._base.files import (
     FileEntry,
     link_or_copy,
     make_folders,
+    new_id,
     remove_tree,
     sync,
     sync_way_to,
     write_synced,
 )
-from emberstore.format.locks import FolderLock
-from emberstore.format.manifest import Commit, Head, new_id
+from emberstore._base.folders import FolderLock, private_folder
+from emberstore.errors import CorruptionError, LockedError, NotAStoreError
+from emberstore.format import envelope
+from emberstore.format.checkpoint import describe
+from emberstore.format.manifest import Commit, Head
 
 HEAD = "emberstore.head"
 _NEXT_HEAD = "emberstore.head.next"

@@ -5,14 +5,14 @@ Each row is handled by one thread from start to finish, so the thread count chan
 
 import numpy as np
 
-from emberstore._record import Floats, Ints
+from emberstore._base.record import Floats, Ints
+from emberstore._base.threads import Workers
 from emberstore.cache import bags as bag_kernels
 from emberstore.cache import kernels
 from emberstore.cache.arena import Arena
 from emberstore.cache.bags import Bags
 from emberstore.cache.batch import Batch
 from emberstore.cache.simd import LINE_BYTES
-from emberstore.tiers.workers import Workers
 
 _PART_BYTES = 1 << 20
 _PART_IDS = 4096

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from emberstore._record import Ints
+from emberstore._base.record import Ints
+from emberstore._base.threads import Workers
 from emberstore.tiers.health import Health
 from emberstore.tiers.pacing import Pacer
 from emberstore.tiers.prefetcher import Prefetcher
 from emberstore.tiers.resources import Resources
 from emberstore.tiers.rocks import Database
 from emberstore.tiers.sst.catalog import Catalog
-from emberstore.tiers.workers import Workers
 from emberstore.tiers.write_behind import WriteBehind
 
 Result = TypeVar("Result")

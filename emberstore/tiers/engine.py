@@ -8,9 +8,9 @@ import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from emberstore import _interrupts
+from emberstore._base import interrupts
+from emberstore._base.files import remove_tree, storage_errors
 from emberstore.errors import CorruptionError
-from emberstore.format.files import remove_tree, storage_errors
 from emberstore.format.manifest import Commit, Head, TableState
 from emberstore.tiers import forks
 from emberstore.tiers.commits import StoreFolder
@@ -44,7 +44,7 @@ class Engine:
         self.resources = resources
         self._disk: Disk | None = None
         try:
-            with _interrupts.deferred, storage_errors(f"open {folder.path}"):
+            with interrupts.deferred, storage_errors(f"open {folder.path}"):
                 self._open_at(number)
         except BaseException:
             self.close()
@@ -125,7 +125,7 @@ class Engine:
         return contextlib.closing(Staged(self.disk, self.tables))
 
     def commit(self, request: CommitRequest) -> None:
-        with _interrupts.deferred, storage_errors("commit"):
+        with interrupts.deferred, storage_errors("commit"):
             self.publish(*self.prepare(request))
 
     def prepare(self, request: CommitRequest) -> tuple[Commit, Head]:
@@ -182,14 +182,14 @@ class Engine:
 
     def rollback(self, number: int) -> None:
         former = {table.state.table_id: table.state.settings for table in self.tables.values()}
-        with _interrupts.deferred, storage_errors("roll back"):
+        with interrupts.deferred, storage_errors("roll back"):
             self._open_at(number)
             for table in self.tables.values():
                 if settings := former.get(table.state.table_id):
                     table.configure(carried_over(table.state.settings, settings))
 
     def close(self) -> None:
-        with _interrupts.deferred:
+        with interrupts.deferred:
             self.tables = {}
             try:
                 self._close_disk(self._disk)

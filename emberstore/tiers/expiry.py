@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from emberstore import _checks
-from emberstore._record import Ints, oldest_use, select
+from emberstore._base import checks
+from emberstore._base.record import Chunk, Ints, oldest_use, select
 from emberstore.cache.arena import Arena
-from emberstore.format.streams import Chunk, chunk_records
+from emberstore.format.streams import chunk_records
 from emberstore.tiers.residency import Residency
 
 
@@ -27,13 +27,13 @@ def delete_expired(tiers: Residency, now: int) -> None:
     # The disk goes first, because only that part can meet damage; but a partial sweep cannot be
     # taken back, so the whole of it is one change.
     with tiers.health.changing:
-        oldest_on_disk = _checks.INT64_MAX if tiers.all_cached else _sweep_disk(tiers, cutoff)
+        oldest_on_disk = checks.INT64_MAX if tiers.all_cached else _sweep_disk(tiers, cutoff)
         state.oldest_seen = min(oldest_on_disk, _sweep_cache(tiers, cutoff))
 
 
 def _cutoff(now: int, limit_secs: int) -> int:
     """A record last seen before this has been idle for more than the limit."""
-    return max(now - limit_secs, _checks.INT64_MIN)
+    return max(now - limit_secs, checks.INT64_MIN)
 
 
 def _seen_before(arena: Arena, part: slice, cutoff: int) -> Ints:
@@ -43,7 +43,7 @@ def _seen_before(arena: Arena, part: slice, cutoff: int) -> Ints:
 
 def _sweep_disk(tiers: Residency, cutoff: int) -> int:
     """Delete expired records that are not cached. Returns a bound on the oldest that is left."""
-    oldest = _checks.INT64_MAX
+    oldest = checks.INT64_MAX
     for chunk in tiers.cold.stream():
         doomed = []
         for records in chunk:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
-from emberstore._record import oldest_use
+from emberstore._base.record import oldest_use
 from emberstore.format.streams import Changes, TableInfo
 from emberstore.tiers.residency import Residency
 

@@ -2,7 +2,7 @@
 
 from types import TracebackType
 
-from emberstore._interrupts import deferred
+from emberstore._base.interrupts import deferred
 from emberstore.errors import CorruptionError, StorageError
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emberstore._record import Bytes, Ints, Records
+from emberstore._base.record import Bytes, Ints, Records
 
 _KEY = np.dtype([("space", "u1"), ("id", ">i8")])
 

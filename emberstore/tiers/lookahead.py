@@ -11,16 +11,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from emberstore._record import HEADER, Ints, Records, joined, select
+from emberstore._base.record import HEADER, Chunk, Ints, Records, joined, select
+from emberstore._base.threads import Job
 from emberstore.cache import expected
 from emberstore.cache.arena import Arena
 from emberstore.cache.batch import Batch
 from emberstore.errors import EmberstoreError
-from emberstore.format.streams import Chunk
 from emberstore.tiers.awaited import ABSENT, Awaited
 from emberstore.tiers.cold import ColdTable
 from emberstore.tiers.prefetcher import Turn
-from emberstore.tiers.workers import Job
 
 _MAX_WAITING = 1024  # announcements that are not planned, and fetches that are not landed
 _WITNESSES, _SAMPLED_SLOTS = 32, 512

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emberstore._record import HEADER, NEW_BIT, Bools, Ints, Records, select
+from emberstore._base.record import HEADER, NEW_BIT, Bools, Ints, Records, select
 from emberstore.cache.batch import Batch
 from emberstore.tiers.residency import Residency
 from emberstore.tiers.rules import TableRules

@@ -5,11 +5,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from emberstore._record import Ints
-from emberstore.format.streams import Chunk
+from emberstore._base.record import Chunk, Ints
+from emberstore._base.threads import Job, Workers, on_own_thread
 from emberstore.tiers.pacing import Pacer
 from emberstore.tiers.resources import Resources
-from emberstore.tiers.workers import Job, Workers, on_own_thread
 
 
 class Turn(NamedTuple):

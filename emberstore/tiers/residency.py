@@ -18,13 +18,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from emberstore import _checks
-from emberstore._record import HEADER, Ints, existed_at
+from emberstore._base import checks
+from emberstore._base.record import HEADER, Chunk, Ints, existed_at
 from emberstore.cache import expected, kernels, policy
 from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
-from emberstore.format.streams import Chunk, counted
+from emberstore.format.streams import counted
 from emberstore.tiers import compute
 from emberstore.tiers.cold import ColdTable
 from emberstore.tiers.disk import Disk
@@ -50,7 +50,7 @@ def capacity_rows(settings: TableSettings) -> int | None:
     if not isinstance(settings.capacity, str):
         return settings.capacity
     row_bytes = slot_bytes(settings.layout.record.itemsize)
-    rows = _checks.size_bytes("capacity", settings.capacity) // row_bytes
+    rows = checks.size_bytes("capacity", settings.capacity) // row_bytes
     if rows < 1:
         raise ValueError(
             f"capacity must hold at least one row of {row_bytes} bytes, not {settings.capacity!r}"

@@ -4,8 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Self
 
-from emberstore import _checks
-from emberstore.tiers.sst import aio
+from emberstore._base import aio, checks
 
 _MAX_KEYS_PER_READ = 2048  # a few milliseconds, so that threads can share the work evenly
 
@@ -31,18 +30,18 @@ class Resources:
         huge_pages: bool = True,
     ) -> Self:
         if isinstance(disk_buffer, str):
-            size = _checks.size_bytes("disk_buffer", disk_buffer)
+            size = checks.size_bytes("disk_buffer", disk_buffer)
         else:
-            size = _checks.integer("disk_buffer", disk_buffer)
+            size = checks.integer("disk_buffer", disk_buffer)
         if not 1 << 20 <= size <= 1 << 42:
             raise ValueError(f"disk_buffer must be from 1MiB to 4TiB, not {disk_buffer!r}")
         direct_io, huge_pages = (
-            _checks.flag("direct_io", direct_io),
-            _checks.flag("huge_pages", huge_pages),
+            checks.flag("direct_io", direct_io),
+            checks.flag("huge_pages", huge_pages),
         )
         if threads is None:
             return cls(min(_available_cores(), 8), direct_io, size, huge_pages, paced=False)
-        threads = _checks.integer("threads", threads, 1, 1024)
+        threads = checks.integer("threads", threads, 1, 1024)
         return cls(threads, direct_io, size, huge_pages, paced=threads < _available_cores())
 
     @property

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 
 import rocksdict
 
+from emberstore._base.files import drop_from_page_cache, sync
 from emberstore.errors import ClosedError, CorruptionError, EmberstoreError, StorageError
-from emberstore.format.files import drop_from_page_cache, sync
 from emberstore.tiers.first_seen import FirstSeen
 from emberstore.tiers.keys import Entries
 from emberstore.tiers.resources import Resources

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emberstore._custom import CustomRule
-from emberstore._record import Bools, Floats, Ints, Records, as_matrix
-from emberstore._rule import Rule
+from emberstore._base.record import Bools, Floats, Ints, Records, as_matrix
+from emberstore._rules.abi import Compiled, RuleCall, Shape
+from emberstore._rules.base import Rule
+from emberstore._rules.custom import CustomRule
 from emberstore.cache import kernels
-from emberstore.cache.rule_call import Compiled, RuleCall, Shape
 from emberstore.format.settings import TableSettings
 
 

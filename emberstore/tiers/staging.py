@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from emberstore.format.drafts import draft_folder
-from emberstore.format.files import storage_errors, sync_way_to
+from emberstore._base.files import storage_errors, sync_way_to
+from emberstore._base.folders import draft_folder
 from emberstore.format.snapshot.manifest import UNFINISHED_SUFFIX
 
 

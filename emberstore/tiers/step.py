@@ -4,14 +4,14 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from emberstore._arrays import require_finite
-from emberstore._record import Floats
+from emberstore._base.arrays import require_finite
+from emberstore._base.record import Floats
+from emberstore._base.threads import Workers
+from emberstore._rules.abi import RuleCall
 from emberstore.cache import kernels
 from emberstore.cache.batch import Batch
-from emberstore.cache.rule_call import RuleCall
 from emberstore.tiers.compute import part_size
 from emberstore.tiers.rules import Prepared
-from emberstore.tiers.workers import Workers
 
 
 class _Part(NamedTuple):

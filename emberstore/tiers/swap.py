@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable
 
-from emberstore import _interrupts
+from emberstore._base import interrupts
 from emberstore.format.manifest import TableState
 from emberstore.format.streams import TableStream
 from emberstore.tiers import bulk
@@ -37,6 +37,6 @@ class Staged:
 
     def close(self) -> None:
         # If this fails, the next open drops any family that no table names.
-        with _interrupts.deferred, contextlib.suppress(Exception):
+        with interrupts.deferred, contextlib.suppress(Exception):
             for family in self._unused_families:
                 self._disk.drop_family(family)

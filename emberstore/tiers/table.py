@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emberstore._arrays import require_finite
-from emberstore._record import Bools, Floats, Ints, Records, select
+from emberstore._base.arrays import require_finite
+from emberstore._base.record import Bools, Floats, Ints, Records, select
 from emberstore.cache import kernels, policy
 from emberstore.cache.bags import Bags
 from emberstore.cache.batch import Batch

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from emberstore._record import Floats, Ints
+from emberstore._base.record import Floats, Ints
 from emberstore.cache.bags import Bags
 from emberstore.cache.batch import Batch
 from emberstore.tiers.table import TieredTable

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emberstore._custom import DELETE
-from emberstore._record import HEADER, Records, as_matrix, joined, select
+from emberstore._base.record import HEADER, Chunk, Records, as_matrix, joined, select
+from emberstore._rules.custom import DELETE
 from emberstore.cache import kernels
 from emberstore.format.layout import headers_of
-from emberstore.format.streams import Chunk, Meter
+from emberstore.format.streams import Meter
 from emberstore.tiers import bulk
 from emberstore.tiers.cold import ColdTable
 from emberstore.tiers.residency import Residency

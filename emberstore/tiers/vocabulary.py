@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from emberstore._record import Ints
+from emberstore._base.record import Ints
 from emberstore.format.layout import values_of
 from emberstore.format.streams import WORDS_SCHEMA
 from emberstore.tiers.disk import Disk

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from emberstore import _interrupts
-from emberstore._record import Ints
+from emberstore._base import interrupts
+from emberstore._base.record import Ints
 from emberstore.cache.changes import OVERHEAD_BYTES, Changes
 from emberstore.cache.found import Found
 from emberstore.cache.index import Words
@@ -57,7 +57,7 @@ class WriteBehind:
         size = max(1, self._limit_bytes // 8 // each_bytes)
         for start in range(0, len(ids), size):
             part = slice(start, start + size)
-            with _interrupts.deferred, self._lock:
+            with interrupts.deferred, self._lock:
                 self._wait_for_room(len(ids[part]) * each_bytes)
                 with self._health.changing:
                     self._add(family, space, ids[part], values, positions[part])
@@ -76,7 +76,7 @@ class WriteBehind:
         def written() -> bool:
             return not any(family in (None, buffer.family) for buffer in self._sealed)
 
-        with _interrupts.deferred, self._lock:
+        with interrupts.deferred, self._lock:
             with self._health.changing:
                 for name in [name for name in self._open if family in (None, name)]:
                     self._seal(name)

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from emberstore import _checks
-from emberstore._record import select
-from emberstore.format.files import storage_errors
+from emberstore._base import checks
+from emberstore._base.files import storage_errors
+from emberstore._base.record import select
 from emberstore.format.layout import to_arrow, values_of
 from emberstore.format.streams import WORDS_SCHEMA, Meter, Progress, TableInfo
 from emberstore.format.vectors import write_vectors
@@ -38,10 +38,10 @@ def export_table(
     and, if the table was imported with words, `word`. `with_state` adds `count`, `last_seen`, the
     optimizer's state and, where the format has room, the table's settings.
     """
-    min_count = _checks.integer("min_count", min_count, 0)
+    min_count = checks.integer("min_count", min_count, 0)
     if dtype not in (None, *_DTYPES):
-        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {_checks.show(dtype)}")
-    with open_source(_checks.path("source", source)) as opened:
+        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {checks.show(dtype)}")
+    with open_source(checks.path("source", source)) as opened:
         opened.require_unsharded()
         names = list(opened.tables)
         if table not in names and not (table is None and len(names) == 1):
@@ -66,7 +66,7 @@ def export_table(
         if stream.info.words:
             schema = schema.append(WORDS_SCHEMA.field("word"))
         exported = _with_words(batches(), stream.words) if stream.info.words else batches()
-        path = _checks.path("out", out)
+        path = checks.path("out", out)
         with storage_errors(f"write {path}", but=(FileExistsError, FileNotFoundError)):
             return write_vectors(path, schema, exported, format=format, force=force)
 

@@ -11,14 +11,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from emberstore import _checks
-from emberstore._hashing import hash_ids
-from emberstore._record import HEADER, Bools, Ints, Records, joined
-from emberstore.format.files import remove_tree
+from emberstore._base import checks
+from emberstore._base.files import new_id, remove_tree
+from emberstore._base.hashing import hash_ids
+from emberstore._base.record import HEADER, Bools, Chunk, Ints, Records, joined
 from emberstore.format.layout import values_of
-from emberstore.format.manifest import TableState, new_id
+from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
-from emberstore.format.streams import WORDS_SCHEMA, Chunk, Meter, Progress
+from emberstore.format.streams import WORDS_SCHEMA, Meter, Progress
 from emberstore.format.vectors import VectorFileError, VectorReader, read_vectors
 from emberstore.store.store import Store
 from emberstore.tiers import bulk
@@ -72,7 +72,7 @@ def import_table(
         raise ValueError("choose replace=True or merge=True, not both")
     if duplicates not in ("error", "first", "last"):
         raise ValueError(f'duplicates must be "error", "first" or "last", not {duplicates!r}')
-    path, name = _checks.path("file", file), _checks.name("table", table)
+    path, name = checks.path("file", file), checks.name("table", table)
     options["progress"] = progress
     request = _Request(path, name, replace, merge, with_state, duplicates, options)
     with _writable(store) as opened, opened._session.whole(writing=True) as engine:
@@ -85,7 +85,7 @@ def _writable(store: Store | str | os.PathLike[str]) -> Iterator[Store]:
     if isinstance(store, Store):
         yield store
         return
-    folder = _checks.path("store", store)
+    folder = checks.path("store", store)
     existed = folder.exists()
     was_empty = not (folder.is_dir() and any(folder.iterdir()))
     with Store(folder) as opened:
@@ -202,7 +202,7 @@ def _described(request: _Request, reader: VectorReader) -> tuple[TableSettings |
     try:
         data = json.loads(reader.metadata)
         settings = TableSettings.from_data(data["settings"] | {"dtype": reader.dtype})
-        updates = _checks.integer("updates", data["updates"], 0, 2**62)
+        updates = checks.integer("updates", data["updates"], 0, 2**62)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise VectorFileError(
             f"{request.file}: its settings cannot be read ({error}); pass with_state=False"
@@ -229,7 +229,7 @@ def _load_batch(
     if request.duplicates == "error" and not wanted.all():
         repeat = batch[int(wanted.argmin()) :]
         key = repeat["id" if "id" in batch.schema.names else "word"][0].as_py()
-        shown = _checks.show(key.decode(errors="replace") if isinstance(key, bytes) else key)
+        shown = checks.show(key.decode(errors="replace") if isinstance(key, bytes) else key)
         advice = 'pass duplicates="first" or duplicates="last" to keep one'
         raise _fault(request, reader, repeat, f"the key {shown} has appeared before; {advice}")
     if table.state.settings.padding_id is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.format.snapshot.chain import Chain
 from emberstore.format.streams import Meter, Progress
 from emberstore.store.sources import Source, open_source
@@ -61,7 +61,7 @@ def inspect(
     path: str | os.PathLike[str], *, spread: bool = True, progress: Progress | None = None
 ) -> Inspection:
     """Describe a snapshot, or a store's last commit. `spread=False` reads no rows."""
-    folder = _checks.path("path", path)
+    folder = checks.path("path", path)
     with open_source(folder) as source:
         origin, meter = source.origin, Meter(progress, source.tables.values())
         tables = {name: _report(source, name, meter if spread else None) for name in source.tables}

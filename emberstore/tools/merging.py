@@ -3,8 +3,8 @@
 import dataclasses
 import os
 
-from emberstore import _checks
-from emberstore.format.files import storage_errors
+from emberstore._base import checks
+from emberstore._base.files import storage_errors
 from emberstore.format.snapshot import writer
 from emberstore.format.snapshot.chain import Chain
 from emberstore.format.streams import Meter, Progress
@@ -15,7 +15,7 @@ def merge(
     delta: str | os.PathLike[str], out: str | os.PathLike[str], *, progress: Progress | None = None
 ) -> None:
     """Write a delta and its bases as one snapshot, which has the delta's id and stands for it."""
-    source, target = _checks.path("delta", delta), _checks.path("out", out)
+    source, target = checks.path("delta", delta), checks.path("out", out)
     with storage_errors(f"read {source}"):
         chain = Chain(source)
     meter = Meter(progress, [table.info for table in chain.manifest.tables.values()])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from emberstore import _checks
+from emberstore._base import checks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,7 +28,7 @@ class PlotFile:
 
     @classmethod
     def checked(cls, plot: str | os.PathLike[str], *, force: bool = False) -> Self:
-        path, force = _checks.path("plot", plot), _checks.flag("force", force)
+        path, force = checks.path("plot", plot), checks.flag("force", force)
         if path.suffix.lower() not in SUFFIXES:
             raise ValueError(f"plot must end in one of {', '.join(SUFFIXES)}, not {path.name!r}")
         # Not an import, which would add to the memory of a run that is being measured.

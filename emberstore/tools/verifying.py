@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from emberstore import _checks
+from emberstore._base import checks
+from emberstore._base.files import storage_errors
 from emberstore.errors import CorruptionError
 from emberstore.format.checkpoint import TableFile
-from emberstore.format.files import storage_errors
 from emberstore.format.manifest import Commit
 from emberstore.format.snapshot.chain import Chain
 from emberstore.format.streams import Meter, Progress
@@ -42,7 +42,7 @@ class Verification:
 
 def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) -> Verification:
     """Check a snapshot with its bases, or every live commit of a store. Nothing is changed."""
-    folder = _checks.path("path", path)
+    folder = checks.path("path", path)
     result = Verification(str(folder))
     with storage_errors(f"read {folder}"), result._noting():
         (_verify_store if is_store(folder) else _verify_snapshot)(folder, result, progress)

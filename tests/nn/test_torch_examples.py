@@ -11,8 +11,8 @@ import torch
 
 import emberstore as es
 import emberstore.nn.torch as enn
+from tests.examples.test_examples import click_line, figures, read_clicks, write
 from tests.support import ROOT, files_in, public_data, python
-from tests.test_examples import click_line, figures, read_clicks, write
 
 sys.path.insert(0, str(ROOT / "examples"))  # as Python does for a script
 

@@ -15,7 +15,7 @@ from numba.core.registry import CPUDispatcher
 from torture import fuzz
 from torture.damaging import watched
 
-_PARSERS = ("emberstore.format.", "emberstore._checks", "emberstore._rule", "emberstore._custom")
+_PARSERS = ("emberstore.format.", "emberstore._base.checks", "emberstore._rules.")
 
 
 def _instrument_parsers() -> None:

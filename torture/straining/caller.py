@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 import emberstore as es
-from emberstore._record import Ints
+from emberstore._base.record import Ints
 from torture.straining.owned_rows import OwnedRows
 from torture.straining.shared_store import (
     DIM,

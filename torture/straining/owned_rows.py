@@ -3,7 +3,7 @@
 import numpy as np
 
 import emberstore as es
-from emberstore._record import Ints
+from emberstore._base.record import Ints
 from torture.straining.shared_store import DIM, SharedStore, vectors_of
 from torture.trials import require
 

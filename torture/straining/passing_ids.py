@@ -5,7 +5,7 @@ from collections import deque
 import numpy as np
 
 import emberstore as es
-from emberstore._record import Ints
+from emberstore._base.record import Ints
 from torture.trials import require
 
 NEW_PER_STEP = 500

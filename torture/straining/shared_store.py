@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 import emberstore as es
-from emberstore._record import Floats, Ints
+from emberstore._base.record import Floats, Ints
 from torture.trials import require
 
 DIM = 8

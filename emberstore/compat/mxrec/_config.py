@@ -4,7 +4,7 @@ import difflib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.store.config import STORE_KEYS, parse_toml, store_arguments
 
 _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
@@ -39,12 +39,10 @@ def _log_level(section: Any) -> str | None:
         _refuse_stray_section(key)
         if key in STORE_KEYS:
             raise ValueError(f"{key} is a setting of the store; put it under [emberstore]")
-    _checks.flag("use_ranktable", section.get("use_ranktable", False))
+    checks.flag("use_ranktable", section.get("use_ranktable", False))
     level = section.get("log_level")
     if level is not None and str(level).upper() not in _LEVELS:
-        raise ValueError(
-            f"log_level must be one of {', '.join(_LEVELS)}, not {_checks.show(level)}"
-        )
+        raise ValueError(f"log_level must be one of {', '.join(_LEVELS)}, not {checks.show(level)}")
     return None if level is None else str(level).upper()
 
 
@@ -52,5 +50,5 @@ def _refuse_stray_section(key: str) -> None:
     """Passing over it would train into a scratch store."""
     if difflib.get_close_matches(key.lower(), ["emberstore"], cutoff=0.85):
         raise ValueError(
-            f"found {_checks.show(key)}, but the store's section must be headed [emberstore]"
+            f"found {checks.show(key)}, but the store's section must be headed [emberstore]"
         )

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from emberstore import _checks, init
+from emberstore import init
+from emberstore._base import checks
 
 _LIBRARIES = ("tensorflow", "keras", "tf_keras")
 # The standard deviation of a unit normal that is cut at two.
@@ -22,7 +23,7 @@ def translate(initializer: Any, rows: int, dim: int) -> tuple[init.Initializer, 
     if rule is None:
         raise TypeError(
             "initializer must be one of TensorFlow's normal, truncated normal, uniform, constant "
-            f"or variance-scaling initializers, or an es.init rule, not {_checks.show(initializer)}"
+            f"or variance-scaling initializers, or an es.init rule, not {checks.show(initializer)}"
         )
     seed = initializer.get_config().get("seed")
     return rule, int(seed) if isinstance(seed, int | np.integer) else 0

@@ -4,7 +4,7 @@ import dataclasses
 import threading
 from typing import NamedTuple
 
-from emberstore._record import Floats, Ints
+from emberstore._base.record import Floats, Ints
 from emberstore.optim import AdamW
 from emberstore.store.store import Store
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.compat.mxrec import _runtime
 from emberstore.compat.mxrec._lookup import Lookup, get_sparse_embedding, lookups_in
 from emberstore.compat.mxrec._operations import Step
@@ -98,7 +98,7 @@ class AdamWOptimizer:
 
 def _setting(argument: str, value: Any) -> Any:
     if not tf.is_tensor(value):
-        return _checks.real(argument, value, **_LIMITS[argument])
+        return checks.real(argument, value, **_LIMITS[argument])
     if not value.shape.is_compatible_with([]):
         raise ValueError(f"{argument} must be a scalar, not of shape {value.shape}")
     return value
@@ -119,7 +119,7 @@ def _lookup_of(embedding: Any) -> Lookup:
     if lookup is None:
         raise TypeError(
             f"this optimizer trains only what get_sparse_embedding() gives, not "
-            f"{_checks.show(embedding)}; dense variables need one of TensorFlow's"
+            f"{checks.show(embedding)}; dense variables need one of TensorFlow's"
         )
     checked_table("emb_table", lookup.table)
     return lookup

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from emberstore._record import Floats, Ints
+from emberstore._base.record import Floats, Ints
 from emberstore.compat.mxrec._operations import Operations, Step
 from emberstore.distributed._store import ShardedStore, gather_notes
 

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.compat.mxrec._config import read_config
 from emberstore.compat.mxrec._operations import Operations
 from emberstore.store.store import Store
@@ -36,7 +36,7 @@ def init(toml_path: str | os.PathLike[str], **overrides: Any) -> Store:
     global _runtime
     if _runtime and not _runtime.store.closed:
         raise RuntimeError("init was called already; to start again, close the store that it gave")
-    config = read_config(_checks.path("toml_path", toml_path))
+    config = read_config(checks.path("toml_path", toml_path))
     arguments, ranks = config.store | overrides, _ranks()
     if ranks > 1:
         from emberstore.compat.mxrec._ranks import ShardedOperations
@@ -60,5 +60,5 @@ def current() -> Runtime:
 def _ranks() -> int:
     size = os.environ.get("WORLD_SIZE", "1")
     if not size.isdecimal() or int(size) < 1:
-        raise ValueError(f"WORLD_SIZE must be a number of ranks, not {_checks.show(size)}")
+        raise ValueError(f"WORLD_SIZE must be a number of ranks, not {checks.show(size)}")
     return int(size)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from emberstore import _checks
+from emberstore._base import checks
+from emberstore._base.files import storage_errors
 from emberstore.compat.mxrec._tables import BaseEmbeddingTable, checked_table
-from emberstore.format.files import storage_errors
 from emberstore.format.snapshot.manifest import Manifest
 
 _PREFIX = "sparse-"
@@ -20,7 +20,7 @@ class EmbeddingTableSaver:
 
     def __init__(self, emb_tables: Iterable[BaseEmbeddingTable]) -> None:
         if not isinstance(emb_tables, Iterable) or isinstance(emb_tables, str):
-            raise TypeError(f"emb_tables must be a list of tables, not {_checks.show(emb_tables)}")
+            raise TypeError(f"emb_tables must be a list of tables, not {checks.show(emb_tables)}")
         self.emb_tables = [checked_table("each of emb_tables", table) for table in emb_tables]
         if not self.emb_tables:
             raise ValueError("emb_tables is empty; make the saver after the tables")
@@ -72,6 +72,6 @@ class EmbeddingTableSaver:
 
 def _folder(sess: object, save_path: object, global_step: object) -> Path:
     if not callable(getattr(sess, "run", None)):  # a MonitoredSession is no Session
-        raise TypeError(f"sess must be a TensorFlow session, not {_checks.show(sess)}")
-    step = _checks.integer("global_step", global_step, 0, 2**32 - 1)
-    return _checks.path("save_path", save_path) / f"{_PREFIX}{step}"
+        raise TypeError(f"sess must be a TensorFlow session, not {checks.show(sess)}")
+    step = checks.integer("global_step", global_step, 0, 2**32 - 1)
+    return checks.path("save_path", save_path) / f"{_PREFIX}{step}"

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.admit import MinCount
 from emberstore.compat.mxrec import _initializers, _runtime
 from emberstore.store.table import Table
@@ -64,18 +64,18 @@ def get_embedding_table(
     An id reads zeros until its count exceeds `min_used_times`, and one that is idle for more than
     `max_cold_secs` is deleted at the next save. 0 turns either off.
     """
-    name = _checks.name("name", name)
-    dim = _checks.integer("dimension", dimension, 1, 512)
-    size = _checks.integer("device_vocabulary_size", device_vocabulary_size, 1, 10**9)
+    name = checks.name("name", name)
+    dim = checks.integer("dimension", dimension, 1, 512)
+    size = checks.integer("device_vocabulary_size", device_vocabulary_size, 1, 10**9)
     rule, seed = _initializers.translate(initializer, size, dim)
     _require_dtype("key_dtype", key_dtype, tf.int64)
     _require_dtype("value_dtype", value_dtype, tf.float32)
     if distribution_strategy not in ("MP", EmbDistributionStrategy.MP):
         raise ValueError(
-            f'distribution_strategy must be "MP", not {_checks.show(distribution_strategy)}'
+            f'distribution_strategy must be "MP", not {checks.show(distribution_strategy)}'
         )
     threshold = _limit("min_used_times", min_used_times, 2**31 - 1)
-    cold_secs = _limit("max_cold_secs", max_cold_secs, _checks.UINT64_MAX)
+    cold_secs = _limit("max_cold_secs", max_cold_secs, checks.UINT64_MAX)
 
     runtime = _runtime.current()
     if name not in runtime.tables:
@@ -103,7 +103,7 @@ def get_existing_tables() -> list[StaticEmbTable]:
 def checked_table(argument: str, value: object) -> BaseEmbeddingTable:
     if not isinstance(value, BaseEmbeddingTable):
         raise TypeError(
-            f"{argument} must come from get_embedding_table, not be {_checks.show(value)}"
+            f"{argument} must come from get_embedding_table, not be {checks.show(value)}"
         )
     if value._runtime is not _runtime.current():
         raise ValueError(f"table {value.name!r} is of a store that was closed; get it again")
@@ -112,8 +112,8 @@ def checked_table(argument: str, value: object) -> BaseEmbeddingTable:
 
 def _require_dtype(argument: str, value: Any, dtype: Any) -> None:
     if dtype != value:
-        raise ValueError(f"{argument} must be tf.{dtype.name}, not {_checks.show(value)}")
+        raise ValueError(f"{argument} must be tf.{dtype.name}, not {checks.show(value)}")
 
 
 def _limit(argument: str, value: object, high: int) -> int | None:
-    return None if value is None else _checks.integer(argument, value, 0, high) or None
+    return None if value is None else checks.integer(argument, value, 0, high) or None

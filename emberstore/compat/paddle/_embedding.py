@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle.base.data_feeder import convert_dtype
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.compat.paddle import _dynamic, _runtime, _static
 from emberstore.compat.paddle._entries import admission_of
 from emberstore.compat.paddle._lookup import Lookup
@@ -39,11 +39,11 @@ def sparse_embedding(
         _static.require_python()
     _require_ids(input, paddle.Tensor if dynamic else paddle.static.Variable)
     rows, dim = _size(size)
-    padding, is_test = _padding(padding_idx, rows), _checks.flag("is_test", is_test)
+    padding, is_test = _padding(padding_idx, rows), checks.flag("is_test", is_test)
     if table_class not in _TABLE_CLASSES:
         raise ValueError(
             f"table_class must be one of {', '.join(_TABLE_CLASSES)}, not "
-            f"{_checks.show(table_class)}"
+            f"{checks.show(table_class)}"
         )
     attr = _attr(param_attr)
     wanted = _runtime.Wanted(
@@ -64,21 +64,21 @@ def sparse_embedding(
 
 def _require_ids(ids: Any, kind: Any) -> None:
     if not isinstance(ids, kind):
-        raise TypeError(f"input must be a tensor of ids, not {_checks.show(ids)}")
+        raise TypeError(f"input must be a tensor of ids, not {checks.show(ids)}")
     if (dtype := convert_dtype(ids.dtype)) not in ("int32", "int64"):
         raise TypeError(f"input must hold int64 or int32 ids, not {dtype}")
 
 
 def _size(size: object) -> tuple[int, int]:
     if not isinstance(size, list | tuple) or len(size) != 2:
-        raise ValueError(f"size must be [number of ids, vector length], not {_checks.show(size)}")
-    return _checks.integer("size[0]", size[0], 1), _checks.integer("size[1]", size[1], 1, MAX_DIM)
+        raise ValueError(f"size must be [number of ids, vector length], not {checks.show(size)}")
+    return checks.integer("size[0]", size[0], 1), checks.integer("size[1]", size[1], 1, MAX_DIM)
 
 
 def _padding(padding_idx: object, rows: int) -> int | None:
     if padding_idx is None:
         return None
-    index = _checks.integer("padding_idx", padding_idx)
+    index = checks.integer("padding_idx", padding_idx)
     return index % rows if -rows <= index < rows else None
 
 
@@ -88,7 +88,7 @@ def _dtype(dtype: Any) -> str:
     except (TypeError, ValueError):
         name = None
     if name is None or name not in ("float32", "float64"):
-        raise ValueError(f'dtype must be "float32" or "float64", not {_checks.show(dtype)}')
+        raise ValueError(f'dtype must be "float32" or "float64", not {checks.show(dtype)}')
     return name
 
 
@@ -96,7 +96,7 @@ def _attr(given: object) -> Any:
     kinds = paddle.ParamAttr, str, paddle.nn.initializer.Initializer
     if given is not None and not isinstance(given, kinds):
         raise TypeError(
-            f"param_attr must be a ParamAttr, a name or an initializer, not {_checks.show(given)}"
+            f"param_attr must be a ParamAttr, a name or an initializer, not {checks.show(given)}"
         )
     attr = paddle.ParamAttr._to_attr(given)
     if attr.learning_rate != 1 or attr.regularizer is not None:
@@ -110,7 +110,7 @@ def _attr(given: object) -> Any:
 
 def _name(attr: Any, *, dynamic: bool) -> str:
     if attr.name is not None:
-        return _checks.name("the name in param_attr", attr.name)
+        return checks.name("the name in param_attr", attr.name)
     if dynamic:
         raise ValueError(
             "in dynamic mode a table needs a name, by which the next call finds it: pass "

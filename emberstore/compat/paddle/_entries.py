@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import paddle
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.admit import Admission, MinCount, Probability
 
 
@@ -15,7 +15,7 @@ class CountFilterEntry:
     count_filter: int
 
     def __post_init__(self) -> None:
-        _checks.integer("count_filter", self.count_filter, 0, 2**53)
+        checks.integer("count_filter", self.count_filter, 0, 2**53)
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class ProbabilityEntry:
     probability: float
 
     def __post_init__(self) -> None:
-        _checks.real("probability", self.probability, above=0, at_most=1)
+        checks.real("probability", self.probability, above=0, at_most=1)
 
 
 def admission_of(entry: object) -> Admission | None:
@@ -40,6 +40,6 @@ def admission_of(entry: object) -> Admission | None:
     if entry is not None:
         raise TypeError(
             "entry must be a CountFilterEntry, a ProbabilityEntry or None, not "
-            f"{_checks.show(entry)}"
+            f"{checks.show(entry)}"
         )
     return None

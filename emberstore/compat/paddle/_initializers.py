@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from emberstore import _checks, init, random
-from emberstore._record import Floats
+from emberstore import init, random
+from emberstore._base import checks
+from emberstore._base.record import Floats
 
 _NEVER_REACHED = 8  # standard deviations
 _MIN_KEPT = 0.01  # the share of draws between the bounds, below which drawing again takes too long
@@ -55,7 +56,7 @@ def _rule(given: Any, rows: int, dim: int) -> init.Initializer:
             return _centred(gain / math.sqrt(fan), uniform=given._uniform)
     raise TypeError(
         "the initializer must be Paddle's Constant, Normal, TruncatedNormal, Uniform or Assign, or "
-        f"of its Xavier or Kaiming kinds, not {_checks.show(given)}"
+        f"of its Xavier or Kaiming kinds, not {checks.show(given)}"
     )
 
 

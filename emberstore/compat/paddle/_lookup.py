@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emberstore._record import Floats
+from emberstore._base.record import Floats
 from emberstore.compat.paddle._runtime import Runtime
 from emberstore.nn._link import Link, Use
 from emberstore.nn._request import Request

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.admit import Admission
 from emberstore.compat.paddle import _initializers
 from emberstore.format.settings import TableSettings
@@ -153,7 +153,7 @@ def current(*, training: bool) -> Runtime:
 
 
 def _with_store(store: Store | str | os.PathLike[str] | None) -> Runtime:
-    wanted = store if store is None or isinstance(store, Store) else _checks.path("store", store)
+    wanted = store if store is None or isinstance(store, Store) else checks.path("store", store)
     present = _runtime if _runtime and not _runtime.store.closed else None
     if present and wanted in (None, present.store, present.store.path):
         return present

@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.errors import CorruptionError, EmberstoreError
 from emberstore.format.shards import WHOLE, Shard
 from emberstore.format.snapshot.history import History
@@ -100,7 +100,7 @@ class Chain:
         found = found or self._snapshots_in(parent).get(base.id)
         if found is None:
             raise CorruptionError(
-                f"{delta.folder} is a delta, and its base {_checks.show(str(expected))} {problem}; "
+                f"{delta.folder} is a delta, and its base {checks.show(str(expected))} {problem}; "
                 f"put the snapshot with id {base.id} there or beside the delta"
             )
         return found

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from emberstore._record import Records, select
+from emberstore._base.record import Records, select
 from emberstore.errors import CorruptionError
 from emberstore.format.shards import WHOLE, Shard
 from emberstore.format.snapshot.reader import Snapshot

@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 
-from emberstore import _checks
+from emberstore._base import checks
+from emberstore._base.files import FileEntry, new_id
 from emberstore.errors import CorruptionError, NotAStoreError
 from emberstore.format import envelope
 from emberstore.format.envelope import fields_of
-from emberstore.format.files import FileEntry
-from emberstore.format.manifest import new_id, small_file
+from emberstore.format.manifest import small_file
 from emberstore.format.settings import TableSettings
 from emberstore.format.shards import MAX_SHARDS
 from emberstore.format.streams import WORDS_SCHEMA, TableInfo
@@ -41,9 +41,9 @@ class ArrowFile(FileEntry):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.integer("a file's size", self.size, 0, MAX_FILE_BYTES)
-        _checks.integer("a file's rows", self.rows, 0, self.size // 8)
-        _checks.integer("a file's rank", self.rank, 0, 0 if self.kind == "words" else MAX_SHARDS)
+        checks.integer("a file's size", self.size, 0, MAX_FILE_BYTES)
+        checks.integer("a file's rows", self.rows, 0, self.size // 8)
+        checks.integer("a file's rank", self.rank, 0, 0 if self.kind == "words" else MAX_SHARDS)
         if self.kind not in KINDS or self.crc32 is None:
             raise ValueError(f"{self.name} needs a checksum and one of the kinds {KINDS}")
 
@@ -67,18 +67,18 @@ class SavedTable:
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
         rows, waiting, words, updates = (
-            _checks.integer(key, data[key], 0, 2**62)
+            checks.integer(key, data[key], 0, 2**62)
             for key in ("rows", "waiting", "words", "updates")
         )
         info = TableInfo(
-            _checks.name("a table's name", data["name"]),
-            _checks.name("a table's id", data["table_id"]),
+            checks.name("a table's name", data["name"]),
+            checks.name("a table's id", data["table_id"]),
             TableSettings.from_data(data["settings"]),
             *(rows, waiting, words, updates),
-            _checks.name("a table's token", data["token"]),
+            checks.name("a table's token", data["token"]),
         )
         files = tuple(ArrowFile(**fields_of(ArrowFile, file)) for file in data["files"])
-        return cls(info, _checks.flag("whole", data["whole"]), files)
+        return cls(info, checks.flag("whole", data["whole"]), files)
 
 
 @dataclass(frozen=True)
@@ -87,9 +87,9 @@ class Base:
     path: str  # from the folder that holds the delta; only a hint, since the id must match
 
     def __post_init__(self) -> None:
-        _checks.name("the base's id", self.id)
+        checks.name("the base's id", self.id)
         if not isinstance(self.path, str) or not 0 < len(self.path) < 4096 or "\0" in self.path:
-            raise ValueError(f"the base's path is {_checks.show(self.path)}")
+            raise ValueError(f"the base's path is {checks.show(self.path)}")
         if Path(self.path).is_absolute():
             raise ValueError("the base's path must be relative")
 
@@ -133,14 +133,14 @@ class Manifest:
     def from_data(cls, data: dict[str, Any]) -> Self:
         tables = [SavedTable.from_data(table) for table in data["tables"]]
         manifest = cls(
-            store_id=_checks.name("the store's id", data["store_id"]),
-            time=math.floor(_checks.real("time", data["time"], at_least=-1e18, at_most=1e18)),
-            step=None if data["step"] is None else _checks.integer("step", data["step"]),
-            id=_checks.name("id", data["id"]),
-            world_size=_checks.integer("world_size", data["world_size"], 1, MAX_SHARDS),
+            store_id=checks.name("the store's id", data["store_id"]),
+            time=math.floor(checks.real("time", data["time"], at_least=-1e18, at_most=1e18)),
+            step=None if data["step"] is None else checks.integer("step", data["step"]),
+            id=checks.name("id", data["id"]),
+            world_size=checks.integer("world_size", data["world_size"], 1, MAX_SHARDS),
             base=None if data["base"] is None else Base(**fields_of(Base, data["base"])),
-            dropped=tuple(_checks.name("a dropped table", name) for name in data["dropped"]),
-            left_out=tuple(_checks.name("a table", name) for name in data["left_out"]),
+            dropped=tuple(checks.name("a dropped table", name) for name in data["dropped"]),
+            left_out=tuple(checks.name("a table", name) for name in data["left_out"]),
             extra=None if data["extra"] is None else small_file(data["extra"]),
             tables={table.info.name: table for table in tables},
         )

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from emberstore._record import HEADER, Records
+from emberstore._base.record import HEADER, Records
+from emberstore._base.threads import Background
 from emberstore.errors import CorruptionError
 from emberstore.format import extra as extra_format
 from emberstore.format import ipc
-from emberstore.format.background import Background
 from emberstore.format.layout import from_arrow, values_of
 from emberstore.format.settings import TableSettings
 from emberstore.format.snapshot.manifest import ArrowFile, Manifest, schema_of

@@ -8,9 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from emberstore._base.files import FileEntry, sync, write_synced
+from emberstore._base.threads import Background
 from emberstore.format import envelope
-from emberstore.format.background import Background
-from emberstore.format.files import FileEntry, sync, write_synced
 from emberstore.format.layout import to_arrow
 from emberstore.format.shards import WHOLE, Shard
 from emberstore.format.snapshot.manifest import (

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from emberstore._hashing import hash_ids
-from emberstore._record import Ints
+from emberstore._base.hashing import hash_ids
+from emberstore._base.record import Ints
 from emberstore.format.vectors import convert
 from emberstore.format.vectors.errors import Fault, shown
 from emberstore.format.vectors.source import Positions

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from emberstore import _checks
-from emberstore._record import Ints
+from emberstore._base import checks
+from emberstore._base.record import Ints
 from emberstore.format.streams import Progress
 from emberstore.format.vectors.errors import Fault, decoding, naming
 from emberstore.format.vectors.formats import SIGNATURES
@@ -39,12 +39,12 @@ class TraceOptions:
     skip_lines: int
 
     def __post_init__(self) -> None:
-        _checks.integer("batch", self.batch, 1, 2**31 - 1)
-        _checks.integer("skip_lines", self.skip_lines, 0)
-        _checks.flag("shared_ids", self.shared_ids)
-        _checks.flag("quoted", self.quoted)
+        checks.integer("batch", self.batch, 1, 2**31 - 1)
+        checks.integer("skip_lines", self.skip_lines, 0)
+        checks.flag("shared_ids", self.shared_ids)
+        checks.flag("quoted", self.quoted)
         if self.header is not None:
-            _checks.flag("header", self.header)
+            checks.flag("header", self.header)
         if self.keys not in _KEYS:
             raise ValueError(f"keys must be one of {', '.join(_KEYS)}, not {self.keys!r}")
         if self.delimiter is not None and not re.fullmatch("::|[\t !#-~]", self.delimiter):

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from emberstore.format.background import Background
-from emberstore.format.drafts import draft_folder
-from emberstore.format.files import sync, sync_way_to
+from emberstore._base.files import sync, sync_way_to
+from emberstore._base.folders import draft_folder
+from emberstore._base.threads import Background
 
 from . import write_binary, write_text
 from .columns import RESERVED_NAMES

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import mindspore as ms
 from mindspore import Tensor
 
-from emberstore import _checks
-from emberstore._record import Ints
+from emberstore._base import checks
+from emberstore._base.record import Ints
 from emberstore.nn._request import Request
 
 
@@ -68,5 +68,5 @@ def _is_sparse(value: object) -> bool:
 
 def _array(value: object, argument: str) -> Any:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{argument} must be a dense tensor, not {_checks.show(value)}")
+        raise TypeError(f"{argument} must be a dense tensor, not {checks.show(value)}")
     return to_numpy(value)

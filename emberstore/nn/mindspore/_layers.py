@@ -6,7 +6,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.nn._link import Link
 from emberstore.nn._request import checked_mode
 from emberstore.nn.mindspore import _autograd, _inputs
@@ -22,7 +22,7 @@ class TableLayer(ms.nn.Cell):
         # Until `set_train`. A cell starts with False, in which MindSpore's own layers learn.
         self.training = None
         self.anchor = ms.Parameter(
-            Tensor(np.zeros(1, np.float32)), "anchor", not _checks.flag("freeze", freeze)
+            Tensor(np.zeros(1, np.float32)), "anchor", not checks.flag("freeze", freeze)
         )
         self.state_token = TokenParameter(table)
 

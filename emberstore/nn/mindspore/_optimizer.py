@@ -2,7 +2,7 @@
 
 import mindspore as ms
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.nn import _scaling
 from emberstore.nn._link import MAX_GRADIENT_MEMORY, MAX_MICRO_BATCHES
 from emberstore.nn._stepper import Stepper
@@ -25,7 +25,7 @@ class TableOptimizer:
     ) -> None:
         if not isinstance(model, ms.nn.Cell):
             raise TypeError(
-                f"model must be a mindspore.nn.Cell, not {_checks.show(model)}; pass the model "
+                f"model must be a mindspore.nn.Cell, not {checks.show(model)}; pass the model "
                 "itself, not its parameters"
             )
         layers = [cell for _, cell in model.cells_and_names() if isinstance(cell, TableLayer)]

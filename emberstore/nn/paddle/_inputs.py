@@ -6,8 +6,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from emberstore import _checks
-from emberstore._record import Ints
+from emberstore._base import checks
+from emberstore._base.record import Ints
 from emberstore.nn._request import Request
 
 
@@ -86,5 +86,5 @@ def _tensor(value: object, argument: str) -> Tensor:
             "the layers after them, or pass it full_graph=False"
         )
     if not isinstance(value, Tensor):
-        raise TypeError(f"{argument} must be a tensor, not {_checks.show(value)}")
+        raise TypeError(f"{argument} must be a tensor, not {checks.show(value)}")
     return value

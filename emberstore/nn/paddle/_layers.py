@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor
 from paddle.jit.marker import force_dynamic
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.nn import _token
 from emberstore.nn._link import Link
 from emberstore.nn._request import checked_mode
@@ -22,7 +22,7 @@ class TableLayer(paddle.nn.Layer):
         self._mailbox = Mailbox.of(Link.of(table))
         zero = paddle.nn.initializer.Constant(0)
         self.anchor = self.create_parameter([1], dtype="float32", default_initializer=zero)
-        self.anchor.stop_gradient = _checks.flag("freeze", freeze)
+        self.anchor.stop_gradient = checks.flag("freeze", freeze)
 
     @property
     def table(self) -> Table:

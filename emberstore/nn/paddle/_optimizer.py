@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.nn import _scaling
 from emberstore.nn._link import MAX_GRADIENT_MEMORY, MAX_MICRO_BATCHES
 from emberstore.nn._stepper import Stepper
@@ -29,7 +29,7 @@ class TableOptimizer:
     ) -> None:
         if not isinstance(model, paddle.nn.Layer):
             raise TypeError(
-                f"model must be a paddle.nn.Layer, not {_checks.show(model)}; pass the model "
+                f"model must be a paddle.nn.Layer, not {checks.show(model)}; pass the model "
                 "itself, not its parameters"
             )
         layers = [x for x in model.sublayers(include_self=True) if isinstance(x, TableLayer)]

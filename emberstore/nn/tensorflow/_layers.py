@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.eager.record import should_record_backprop
 from tensorflow.python.saved_model.save_context import in_save_context
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.nn import _token
 from emberstore.nn._link import Link, Use
 from emberstore.nn._request import checked_mode
@@ -86,7 +86,7 @@ class Embedding(TableLayer):
 
     def __init__(self, table: Table, *, mask_padding: bool = False, **options: Any) -> None:
         super().__init__(table, **options)
-        self.mask_padding = _checks.flag("mask_padding", mask_padding)
+        self.mask_padding = checks.flag("mask_padding", mask_padding)
         if mask_padding and table.padding_id is None:
             raise ValueError(f"mask_padding needs a padding_id, and table {table.name!r} has none")
         self.supports_masking = mask_padding

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.nn import _scaling
 from emberstore.nn._link import MAX_GRADIENT_MEMORY, MAX_MICRO_BATCHES
 from emberstore.nn._stepper import Stepper
@@ -30,7 +30,7 @@ class TableOptimizer:
     ) -> None:
         if not isinstance(model, keras.layers.Layer):
             raise TypeError(
-                f"model must be a Keras model or layer, not {_checks.show(model)}; pass the model "
+                f"model must be a Keras model or layer, not {checks.show(model)}; pass the model "
                 "itself, not its weights"
             )
         anchors = [weight for weight in model.weights if isinstance(weight, Anchor)]

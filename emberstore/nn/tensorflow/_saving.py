@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.nn import _token
 from emberstore.nn.tensorflow._mailbox import Mailbox
 from emberstore.store.table import Table
@@ -21,7 +21,7 @@ def load_model(filepath: str | os.PathLike[str], store: Any, **options: Any) -> 
     It raises unless each is in the state that the model was saved beside.
     """
     if not hasattr(store, "__getitem__") or isinstance(store, str):
-        raise TypeError(f"store must be a Store or a mapping of tables, not {_checks.show(store)}")
+        raise TypeError(f"store must be a Store or a mapping of tables, not {checks.show(store)}")
     previous = _STORE.set(store)
     try:
         return keras.saving.load_model(filepath, **options)

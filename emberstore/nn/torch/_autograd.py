@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from emberstore._record import Floats
+from emberstore._base.record import Floats
 from emberstore.nn._link import Link, Use
 from emberstore.nn._reads import read_all
 from emberstore.nn.torch._inputs import Input, to_numpy

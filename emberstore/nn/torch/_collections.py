@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from emberstore import _checks
-from emberstore._record import Ints
+from emberstore._base import checks
+from emberstore._base.record import Ints
 from emberstore.nn import _sharded
 from emberstore.nn.torch import _autograd, _inputs
 from emberstore.nn.torch._layers import Embedding, EmbeddingBag
@@ -22,7 +22,7 @@ class _Collection(torch.nn.Module, Generic[Layer], abc.ABC):
     def __init__(self, tables: Mapping[str, Table], layer_for: Callable[[str], Layer]) -> None:
         super().__init__()
         if not isinstance(tables, Mapping) or not tables:
-            raise TypeError(f"tables must map features to tables, not be {_checks.show(tables)}")
+            raise TypeError(f"tables must map features to tables, not be {checks.show(tables)}")
         layers: dict[object, Layer] = {}
         self._layer_of: dict[str, Layer] = {}
         for feature, table in tables.items():
@@ -34,7 +34,7 @@ class _Collection(torch.nn.Module, Generic[Layer], abc.ABC):
     def __getitem__(self, feature: str) -> Layer:
         """The layer that serves this feature, and any others of its table and mode."""
         if feature not in self._layer_of:
-            raise KeyError(f"no feature {_checks.show(feature)}; there are {list(self)}")
+            raise KeyError(f"no feature {checks.show(feature)}; there are {list(self)}")
         return self._layer_of[feature]
 
     def __iter__(self) -> Iterator[str]:
@@ -63,9 +63,9 @@ class _Collection(torch.nn.Module, Generic[Layer], abc.ABC):
         if hasattr(features, "to_dict"):  # TorchRec's KeyedJaggedTensor
             features = features.to_dict()
         if not isinstance(features, Mapping):
-            raise TypeError(f"features must be a dict, not {_checks.show(features)}")
+            raise TypeError(f"features must be a dict, not {checks.show(features)}")
         if missing := [feature for feature in self if feature not in features]:
-            raise ValueError(f"features lacks {missing}; it has {_checks.show(list(features))}")
+            raise ValueError(f"features lacks {missing}; it has {checks.show(list(features))}")
         inputs = []
         for feature, layer in self._layer_of.items():
             try:

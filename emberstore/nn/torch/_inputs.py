@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from emberstore import _checks
-from emberstore._record import Ints
+from emberstore._base import checks
+from emberstore._base.record import Ints
 from emberstore.nn._request import Request
 
 
@@ -58,7 +58,7 @@ def of_lengths(jagged: Any, mode: str) -> Input:
     if not isinstance(jagged, tuple | list) or len(jagged) not in (2, 3):
         raise TypeError(
             "expected a tensor, (values, lengths) or (values, lengths, weights), "
-            f"not {_checks.show(jagged)}"
+            f"not {checks.show(jagged)}"
         )
     ids, lengths = _tensor(jagged[0], "values"), _tensor(jagged[1], "lengths")
     weights = None if len(jagged) == 2 or jagged[2] is None else _tensor(jagged[2], "weights")
@@ -129,5 +129,5 @@ def _tensor(value: object, argument: str) -> Tensor:
             "Look the vectors up first, and pass them in"
         )
     if not isinstance(value, Tensor):
-        raise TypeError(f"{argument} must be a tensor, not {_checks.show(value)}")
+        raise TypeError(f"{argument} must be a tensor, not {checks.show(value)}")
     return value

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.nn import _sharded, _token
 from emberstore.nn._link import Link
 from emberstore.nn._request import checked_mode
@@ -18,7 +18,7 @@ class TableLayer(torch.nn.Module):
         self._mailbox = Mailbox.of(Link.of(table))
         self.anchor = torch.nn.Parameter(
             torch.zeros(1, dtype=getattr(torch, table.dtype.name)),
-            requires_grad=not _checks.flag("freeze", freeze),
+            requires_grad=not checks.flag("freeze", freeze),
         )
 
     @property
@@ -75,7 +75,7 @@ class EmbeddingBag(TableLayer):
     ) -> None:
         super().__init__(table, freeze=freeze)
         self.mode = checked_mode(mode)
-        self.include_last_offset = _checks.flag("include_last_offset", include_last_offset)
+        self.include_last_offset = checks.flag("include_last_offset", include_last_offset)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(

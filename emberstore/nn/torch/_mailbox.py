@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from emberstore._record import Floats
+from emberstore._base.record import Floats
 from emberstore.nn._link import Link
 from emberstore.nn._request import Request
 from emberstore.nn.torch._inputs import to_numpy

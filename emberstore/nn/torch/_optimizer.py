@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.nn._link import MAX_GRADIENT_MEMORY, MAX_MICRO_BATCHES
 from emberstore.nn._stepper import Stepper
 from emberstore.nn.torch._layers import TableLayer
@@ -79,7 +79,7 @@ class TableOptimizer(torch.optim.Optimizer):
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(
-                f"model must be a torch.nn.Module, not {_checks.show(model)}; pass the model "
+                f"model must be a torch.nn.Module, not {checks.show(model)}; pass the model "
                 "itself, not its parameters"
             )
         layers = [module for module in model.modules() if isinstance(module, TableLayer)]

@@ -11,9 +11,9 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from emberstore._hashing import xxh64
-from emberstore._jit import inline
-from emberstore._memory import load8, load32, load64
+from emberstore._base.hashing import xxh64
+from emberstore._base.intrinsics import load8, load32, load64
+from emberstore._base.jit import inline
 from emberstore.tiers.keys import Space
 
 BLOCK_BYTES = 4096  # about; a block ends with the record that fills it

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emberstore._record import Ints
+from emberstore._base.record import Ints
 from emberstore.cache.found import Found
 from emberstore.errors import CorruptionError
 from emberstore.tiers.keys import Space

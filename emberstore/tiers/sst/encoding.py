@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from emberstore._jit import inline, kernel
-from emberstore._memory import load8, store8, store32, store64
-from emberstore._record import Bytes, Ints
+from emberstore._base.intrinsics import address, load8, store8, store32, store64
+from emberstore._base.jit import inline, kernel
+from emberstore._base.record import Bytes, Ints
 from emberstore.cache import simd
-from emberstore.cache.intrinsics import address
 from emberstore.cache.kernels import ROWS_AHEAD
 from emberstore.tiers.sst import blocks
 from emberstore.tiers.sst.blocks import KEY_BYTES, SIZE_BITS, STORED_KEY_BYTES, TRAILER_BYTES

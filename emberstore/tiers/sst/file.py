@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from emberstore._jit import kernel
-from emberstore._record import Bytes
-from emberstore.cache.intrinsics import address
+from emberstore._base.intrinsics import address
+from emberstore._base.jit import kernel
+from emberstore._base.record import Bytes
 from emberstore.tiers.keys import Space
 from emberstore.tiers.rocks import LiveFile
 from emberstore.tiers.sst import blocks, framing

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from emberstore._jit import inline, kernel
-from emberstore._memory import load64
-from emberstore._record import Ints
+from emberstore._base import aio
+from emberstore._base.intrinsics import address, load64, prefetch
+from emberstore._base.jit import inline, kernel
+from emberstore._base.record import Ints
 from emberstore.cache.found import Found, deliver
-from emberstore.cache.intrinsics import address, prefetch
-from emberstore.tiers.sst import aio, blocks
+from emberstore.tiers.sst import blocks
 from emberstore.tiers.sst.blocks import ABSENT, DELETED, RECORD, SIGN, UNREADABLE
 from emberstore.tiers.sst.window import Window, block_at, read_blocks
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from emberstore._jit import inline
-from emberstore._record import Ints
-from emberstore.cache.intrinsics import address
-from emberstore.tiers.sst import aio, blocks
+from emberstore._base import aio
+from emberstore._base.intrinsics import address
+from emberstore._base.jit import inline
+from emberstore._base.record import Ints
+from emberstore.tiers.sst import blocks
 from emberstore.tiers.sst.blocks import SIZE_BITS, SLACK_BYTES, TRAILER_BYTES
 
 _PAGE_BYTES = 4096

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from emberstore._record import Bytes
+from emberstore._base.record import Bytes
 from emberstore.tiers.keys import Entries, Space
 from emberstore.tiers.sst import encoding, framing
 from emberstore.tiers.sst.blocks import (

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from emberstore._record import HEADER, Ints
+from emberstore._base.record import HEADER, Ints
 from emberstore.cache import policy
 from emberstore.cache.arena import Arena
 

@@ -5,7 +5,8 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
-from emberstore import _checks, optim
+from emberstore import optim
+from emberstore._base import checks
 from emberstore.cache.arena import MAX_RECORDS, slot_bytes
 from emberstore.cache.batch import Batch
 from emberstore.format.settings import TableSettings
@@ -60,10 +61,10 @@ def plan(
         max_ids: a trace with more distinct ids is sampled, which bounds the memory used.
         plot, force: a .png, .svg or .pdf file to draw in, and whether to overwrite it.
     """
-    path = _checks.path("trace", trace)
+    path = checks.path("trace", trace)
     settings = _settings(dim, optimizer, dtype)
     wanted = {_rows_in(capacity, settings) for capacity in _several(capacities)}
-    max_ids = _checks.integer("max_ids", max_ids, _MIN_SAMPLED_ROWS)
+    max_ids = checks.integer("max_ids", max_ids, _MIN_SAMPLED_ROWS)
     picture = None if plot is None else PlotFile.checked(plot, force=force)
     names = tuple(map(str, _several(columns)))
     options = TraceOptions(names, batch, shared_ids, keys, delimiter, header, quoted, skip_lines)
@@ -128,7 +129,7 @@ def _settings(dim: int, optimizer: optim.Optimizer | str | None, dtype: str) -> 
         if name not in (*OPTIMIZERS, "none"):
             raise ValueError(
                 f"optimizer must be one of {', '.join(OPTIMIZERS)} or none, "
-                f"not {_checks.show(optimizer)}"
+                f"not {checks.show(optimizer)}"
             )
         optimizer = OPTIMIZERS.get(name)
     settings = TableSettings(dim, dtype=dtype, optimizer=optimizer)

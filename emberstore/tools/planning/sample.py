@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from emberstore._hashing import hash_ids
-from emberstore._record import Ints
+from emberstore._base.hashing import hash_ids
+from emberstore._base.record import Ints
 
 _SALT = 0x706C616E  # ids may be hashes already, and must not meet the same function again
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from emberstore._record import Bools, Ints
+from emberstore._base.record import Bools, Ints
 from emberstore.format.layout import values_of
 from emberstore.format.streams import Progress
 from emberstore.store.table import Table

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from emberstore._jit import inline, kernel
-from emberstore._record import Floats, Ints
+from emberstore._base.jit import inline, kernel
+from emberstore._base.record import Floats, Ints
 from emberstore.random import bits, mix
 
 _SIGN = np.uint64(1 << 63)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emberstore._jit import kernel
-from emberstore._record import Ints
+from emberstore._base.jit import kernel
+from emberstore._base.record import Ints
 from emberstore.format.streams import Progress
 from emberstore.tools.stressing import reference
 from emberstore.tools.stressing.derived import Derived, fingerprints

@@ -6,9 +6,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from emberstore._base.files import storage_errors
+from emberstore._base.folders import Scratch
 from emberstore.errors import StorageError
-from emberstore.format.files import storage_errors
-from emberstore.store.scratch import Scratch
 from emberstore.tools.stressing.history import EVENT
 from emberstore.tools.stressing.options import StressOptions
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from emberstore._record import Ints, Records
+from emberstore._base.record import Ints, Records
 
 EVENT = np.dtype([("position", "<u4"), ("step", "<u4"), ("sightings", "<u4")])
 _BUFFER_EVENTS = 1 << 20

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
-from emberstore import _checks
+from emberstore._base import checks
 from emberstore.format.layout import RowLayout
 from emberstore.optim import Optimizer
 from emberstore.tiers.resources import Resources
@@ -21,7 +21,7 @@ _RANGES = {
     "drift_steps": (1, 10**8),
     "prefetch": (0, 1024),
     "commit_every": (0, 10**8),
-    "seed": (0, _checks.INT64_MAX),
+    "seed": (0, checks.INT64_MAX),
 }
 
 
@@ -48,20 +48,20 @@ class StressOptions:
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
-            self._set(name, _checks.integer(name, getattr(self, name), low, high))
+            self._set(name, checks.integer(name, getattr(self, name), low, high))
         _choice("optimizer", self.optimizer, OPTIMIZERS)
         _choice("build_order", self.build_order, BUILD_ORDERS)
         _choice("traffic", self.traffic, TRAFFICS)
-        self._set("exponent", _checks.real("exponent", self.exponent, above=0, at_most=4))
-        self._set("scan_share", _checks.real("scan_share", self.scan_share, at_least=0, at_most=1))
+        self._set("exponent", checks.real("exponent", self.exponent, above=0, at_most=4))
+        self._set("scan_share", checks.real("scan_share", self.scan_share, at_least=0, at_most=1))
         warmup = self.steps // 10 if self.warmup is None else self.warmup
-        self._set("warmup", _checks.integer("warmup", warmup, 0, self.steps - 1))
+        self._set("warmup", checks.integer("warmup", warmup, 0, self.steps - 1))
         if isinstance(self.capacity, str):
-            _checks.size_bytes("capacity", self.capacity)
+            checks.size_bytes("capacity", self.capacity)
         else:
             capacity = max(1, self.rows // 20) if self.capacity is None else self.capacity
-            self._set("capacity", _checks.integer("capacity", capacity, 1))
-        self._set("threads", self.threads and _checks.integer("threads", self.threads))
+            self._set("capacity", checks.integer("capacity", capacity, 1))
+        self._set("threads", self.threads and checks.integer("threads", self.threads))
         Resources.checked(self.threads, self.direct_io, self.disk_buffer)
 
     @property
@@ -93,5 +93,5 @@ class StressOptions:
 def _choice(argument: str, value: object, allowed: Collection[str]) -> None:
     if not isinstance(value, str) or value not in allowed:
         raise ValueError(
-            f"{argument} must be one of {', '.join(allowed)}, not {_checks.show(value)}"
+            f"{argument} must be one of {', '.join(allowed)}, not {checks.show(value)}"
         )

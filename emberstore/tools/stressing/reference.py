@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emberstore import optim
-from emberstore._jit import inline, kernel
-from emberstore._record import Floats, Ints
+from emberstore._base.jit import inline, kernel
+from emberstore._base.record import Floats, Ints
 
 _LR, _EPS, _BETA1, _BETA2, _DECAY, _PENALTY = 0.05, 1e-8, 0.9, 0.999, 0.01, 0.01
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from emberstore import _checks
-from emberstore.format.files import storage_errors
+from emberstore._base import checks
+from emberstore._base.files import storage_errors
 from emberstore.format.streams import Progress
 from emberstore.store.store import Store
 from emberstore.store.table import Table
@@ -50,7 +50,7 @@ def stress(
     and `progress` starts afresh for each stage. `force` lets `plot` overwrite a file.
     """
     chosen = StressOptions(**options)
-    kept = None if path is None else _checks.path("path", path)
+    kept = None if path is None else checks.path("path", path)
     plot_file = None if plot is None else PlotFile.checked(plot, force=force)
     listeners = _Listeners(progress or _ignore, status or _ignore)
     with store_folder(kept, chosen) as folder:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from emberstore._jit import inline, kernel
-from emberstore._record import Ints
+from emberstore._base.jit import inline, kernel
+from emberstore._base.record import Ints
 from emberstore.random import bits, uniform
 
 

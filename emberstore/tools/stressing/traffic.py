@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from emberstore._record import Ints
+from emberstore._base.record import Ints
 from emberstore.tools.stressing.options import StressOptions
 from emberstore.tools.stressing.sampling import shuffled, zipf_ranks
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emberstore._record import Ints
+from emberstore._base.record import Ints
 from emberstore.format.streams import Progress
 from emberstore.store.lookahead import prefetched
 from emberstore.store.store import Store

@@ -1,0 +1,147 @@
+"""Locks on folders, and temporary folders that do not pile up.
+
+A lock between processes is taken on a folder, so that it needs no file and no write permission.
+
+A draft is a temporary folder whose owner holds its lock. Whoever makes one removes those whose
+owners died. On shared storage another machine may not see that lock, so each name begins with a
+tag of the machine that made it.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import tempfile
+import threading
+import time
+import weakref
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from emberstore._base.files import new_id, remove_tree, storage_errors
+
+_ALL: "weakref.WeakSet[FolderLock]" = weakref.WeakSet()
+_no_forks = threading.RLock()  # between opening a folder and noting that in `_ALL`
+_STALE_SECS = 86_400  # without a write, after which another machine's draft counts as abandoned
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
+
+
+class FolderLock:
+    """The system frees the lock when its process ends, however it ends."""
+
+    _descriptor: int | None = None
+
+    def __init__(self, descriptor: int | None) -> None:
+        self._descriptor = descriptor
+
+    def __del__(self) -> None:
+        self.abandon()  # Ctrl-C can come between taking a lock and arranging its release
+
+    @classmethod
+    def try_take(cls, folder: Path, *, shared: bool = False) -> "FolderLock | None":
+        with _no_forks:
+            _ALL.add(lock := cls(descriptor := os.open(folder, os.O_RDONLY | os.O_DIRECTORY)))
+        try:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except OSError as error:
+            lock.abandon()
+            if isinstance(error, BlockingIOError):
+                return None
+            raise
+        return lock
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # even if a child has just been forked
+        self.abandon()
+
+    def abandon(self) -> None:
+        """In a forked child: let go without unlocking, so the lock ends with the parent."""
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _abandon_all() -> None:
+    _no_forks.release()
+    for lock in list(_ALL):
+        lock.abandon()
+
+
+os.register_at_fork(
+    before=_no_forks.acquire, after_in_parent=_no_forks.release, after_in_child=_abandon_all
+)
+
+
+@contextlib.contextmanager
+def draft_folder(parent: Path, prefix: str, suffix: str) -> Iterator[Path]:
+    """For files that are written without a pause. It is removed at the end, unless renamed."""
+    _remove_abandoned(parent, prefix, suffix, stale_before=time.time() - _STALE_SECS)
+    draft, lock = _new_draft(parent, prefix, suffix, 0o777)
+    try:
+        yield draft
+    finally:
+        remove_tree(draft, ignore_errors=True)
+        lock.release()
+
+
+def private_folder(parent: Path, prefix: str) -> tuple[Path, FolderLock]:
+    """A new folder, which is left alone for as long as its lock is held, however idle it is."""
+    _remove_abandoned(parent, prefix, "", stale_before=None)
+    return _new_draft(parent, prefix, "", 0o700)
+
+
+def _machine_tag() -> str:
+    return f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"
+
+
+def _new_name(prefix: str, suffix: str) -> str:
+    tag = _machine_tag()
+    return f"{prefix}{tag}{new_id()[len(tag) :]}{suffix}"
+
+
+def _new_draft(parent: Path, prefix: str, suffix: str, mode: int) -> tuple[Path, FolderLock]:
+    while True:
+        draft = parent / _new_name(prefix, suffix)
+        draft.mkdir(mode)
+        try:
+            if (lock := FolderLock.try_take(draft)) and draft.exists():
+                return draft, lock
+        except FileNotFoundError:
+            pass  # until it is locked, another process may take it for abandoned
+        except OSError as error:
+            if error.errno in _NO_LOCKS:  # so nobody can take it for abandoned either
+                return draft, FolderLock(None)
+            draft.rmdir()
+            raise
+
+
+def _remove_abandoned(parent: Path, prefix: str, suffix: str, stale_before: float | None) -> None:
+    for draft in list(parent.glob(f"{prefix}{'[0-9a-f]' * len(new_id())}{suffix}")):
+        with contextlib.suppress(OSError):
+            ours = draft.name.startswith(prefix + _machine_tag())
+            stale = not ours and stale_before is not None and _last_write(draft) < stale_before
+            if (ours or stale) and (lock := FolderLock.try_take(draft)):
+                # Renamed first, so that an owner who lives after all cannot publish a part.
+                doomed = draft.rename(parent / _new_name(prefix, suffix))
+                remove_tree(doomed, ignore_errors=True)
+                lock.release()
+
+
+def _last_write(folder: Path) -> float:
+    return max(path.lstat().st_mtime for path in (folder, *folder.rglob("*")))
+
+
+class Scratch:
+    """The folder of a store that has no path. If its process dies, the next one removes it."""
+
+    def __init__(self, parent: Path | None = None) -> None:
+        with storage_errors("make a scratch store"):
+            parent = (parent or Path(tempfile.gettempdir())).absolute()
+            self._draft, self._lock = private_folder(parent, "emberstore-scratch-")
+        self.folder = self._draft / "store"  # which its writer locks in turn
+
+    def remove(self) -> None:
+        remove_tree(self._draft, ignore_errors=True)
+        self._lock.release()

@@ -1,0 +1,101 @@
+"""Many reads in flight from one thread: direct ones, and those that miss the page cache."""
+
+import contextlib
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import emberstore as es
+from emberstore._base import aio
+from emberstore.tiers.resources import Resources
+from emberstore.tiers.rocks import Database
+from tests.support import vectors_for
+
+IDS = np.random.default_rng(0).integers(-(2**63), 2**63, 6000)
+
+
+def read_back(store, dim):
+    """Each id's newest vector from among three runs, and zeros for ids without one."""
+    ids = IDS[: 400_000 // dim]
+    table, expected = store.table("t", dim, capacity=10), np.zeros((len(ids), dim), np.float32)
+    for run, part in enumerate([slice(0, None, 2), slice(0, None, 6), slice(0, None, 5)]):
+        expected[part] = vectors_for(ids[part], dim) + run
+        table.assign(ids[part], expected[part])
+        store.commit()
+    table.delete(ids[::7])
+    expected[::7] = 0
+    store.commit()
+    return table, ids, expected
+
+
+@pytest.mark.parametrize("in_memory", [True, False])
+@pytest.mark.parametrize("dim", [3, 64, 8192])
+@pytest.mark.parametrize("queue", ["real", "none", "refusing"])
+def test_every_way_to_read_finds_the_newest_rows(path, monkeypatch, queue, dim, in_memory):
+    if queue != "real":
+        number = aio.NO_QUEUE if queue == "none" else 4096  # Linux knows no such queue
+        monkeypatch.setattr(aio, "borrowed_queue", lambda: contextlib.nullcontext(number))
+        monkeypatch.setattr(aio, "is_available", lambda: queue != "none")
+    if not in_memory:
+        monkeypatch.setattr(Resources, "index_bytes", 0)
+    with es.Store(path, direct_io=True) as store:
+        table, ids, expected = read_back(store, dim)
+        asked, get = [], Database.get
+        monkeypatch.setattr(Database, "get", lambda *call: asked.append(len(call[2])) or get(*call))
+        for _ in range(3):
+            assert (table.lookup(ids, train=False) == expected).all()
+    assert sum(asked) < len(ids)  # RocksDB reads only if it merges files away under a search
+
+
+@pytest.mark.skipif(not aio.is_available(), reason="needs Linux's asynchronous reads")
+def test_signals_do_not_end_the_wait_for_reads(path, monkeypatch):
+    monkeypatch.setattr(Resources, "readers", 1)  # so that this thread does them all
+    caught, asked = [], []
+    with es.Store(path, direct_io=True) as store:
+        table, ids, expected = read_back(store, 64)
+    with es.Store(path, direct_io=True, read_only=True) as store:
+        table = store.table("t", 64, capacity=10)
+        monkeypatch.setattr(Database, "get", lambda *call: asked.append(1) or [])
+        before = signal.signal(signal.SIGALRM, lambda *_: caught.append(1))
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+            found = table.lookup(ids)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, before)
+    assert caught
+    assert not asked
+    assert (found == expected).all()
+
+
+@pytest.mark.skipif(not aio.is_available(), reason="needs Linux's asynchronous reads")
+def test_queues_are_used_again_and_never_shared():
+    with aio.borrowed_queue() as first, aio.borrowed_queue() as second:
+        assert first != second
+    with aio.borrowed_queue() as third:
+        assert third in (first, second)
+
+
+def test_a_damaged_block_among_many_raises(path):
+    with es.Store(path, direct_io=True) as store:
+        table = store.table("t", 64, capacity=10)
+        table.assign(IDS, vectors_for(IDS, 64))
+        store.commit()
+        (file,) = path.glob("work/*/*.sst")
+        with file.open("r+b") as opened:
+            opened.seek(file.stat().st_size // 2)
+            opened.write(b"damage")
+        with pytest.raises(es.CorruptionError):
+            table.lookup(IDS, train=False)
+        store.close(commit=False)
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="cannot empty the page cache")
+def test_rows_that_have_left_the_page_cache(store, path):
+    table, ids, expected = read_back(store, 64)
+    for file in path.glob("work/*/*.sst"):
+        with contextlib.suppress(FileNotFoundError), file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    assert (table.lookup(ids, train=False) == expected).all()
