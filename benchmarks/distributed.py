@@ -70,7 +70,7 @@ def run_rank(rank: int, folder: Path, workload: Workload, rounds: int) -> None:
                 )
                 for name, other in (("Store", plain), ("1 rank", one)):
                     others[name] = filled(opened(other), workload, share, slice(None))
-            wire, times = store._shards.peers.wire, {name: [] for name in (*others, "2 ranks")}
+            wire, times = store._coordinator.wire, {name: [] for name in (*others, "2 ranks")}
             sent = wire.bytes_sent
             for start in range(0, len(batches), STEPS_PER_ROUND):
                 some = batches[start : start + STEPS_PER_ROUND]

@@ -13,12 +13,11 @@ from emberstore.errors import (
     StorageError,
     VersionError,
 )
-from emberstore.store.lookahead import prefetched
-from emberstore.store.several import Bags
+from emberstore.store.multi_table import Bags
+from emberstore.store.prefetched import prefetched
 from emberstore.store.stats import TableStats
-from emberstore.store.store import Store
-from emberstore.store.table import Table
-from emberstore.tiers.transform import Transformed
+from emberstore.store.store import Store, Table
+from emberstore.tiers.bulk import Transformed
 
 __version__ = "0.1.0"
 

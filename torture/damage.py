@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import emberstore as es
-from emberstore.format.checkpoint import TableFile
+from emberstore.tiers.disk.rocks_guards import footer_entry
 from torture import trials
 from torture.damaging import harms, specimens, watched
 from torture.damaging.uses import USES, Scene, Step, Use, state_of
@@ -152,7 +152,7 @@ class Bench:
 def _is_finished(path: Path) -> bool:
     """A merge may have begun since the wait for the last one."""
     try:
-        return path.suffix != ".sst" or bool(TableFile.at(path))
+        return path.suffix != ".sst" or bool(footer_entry(path))
     except (es.CorruptionError, FileNotFoundError):
         return False
 

@@ -182,3 +182,10 @@ class Background(Generic[Result]):
             self._error = error
         finally:
             self._busy.release()
+
+
+def skip_destructors_at_exit() -> None:
+    """Once Python has shut down, leave with the same status before C++ destructors run."""
+    libc = ctypes.CDLL(None)
+    with contextlib.suppress(AttributeError):  # on_exit is glibc's
+        libc.on_exit(libc._exit, None)

@@ -1,14 +1,18 @@
-"""A set of records in memory, found by id."""
+"""A set of records in memory, found by id, and the pages that they lie on."""
 
+import contextlib
+import functools
+import mmap
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from emberstore._base.record import Bools, Bytes, Floats, Ints, Records, as_matrix
 from emberstore.cache import index
-from emberstore.cache.forecast import Forecast
-from emberstore.cache.pages import Pages
+from emberstore.cache.hit_density import Forecast
 from emberstore.cache.simd import LINE_BYTES
 
 MAX_RECORDS = 2**31 - 1
@@ -16,6 +20,8 @@ _ENTRIES_PER_RECORD = 2
 _MARK_BYTES = 2
 _MAX_SPARE_BYTES = 16 << 20
 _SWEEP_SLOTS = 1 << 20
+_HUGE_PAGE_BYTES = 2 << 20
+_MADV_WIPEONFORK = 18
 
 
 def slot_bytes(record_bytes: int) -> int:
@@ -32,8 +38,8 @@ class Arena:
 
     records: Records
     words: index.Words  # the same memory as `records`, in the form that kernels take
-    dirty: Bools
-    expected: Bytes  # see expected.py
+    dirty: Bools  # whether a record has changed since the disk tier last got it
+    expected: Bytes  # announced sightings that are still to come, as policy.py counts them
 
     def __init__(
         self, record_dtype: np.dtype[np.void], capacity: int, huge_pages: bool = True
@@ -43,7 +49,7 @@ class Arena:
         self.size = 0
         self.removals = 0
         self.hand = 0  # where the replacement policy looks next
-        self.forecast: Forecast | None = None  # and what it has learned
+        self.forecast: Forecast | None = None  # what that policy has learned
         self._huge_pages = huge_pages
         self.pages = Pages(0, huge_pages)
         self._mark_pages = [Pages(0, huge_pages) for _ in range(_MARK_BYTES)]
@@ -66,11 +72,21 @@ class Arena:
     def take(self, slots: Ints) -> Records:
         return self.records.take(slots)
 
+    def reserve(self, more: int) -> None:
+        """Make sure that so many records can be appended. If this raises, nothing has changed."""
+        size = self.size + more
+        if size > MAX_RECORDS:
+            raise MemoryError(f"a cache holds {MAX_RECORDS} rows at most; set a lower capacity")
+        if size > len(self.records):
+            self._resize(self._slots_for(size))
+        if 3 * size > 2 * len(self._entries):
+            self._rebuild_index(self._entries_for(size))
+
     def append(self, records: Records, *, dirty: bool) -> Ints:
         """Add records whose ids are not here yet, and return their slots."""
         start, stop = self.size, self.size + len(records)
         if stop > start:
-            self._reserve(stop)
+            self.reserve(len(records))
             self.words[start:stop].reshape(-1)[:] = records.view(np.int64)
             self.dirty[start:stop], self.expected[start:stop] = dirty, 0
             index.insert(self._entries, self.words, start, stop)
@@ -114,20 +130,17 @@ class Arena:
     def _entries_for(self, size: int) -> int:
         return _ENTRIES_PER_RECORD * max(size, min(2 * size + 64, self.capacity))
 
-    def _reserve(self, size: int) -> None:
-        if size > MAX_RECORDS:
-            raise MemoryError(f"a cache holds {MAX_RECORDS} rows at most; set a lower capacity")
-        if size > len(self.records):
-            self._resize(self._slots_for(size))
-        if 3 * size > 2 * len(self._entries):
-            self._rebuild_index(self._entries_for(size))
-
     def _resize(self, slots: int) -> None:
+        usable = min(slots, len(self.records))
         del self.records, self.words, self.dirty, self.expected
-        self.pages.resize(slots * self.dtype.itemsize + LINE_BYTES)  # a stream reads past a row
-        for pages in self._mark_pages:
-            pages.resize(slots)
-        self._make_views(slots)
+        try:
+            # A streamed copy of the last row reads to the end of its line of memory.
+            self.pages.resize(slots * self.dtype.itemsize + LINE_BYTES)
+            for pages in self._mark_pages:
+                pages.resize(slots)
+            usable = slots
+        finally:
+            self._make_views(usable)
 
     def _make_views(self, slots: int) -> None:
         memory = self.pages.view(slots * self.dtype.itemsize)
@@ -141,3 +154,62 @@ class Arena:
         memory = Pages(size_bytes, self._huge_pages).view(size_bytes)
         self._entries = memory.view(np.uint32).reshape(entries, 2)
         index.insert(self._entries, self.words, 0, self.size)
+
+
+class Pages:
+    """Zero-filled memory that is taken from the system as it is touched, and resized in place."""
+
+    def __init__(self, size_bytes: int, huge: bool = True) -> None:
+        self._huge = huge
+        self._map = _new_map(_rounded(size_bytes), huge)
+
+    def view(self, size_bytes: int) -> Bytes:
+        return np.frombuffer(self._map, np.uint8, size_bytes)
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self._map)
+
+    @property
+    def on_huge_pages(self) -> bool:
+        """Whether the map asks for them, is large enough for one, and the system offers them."""
+        return self._huge and self.size_bytes >= 2 * _HUGE_PAGE_BYTES and _system_has_huge_pages()
+
+    def resize(self, size_bytes: int) -> None:
+        """Keep the contents. Drop all views first, or this has to copy."""
+        size_bytes = _rounded(size_bytes)
+        try:
+            self._map.resize(size_bytes)
+        except (AttributeError, BufferError, OSError, SystemError):
+            # A view is still alive, or the system has no mremap.
+            fresh, kept = _new_map(size_bytes, self._huge), min(size_bytes, len(self._map))
+            fresh[:kept] = memoryview(self._map)[:kept]
+            self._map = fresh
+
+
+@functools.cache
+def _system_has_huge_pages() -> bool:
+    try:
+        return "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+    except OSError:
+        return False
+
+
+def _rounded(size_bytes: int) -> int:
+    # Linux aligns a map for huge pages if its length is a multiple of theirs.
+    unit = _HUGE_PAGE_BYTES if size_bytes >= 4 * _HUGE_PAGE_BYTES else mmap.PAGESIZE
+    return max(1, -(-size_bytes // unit)) * unit
+
+
+def _new_map(size_bytes: int, huge: bool) -> mmap.mmap:
+    try:
+        pages = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"no room for {size_bytes} bytes of cache; lower capacity") from error
+    if sys.platform == "linux" and hasattr(mmap, "MADV_HUGEPAGE"):
+        # Huge pages spare a TLB miss on each row. Forked data-loader workers get no copy of the
+        # cache, which would otherwise be duplicated page by page as training rewrites it.
+        for advice in (mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE, _MADV_WIPEONFORK):
+            with contextlib.suppress(OSError):
+                pages.madvise(advice)
+    return pages

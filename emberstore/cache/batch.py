@@ -1,4 +1,7 @@
-"""A batch of ids with its duplicates grouped, so that each row is found and stepped once."""
+"""A batch of ids with its duplicates grouped, so that each row is found and stepped once.
+
+A batch may also be cut into bags: runs of its ids whose vectors are combined into one.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +9,38 @@ import numpy as np
 
 from emberstore._base.intrinsics import address, prefetch
 from emberstore._base.jit import kernel
-from emberstore._base.record import Ints
+from emberstore._base.record import Floats, Ints, Records, select
 from emberstore.cache.index import AHEAD
 from emberstore.random import mix
+
+MODES = ("sum", "mean", "sqrtn")
+_SUM, _MEAN = MODES.index("sum"), MODES.index("mean")
+
+
+class Gradients(NamedTuple):
+    """A batch's gradients, and which of them belong to each distinct id."""
+
+    values: Floats
+    members: Any  # rows of `values`, group after group
+    ends: Any  # where each group ends in `members`
+    scales: Floats  # a factor for each of `members`, or none at all
+
+
+class Pooling(NamedTuple):
+    """How a batch is cut into bags, and how the vectors of each bag are combined."""
+
+    offsets: Ints  # bag b has the entries from offsets[b] up to offsets[b + 1]
+    weights: Floats  # one for each entry, or none at all
+    divisors: Floats  # one for each bag
+
+    @classmethod
+    def of(
+        cls, ids: Ints, offsets: Ints, weights: Floats, mode: str, padding: int | None
+    ) -> "Pooling":
+        bags = cls(offsets, weights, np.ones(len(offsets) - 1, weights.dtype))
+        if MODES.index(mode) != _SUM:
+            _measure(bags, ids, MODES.index(mode), padding is not None, padding or 0)
+        return bags
 
 
 class Batch(NamedTuple):
@@ -32,6 +64,12 @@ class Batch(NamedTuple):
     def is_of(self, ids: Ints) -> bool:
         return len(ids) == len(self.ids) and ids.tobytes() == self.ids.tobytes()
 
+    def in_order(self, records: Records) -> Records:
+        """Records of some of the batch's ids, in the order of their first appearance."""
+        order = self.distinct.argsort()
+        positions = order[self.distinct.searchsorted(records["id"], sorter=order)]
+        return select(records, positions.argsort())
+
     def members(self, offsets: Ints | None = None) -> tuple[Any, Any]:
         """The positions in `ids`, group after group and each in input order; where groups end.
 
@@ -42,6 +80,17 @@ class Batch(NamedTuple):
         _sort_by_group(self.groups, self.sightings, offsets, ends, members)
         return members, ends
 
+    def gradients(self, grads: Floats, bags: Pooling | None) -> Gradients:
+        """In a bag, an entry's gradient is the bag's times a factor, so none is ever stored."""
+        offsets = None if bags is None else bags.offsets
+        if bags is None or (not len(bags.weights) and (bags.divisors == 1).all()):
+            return Gradients(grads, *self.members(offsets), np.empty(0, grads.dtype))
+        members, ends = self.members()
+        bag_of, factors = np.empty_like(members), np.empty(len(members), grads.dtype)
+        scales = np.empty_like(factors)
+        _spread(bags, bag_of, factors, members, scales)
+        return Gradients(grads, members, ends, scales)
+
 
 @kernel
 def _group(ids: Ints, buckets: Any, distinct: Ints, sightings: Ints, groups: Any) -> int:
@@ -49,7 +98,7 @@ def _group(ids: Ints, buckets: Any, distinct: Ints, sightings: Ints, groups: Any
     never branched on: each id is entered as if it were, and kept if it turns out to be."""
     mask, one, count = np.uint64(len(buckets) - 1), np.uint64(1), np.uint64(0)
     buckets[:] = 0
-    for i in range(len(ids)):  # each id's home, for now
+    for i in range(len(ids)):  # `groups` holds each id's home bucket until the next loop
         groups[i] = mix(ids[i]) & mask
     for i in range(len(ids)):
         if i + AHEAD < len(ids):
@@ -80,3 +129,27 @@ def _sort_by_group(groups: Any, sightings: Ints, offsets: Ints, cursors: Any, me
         owner = np.uint32(groups[i])
         members[np.uint32(cursors[owner])] = bag if len(offsets) else i
         cursors[owner] += 1
+
+
+@kernel
+def _measure(bags: Pooling, ids: Ints, mode: int, has_padding: bool, padding: int) -> None:
+    for bag in range(len(bags.divisors)):
+        total = 0.0
+        for i in range(bags.offsets[bag], bags.offsets[bag + 1]):
+            if not (has_padding and ids[i] == padding):
+                weight = np.float64(bags.weights[i] if len(bags.weights) else 1.0)
+                total += weight if mode == _MEAN else weight * weight
+        bags.divisors[bag] = total if mode == _MEAN else np.sqrt(total)
+
+
+@kernel
+def _spread(bags: Pooling, bag_of: Any, factors: Floats, members: Any, scales: Floats) -> None:
+    """Turn `members` from entries into their bags, with each one's factor in `scales`."""
+    for bag in range(len(bags.divisors)):
+        divisor = bags.divisors[bag]
+        for i in range(bags.offsets[bag], bags.offsets[bag + 1]):
+            bag_of[i] = bag
+            factors[i] = (bags.weights[i] if len(bags.weights) else 1) / divisor if divisor else 0
+    for m in range(len(members)):
+        scales[m] = factors[members[m]]
+        members[m] = bag_of[members[m]]

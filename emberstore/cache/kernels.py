@@ -9,12 +9,13 @@ from emberstore._base.jit import inline, kernel
 from emberstore._base.record import HEADER, NEW_BIT, Bools, Bytes, Floats, Ints
 from emberstore._rules.abi import RuleCall, apply_rule
 from emberstore.cache import simd
+from emberstore.cache.batch import Gradients, Pooling
+from emberstore.cache.hit_density import add_use
 from emberstore.cache.index import AHEAD, Words
-from emberstore.cache.policy import add_use
 
 _HEADER_BYTES = HEADER.itemsize
 ROWS_AHEAD = 4
-ENTRIES_AHEAD = 24  # further, since most of a skewed batch's entries repeat a row
+_ENTRIES_AHEAD = 24  # further, since most of a skewed batch's entries repeat a row
 
 
 class Moment(NamedTuple):
@@ -27,7 +28,7 @@ class Moment(NamedTuple):
 
 
 @inline
-def vector_address(cells: Floats, slot: Any) -> Any:
+def _vector_address(cells: Floats, slot: Any) -> Any:
     return address(cells, slot) + _HEADER_BYTES
 
 
@@ -59,18 +60,44 @@ def gather(cells: Floats, slots: Ints, groups: Any, vectors: Floats, streamed: b
     """If `streamed`, each vector must be whole lines of memory."""
     dim = vectors.shape[1]
     for i in range(len(groups)):
-        if i + ENTRIES_AHEAD < len(groups):
-            coming = slots[np.uint32(groups[i + ENTRIES_AHEAD])]
+        if i + _ENTRIES_AHEAD < len(groups):
+            coming = slots[np.uint32(groups[i + _ENTRIES_AHEAD])]
             if coming >= 0:
-                simd.prefetch_span(vector_address(cells, coming), dim * cells.itemsize)
+                simd.prefetch_span(_vector_address(cells, coming), dim * cells.itemsize)
         slot = slots[np.uint32(groups[i])]
         if slot < 0:
             simd.clear(address(vectors, i), dim, cells)
         elif streamed:
-            simd.stream(address(vectors, i), vector_address(cells, slot), dim * cells.itemsize)
+            simd.stream(address(vectors, i), _vector_address(cells, slot), dim * cells.itemsize)
         else:
-            simd.copy(address(vectors, i), vector_address(cells, slot), dim, cells)
+            simd.copy(address(vectors, i), _vector_address(cells, slot), dim, cells)
     simd.end_streams()
+
+
+@kernel
+def pool(
+    cells: Floats, slots: Ints, groups: Any, bags: Pooling, pooled: Floats, start: int, stop: int
+) -> None:
+    """Fill a range of bags' rows in `pooled`, adding each bag's entries in input order."""
+    dim = pooled.shape[1]
+    for bag in range(start, stop):
+        total, divisor = address(pooled, bag), bags.divisors[bag]
+        simd.clear(total, dim, cells)
+        if divisor == 0:
+            continue
+        for i in range(bags.offsets[bag], bags.offsets[bag + 1]):
+            if i + _ENTRIES_AHEAD < len(groups):
+                coming = slots[np.uint32(groups[i + _ENTRIES_AHEAD])]
+                if coming >= 0:
+                    simd.prefetch_span(_vector_address(cells, coming), dim * cells.itemsize)
+            slot = slots[np.uint32(groups[i])]
+            if slot >= 0 and len(bags.weights):
+                simd.add_scaled(total, _vector_address(cells, slot), bags.weights[i], dim, cells)
+            elif slot >= 0:
+                simd.add(total, _vector_address(cells, slot), dim, cells)
+        if divisor != 1:
+            for j in range(dim):
+                pooled[bag, j] /= divisor
 
 
 @kernel
@@ -80,7 +107,7 @@ def overwrite(cells: Floats, slots: Ints, groups: Any, vectors: Floats, state: F
     for i in range(len(groups)):
         slot = slots[groups[i]]
         if slot >= 0:
-            vector = vector_address(cells, slot)
+            vector = _vector_address(cells, slot)
             simd.copy(vector, address(vectors, i), dim, cells)
             if len(state):
                 simd.copy(vector + dim * cells.itemsize, address(state, 0), len(state), cells)
@@ -102,20 +129,11 @@ def apply_each(cells: Floats, rule: RuleCall, answers: Any) -> int:
     """Call a rule on each row. Returns the first that it failed on or left not finite, or -1."""
     width = cells.shape[1] - _HEADER_BYTES // cells.itemsize
     for i in range(len(cells)):
-        vector = vector_address(cells, i)
+        vector = _vector_address(cells, i)
         answers[i] = apply_rule(rule, header(cells, i), 0, vector)
         if answers[i] < 0 or not simd.all_finite(vector, width, cells):
             return i
     return -1
-
-
-class Gradients(NamedTuple):
-    """A batch's gradients, and which of them belong to each distinct id."""
-
-    values: Floats
-    members: Any  # rows of `values`, group after group
-    ends: Any  # where each group ends in `members`
-    scales: Floats  # a factor for each of `members`, or none at all
 
 
 @inline
@@ -137,6 +155,17 @@ def _sum_group(grads: Gradients, group: int, total: int) -> None:
             simd.add(total, address(values, members[member]), dim, values)
 
 
+@kernel
+def sum_groups(grads: Gradients, places: Ints, sums: Floats, start: int, stop: int) -> bool:
+    """Put the sum of each group in a range at its place in `sums`. Returns if all are finite."""
+    finite = True
+    for group in range(start, stop):
+        total = address(sums, places[group])
+        _sum_group(grads, group, total)
+        finite &= simd.all_finite(total, sums.shape[1], sums)
+    return finite
+
+
 @inline
 def _each_is_finite(grads: Gradients, group: int) -> bool:
     values, finite = grads.values, True
@@ -145,7 +174,7 @@ def _each_is_finite(grads: Gradients, group: int) -> bool:
     return finite
 
 
-class Step(NamedTuple):
+class Update(NamedTuple):
     """One update, as all the threads that share it see it."""
 
     cells: Floats
@@ -168,7 +197,7 @@ def _saved(undo: Bytes, group: int) -> Any:
 
 
 @kernel
-def step(update: Step, rule: RuleCall, total: Floats, start: int, stop: int) -> int:
+def step(update: Update, rule: RuleCall, total: Floats, start: int, stop: int) -> int:
     """Sum the gradients of a range of groups and apply the optimizer, saving rows in `undo`.
 
     Returns `stop`, or ends early where the rule fails or a gradient or result is not finite.
@@ -184,9 +213,10 @@ def step(update: Step, rule: RuleCall, total: Floats, start: int, stop: int) -> 
         _sum_group(grads, group, address(total, 0))
         slot, finite = slots[group], simd.all_finite(address(total, 0), len(total), cells)
         if slot >= 0:
-            vector = vector_address(cells, slot)
+            vector = _vector_address(cells, slot)
             simd.stream(_saved(undo, group), address(cells, slot), cells.strides[0])
-            if not dirty[slot]:  # mostly set by the lookup, and threads share these cache lines
+            # The lookup has mostly set this, and a write would take the line from other threads.
+            if not dirty[slot]:
                 dirty[slot] = True
             if finite:
                 finite = apply_rule(rule, header(cells, slot), 0, vector) >= 0
@@ -203,6 +233,7 @@ def step(update: Step, rule: RuleCall, total: Floats, start: int, stop: int) -> 
 
 @kernel
 def restore(cells: Floats, slots: Ints, undo: Bytes) -> None:
+    """Put back the rows that `step` saved."""
     for i in range(len(slots)):
         if slots[i] >= 0:
             simd.copy(address(cells, slots[i]), _saved(undo, i), cells.shape[1], cells)

@@ -2,6 +2,11 @@
 
 A batch calls `add_use` on each record, or `warm`; then `learn` and `advance`; then, if the arena
 is over its capacity, `coldest`. Nothing is learned before an arena first overflows.
+
+Records that have been announced are spared until their lookup. Each slot has a byte for that. Its
+low bits count the sightings still to come, so it does not matter how ids are split into calls. Its
+top bit says that it was announced lately: a count that is not renewed lapses, since an announced
+batch may never come.
 """
 
 from typing import Any
@@ -12,17 +17,26 @@ from emberstore._base.intrinsics import address, header, prefetch
 from emberstore._base.jit import kernel
 from emberstore._base.record import Bytes, Ints
 from emberstore.cache.arena import Arena
-from emberstore.cache.forecast import RANKS, Forecast, rank_of
-from emberstore.cache.heat import CLOCK_TICKS, LEVELS, TURN, add_use, level_of
+from emberstore.cache.hit_density import (
+    CLOCK_TICKS,
+    LEVELS,
+    RANKS,
+    TURN,
+    Forecast,
+    add_use,
+    level_of,
+    rank_of,
+)
 from emberstore.cache.index import AHEAD, Words
-
-__all__ = ["add_use", "advance", "coldest", "learn", "warm"]
 
 _CANDIDATES_PER_VICTIM = 8  # 16 saves under 2% of re-reads, and doubles the time to choose
 _MIN_CANDIDATES = 128
 
 # Ranks above all that a forecast gives, so that such records go last, and then by level.
 _EXPECTED, _IN_USE = RANKS, RANKS + LEVELS
+
+_RENEWED = 0x80
+_MAX_SIGHTINGS = _RENEWED - 1  # an id that has more is hot enough to stay anyway
 
 
 def advance(clock: float, ids_used: int, cached: int) -> float:
@@ -103,3 +117,31 @@ def _pick_lowest(ranks: Any, tally: Any, size: int, start: int, victims: Ints) -
             ties -= ranks[i] == limit
             victims[picked] = start + i if start + i < size else start + i - size
             picked += 1
+
+
+@kernel
+def expect(expected: Bytes, slots: Ints, sightings: Ints) -> None:
+    """Count announced sightings. Slots of -1 are skipped."""
+    for i in range(len(slots)):
+        if slots[i] >= 0:
+            coming = (expected[slots[i]] & _MAX_SIGHTINGS) + sightings[i]
+            expected[slots[i]] = min(coming, _MAX_SIGHTINGS) | _RENEWED
+
+
+@kernel
+def fulfil(expected: Bytes, slots: Ints, sightings: Ints) -> None:
+    """Take off the sightings of a lookup. Slots of -1 are skipped."""
+    for i in range(len(slots)):
+        if slots[i] >= 0:
+            left = (expected[slots[i]] & _MAX_SIGHTINGS) - sightings[i]
+            expected[slots[i]] = expected[slots[i]] - sightings[i] if left > 0 else 0
+
+
+@kernel
+def lapse(expected: Bytes) -> bool:
+    """Clear the counts that were not renewed since the last call. Returns whether any is left."""
+    any_left = np.uint8(0)
+    for slot in range(len(expected)):
+        expected[slot] = expected[slot] & _MAX_SIGHTINGS if expected[slot] & _RENEWED else 0
+        any_left |= expected[slot]
+    return bool(any_left)

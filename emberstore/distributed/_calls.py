@@ -4,8 +4,7 @@ A rank that raises sends its error in place of its next round. The others raise 
 round, so all have made the same number of rounds and the next call finds them in step.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgpack
@@ -15,7 +14,7 @@ from emberstore import errors
 from emberstore._base import checks
 from emberstore._base.files import new_id
 from emberstore._base.record import Bytes
-from emberstore.distributed._wire import PeerError, Wire, padded
+from emberstore.distributed._wire import Wire, padded
 
 _LENGTH = np.dtype("<i8")
 _OURS = [kind for kind in vars(errors).values() if isinstance(kind, type)]
@@ -47,7 +46,7 @@ class Call:
         self.nonce = new_id()  # after the first round, these two are rank 0's
         self.now = 0
         self.over = False  # no rank expects another round
-        self.when_cut_short: Callable[[BaseException], object] | None = None
+        self.decided = False  # whether an error from here on may leave the shards unequal
         self._wire, self._name, self._rounds = wire, name, 0
 
     def agree(self, note: Any = None, *, last: bool = False) -> list[Any]:
@@ -93,52 +92,6 @@ class Call:
             for other, data in enumerate(received)
         ]
         return [header for header, _ in parsed], [pieces for _, pieces in parsed]
-
-
-class Peers:
-    """One store's collective calls, one at a time."""
-
-    def __init__(self, group: Any) -> None:
-        self.wire = Wire(group)
-        self.lock = self.wire.lock
-        self._calling = False
-        self._lost: str | None = None
-
-    @contextlib.contextmanager
-    def call(self, name: str) -> Iterator[Call]:
-        with self.lock:
-            if self._lost:
-                raise PeerError(
-                    f"the ranks are out of step, because an earlier call ended with {self._lost}. "
-                    "The last commit is intact: restart all ranks"
-                )
-            if self._calling:
-                raise RuntimeError(
-                    f"{name} is collective, and cannot be called inside another call"
-                )
-            call = Call(self.wire, name)
-            try:
-                self._calling = True
-                yield call
-                if not call.over:
-                    call.agree(last=True)
-            except BaseException as error:
-                self._end_early(call, error)
-                raise
-            finally:
-                self._calling = False
-
-    def _end_early(self, call: Call, error: BaseException) -> None:
-        if call.when_cut_short:
-            call.when_cut_short(error)
-        try:
-            # After Ctrl-C there is no knowing whether a round was under way.
-            if not call.over and isinstance(error, Exception) and not isinstance(error, PeerError):
-                with contextlib.suppress(PeerError):
-                    call.share(error)
-        finally:
-            if not call.over:
-                self._lost = checks.show(error)
 
 
 def _parsed_header(data: Bytes) -> _Header:

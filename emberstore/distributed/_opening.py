@@ -14,10 +14,11 @@ from emberstore.distributed._calls import Call
 from emberstore.errors import CorruptionError, EmberstoreError, NotAStoreError
 from emberstore.format import envelope
 from emberstore.format.manifest import Head
-from emberstore.tiers import commits, forks
-from emberstore.tiers.commits import StoreFolder
+from emberstore.tiers import store_folder
+from emberstore.tiers.disk import before_opening
 from emberstore.tiers.engine import Engine
-from emberstore.tiers.resources import Resources
+from emberstore.tiers.runtime import Resources
+from emberstore.tiers.store_folder import StoreFolder
 
 
 class _Heads(NamedTuple):
@@ -37,9 +38,9 @@ def open_engine(
     """`path` is this rank's shard."""
     call.same |= {"read_only": read_only, "create": create, "at": commit}
     with storage_errors(f"open {path}"), contextlib.ExitStack() as on_failure:
-        forks.before_opening(read_only=read_only)
+        before_opening(read_only=read_only)
         folder = None
-        if path.is_dir() and commits.contents_of(path):
+        if path.is_dir() and store_folder.contents_of(path):
             folder = StoreFolder(path, create=False, read_only=read_only)
             on_failure.callback(folder.close)
             folder.read_head()
@@ -54,17 +55,6 @@ def open_engine(
         engine = Engine(folder, resources, choose(call, folder, commit))
         on_failure.pop_all()
     return engine
-
-
-def successor(call: Call, present: Engine) -> Engine | None:
-    """As `Engine.successor`, at the same commit on every rank."""
-    with storage_errors(f"open {present.folder.path}"):
-        folder = StoreFolder(present.folder.path, create=False, read_only=True)
-        try:
-            return present.moved_to(folder, choose(call, folder, present.folder.wanted))
-        except BaseException:
-            folder.close()
-            raise
 
 
 def choose(call: Call, folder: StoreFolder, wanted: int | str | None) -> int:
@@ -114,13 +104,13 @@ def _visible_heads(path: Path, folder: StoreFolder | None) -> list[Head]:
     if parent.is_file():
         raise NotAStoreError(f"{parent} is a file, and a store is a folder")
     if not path.name.startswith("shard-"):
-        return []  # a scratch store
-    if (parent / commits.HEAD).exists():
+        return []  # it is a scratch store
+    if (parent / store_folder.HEAD).exists():
         raise NotAStoreError(
             f"{parent} is a store that is not sharded. Open it with emberstore.Store, write a "
             "snapshot, and restore that into a new ShardedStore"
         )
-    names = commits.contents_of(parent)
+    names = store_folder.contents_of(parent)
     if others := [name for name in names if not name.startswith("shard-")]:
         raise NotAStoreError(
             f"{parent} is not an emberstore store: it holds other files, such as "
@@ -129,7 +119,9 @@ def _visible_heads(path: Path, folder: StoreFolder | None) -> list[Head]:
     heads = []
     for name in names:
         with contextlib.suppress(EmberstoreError):  # its own rank will say so
-            heads.append(envelope.read(parent / name / commits.HEAD, Head.KIND, Head.from_data))
+            heads.append(
+                envelope.read(parent / name / store_folder.HEAD, Head.KIND, Head.from_data)
+            )
     return heads
 
 
@@ -144,7 +136,7 @@ def _check_shards(found: list[Any], *, may_create: bool) -> str | None:
             if head.world_size != len(found):
                 raise NotAStoreError(
                     f"{Path(path).parent} has {head.world_size} shards, and the group has "
-                    f"{len(found)} ranks. {commits.advice_for_shards(Path(path).parent)}"
+                    f"{len(found)} ranks. {store_folder.advice_for_shards(Path(path).parent)}"
                 )
             if present and head.rank != rank:
                 raise CorruptionError(f"{path} holds the shard of rank {head.rank}, not {rank}")

@@ -5,17 +5,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from emberstore._base.intrinsics import address
 from emberstore._base.jit import kernel
 from emberstore._base.record import HEADER, Bytes, Floats, Ints
-from emberstore._base.threads import Workers
-from emberstore.cache import simd
-from emberstore.cache.bags import Bags
+from emberstore.cache import parallel
 from emberstore.cache.batch import Batch
-from emberstore.cache.kernels import ROWS_AHEAD, Gradients
 from emberstore.format.shards import owners
-from emberstore.tiers import compute
-from emberstore.tiers.table import TieredTable
+from emberstore.store.multi_table import TableCall
 
 
 class Route(NamedTuple):
@@ -40,30 +35,24 @@ class Route(NamedTuple):
         ranges = zip(self.bounds, self.bounds[1:], strict=False)
         return [[array[start:stop] for array in arrays] for start, stop in ranges]
 
-    def spread(self, table: TieredTable, replies: Sequence[Bytes], bags: Bags | None) -> Floats:
-        """A vector for each id or bag of the batch, from each owner's vectors."""
-        dim, dtype = table.state.settings.dim, table.dtype
-        # Laid out as a cache's rows, so that its kernels give the bits that one store would.
+    def spread(self, call: TableCall, replies: Sequence[Bytes], vectors: Floats) -> None:
+        """Fill in a vector for each id or bag of the batch, from each owner's vectors."""
+        dim, dtype, workers = vectors.shape[1], vectors.dtype, call.table.runtime.workers
+        # These are laid out as a cache's rows, so that its kernels give the bits of one store.
         cells = np.empty((len(self.ids), HEADER.itemsize // dtype.itemsize + dim), dtype)
         for (part,), reply in zip(self.parts(cells), replies, strict=True):
             part[:, -dim:] = reply.view(dtype).reshape(-1, dim)
-        if bags is None:
-            return compute.gather(_workers(table), cells, self.places, self.batch, dim)
-        return compute.pool(_workers(table), cells, self.places, self.batch, bags, dim)
-
-    def summed(self, table: TieredTable, grads: Floats, bags: Bags | None) -> tuple[Floats, bool]:
-        """The gradient of each of `ids`, and whether all of them are finite."""
-        if bags is None:
-            grouped = Gradients(grads, *self.batch.members(), np.empty(0, grads.dtype))
+        if call.bags is None:
+            parallel.gather(workers, cells, self.places, self.batch, vectors)
         else:
-            grouped = bags.gradients(self.batch, grads)
-        sums = np.empty((len(self.ids), grads.shape[1]), grads.dtype)
-        finite = _workers(table).split(
-            lambda start, stop: _sum_groups(grouped, self.places, sums, start, stop),
-            len(sums),
-            compute.part_size(grads.shape[1] * grads.itemsize),
-        )
-        return sums, all(finite)
+            parallel.pool(workers, cells, self.places, self.batch, call.bags, vectors)
+
+    def summed(self, call: TableCall) -> tuple[Floats, bool]:
+        """The gradient of each of `ids`, and whether all of them are finite."""
+        if call.grads is None:
+            return np.empty((0, call.table.state.settings.dim), call.table.dtype), True
+        grouped = self.batch.gradients(call.grads, call.bags)
+        return parallel.sum_groups(call.table.runtime.workers, grouped, self.places)
 
     def last_of_each(self, values: Floats) -> Floats:
         """For each of `ids`, the value at its last position in the batch."""
@@ -89,10 +78,6 @@ class Counted(Batch):
         return Batch(*self._replace(sightings=sizes)).members(offsets)
 
 
-def _workers(table: TieredTable) -> Workers:
-    return table.tiers.cold.disk.workers
-
-
 @kernel
 def _arrange(
     distinct: Ints, sightings: Ints, ranks: Any, cursors: Ints, ids: Ints, counts: Any, places: Ints
@@ -101,26 +86,3 @@ def _arrange(
         place = places[i] = cursors[ranks[i]]
         cursors[ranks[i]] += 1
         ids[place], counts[place] = distinct[i], sightings[i]
-
-
-@kernel
-def _sum_groups(grads: Gradients, places: Ints, sums: Floats, start: int, stop: int) -> bool:
-    values, members, ends, scales = grads
-    dim, finite = values.shape[1], True
-    for group in range(start, stop):
-        total, first = address(sums, places[group]), ends[group - 1] if group else 0
-        if len(scales):
-            simd.clear(total, dim, values)
-        for member in range(first, ends[group]):
-            if member + 2 * ROWS_AHEAD < len(members):
-                coming = address(values, members[member + 2 * ROWS_AHEAD])
-                simd.prefetch_span(coming, dim * values.itemsize)
-            source = address(values, members[member])
-            if len(scales):
-                simd.add_scaled(total, source, scales[member], dim, values)
-            elif member == first:
-                simd.copy(total, source, dim, values)
-            else:
-                simd.add(total, source, dim, values)
-        finite &= simd.all_finite(total, dim, values)
-    return finite

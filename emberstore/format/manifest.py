@@ -4,7 +4,7 @@ A checksum shows only that a manifest is as it was written, so each field is che
 """
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -12,7 +12,6 @@ from emberstore._base import checks
 from emberstore._base.files import FileEntry, new_id
 from emberstore.errors import StorageError
 from emberstore.format import extra
-from emberstore.format.checkpoint import TableFile
 from emberstore.format.envelope import fields_of
 from emberstore.format.settings import TableSettings
 from emberstore.format.shards import MAX_SHARDS
@@ -23,14 +22,25 @@ _MAX_CHANGE = 2**31 - 1  # a record's stamp holds twice this in 32 bits
 Check = Callable[[str, Any], Any]
 
 
+@dataclass(frozen=True)
+class FooterEntry(FileEntry):
+    """A large file of a checkpoint. It checks its own blocks, so only its footer is checksummed."""
+
+    footer_crc32: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.integer("a footer's checksum", self.footer_crc32, 0, 2**32 - 1)
+
+
 @dataclass
 class TableState:
-    """All that is stored about a table besides its records."""
+    """All that is stored about a table besides its records. Only its `Residency` changes it."""
 
     name: str
     settings: TableSettings
     table_id: str = field(default_factory=new_id)  # tells it from a dropped table of its name
-    family: str = field(default_factory=new_id)  # its RocksDB column family
+    family: str = field(default_factory=new_id)  # the name of its records in the disk tier
     rows: int = 0
     waiting: int = 0  # counters of ids without a row
     words: int = 0  # entries in its vocabulary
@@ -52,10 +62,12 @@ class TableState:
             self.last_token, self.token_revision = new_id(), self.revision
         return self.last_token
 
-    def note_touch(self) -> None:
-        """Count a change of times alone, which keeps the token."""
-        self.revision += 1
-        self.token_revision += 1
+    def emptied(self, settings: TableSettings) -> Self:
+        """The state of a table that is to replace this one, before its records are loaded."""
+        # Every row changes, so the next delta holds the whole table.
+        return replace(
+            self, settings=settings, family=new_id(), rows=0, waiting=0, words=0, snapshot_change=-1
+        )
 
     @property
     def tracks_changes(self) -> bool:
@@ -82,7 +94,7 @@ class TableState:
         return cls(**_checked(cls, data))
 
     def copy(self) -> Self:
-        """By way of its stored form, so that no commit holds what could not be read back."""
+        """The copy is made from the stored form, so no commit holds what cannot be read back."""
         try:
             return self.from_data(self.to_data())
         except ValueError as error:
@@ -106,7 +118,7 @@ class Commit:
     time: int = 0  # by the store's clock
     changed: bool = False  # whether the tables had moved on from the last explicit commit
     tables: tuple[TableState, ...] = ()
-    files: tuple[FileEntry, ...] = ()  # the RocksDB checkpoint
+    files: tuple[FileEntry, ...] = ()  # the disk tier's checkpoint
     extra: FileEntry | None = None
 
     def to_data(self) -> dict[str, Any]:
@@ -167,8 +179,8 @@ def small_file(data: dict[str, Any]) -> FileEntry:
 
 
 def _checkpoint_file(data: dict[str, Any]) -> FileEntry:
-    if data["crc32"] is None and data["name"].endswith(".sst"):
-        return TableFile(**fields_of(TableFile, data))
+    if data["crc32"] is None:
+        return FooterEntry(**fields_of(FooterEntry, data))
     return small_file(data)
 
 

@@ -17,7 +17,7 @@ from emberstore._base.record import Floats
 from emberstore.nn import _gradients, _sharded
 from emberstore.nn._gradients import Gradient
 from emberstore.nn._request import Request
-from emberstore.store.table import Table
+from emberstore.store.store import Table
 
 MAX_MICRO_BATCHES = 32
 MAX_GRADIENT_MEMORY = "1GiB"

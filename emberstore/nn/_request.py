@@ -8,7 +8,7 @@ import numpy as np
 from emberstore._base import checks
 from emberstore._base.arrays import as_bags, as_ids, as_reals
 from emberstore._base.record import Floats, Ints
-from emberstore.store.several import Bags
+from emberstore.store.multi_table import Bags
 
 MODES = ("sum", "mean", "sqrtn")
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from emberstore.store.table import Table
+from emberstore.store.store import Table
 
 
 def of(table: Table) -> NDArray[np.uint8]:

@@ -1,1 +1,1 @@
-"""Store and Table, which check input and delegate to the tiers."""
+"""Store and Table, which check input, take locks and delegate to the tiers."""

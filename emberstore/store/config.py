@@ -11,7 +11,7 @@ from emberstore._base import checks
 from emberstore._rules.base import Rule, built_in_rules
 from emberstore.format.settings import RULE_TYPES, TableSettings
 from emberstore.tiers.residency import capacity_rows
-from emberstore.tiers.resources import Resources
+from emberstore.tiers.runtime import Resources
 
 _RESOURCES = ("threads", "direct_io", "disk_buffer", "huge_pages")
 STORE_KEYS = ("path", "create", "read_only", "at", *_RESOURCES)

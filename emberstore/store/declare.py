@@ -3,72 +3,76 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from emberstore._base.files import new_id
+from emberstore._base import checks
 from emberstore._base.record import Chunk
 from emberstore.cache.arena import slot_bytes
 from emberstore.errors import ReadOnlyError
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
-from emberstore.format.streams import Meter, TableStream
+from emberstore.store.coordinator import Coordinator, shared_settings
 from emberstore.tiers import bulk
 from emberstore.tiers.engine import Engine
 from emberstore.tiers.residency import capacity_rows
-from emberstore.tiers.rules import TableRules
 from emberstore.tiers.table import TieredTable
 
 
-def declare(
-    engine: Engine,
-    name: str,
-    given: dict[str, Any],
-    *,
-    reset_optimizer: bool,
-    ready: Callable[[TableSettings], object] = lambda settings: None,
-) -> None:
-    """`given` has the arguments that the user did not leave out. `ready` precedes any change."""
-    table = engine.tables.get(name)
+def declare(engine: Engine, coordinator: Coordinator, name: str, given: dict[str, Any]) -> None:
+    """`given` has the other arguments of `Store.table` that the user did not leave out."""
+    table = engine.tables.get(name := checks.name("name", name))
+    reset = checks.flag("reset_optimizer", given.pop("reset_optimizer", False))
     if table is None:
-        if engine.folder.read_only:
-            raise ReadOnlyError(
-                f"there is no table {name!r}, and a read-only store cannot make one"
-            )
-        if "dim" not in given:
-            raise TypeError(f"dim is needed to create table {name!r}")
-        settings = TableSettings(**given)
-        settings = dataclasses.replace(settings, state=settings.optimizer_state)
-        _check_capacity(settings)
-        with engine.staging() as staged:
-            staged.add(TableState(name, settings))
-            ready(settings)
-            staged.install()
-        return
+        settings = _new_settings(name, given, read_only=engine.folder.read_only)
+    else:
+        settings = _changed_settings(table, given, reset=reset, read_only=engine.folder.read_only)
+    coordinator.require_same({"name": name, "reset_optimizer": reset, **shared_settings(settings)})
+    if table is None or settings.state != table.state.settings.state or (reset and settings.state):
+        with engine.staging() as staging:
+            if table is None:
+                staging.add(TableState(name, settings))
+            else:
+                _load_with_fresh_state(staging.add(table.state.emptied(settings)), table)
+            coordinator.decide()
+            staging.install()
+    else:
+        coordinator.decide()
+        if settings != (stored := table.state.settings):
+            if settings.optimizer == stored.optimizer:  # whoever holds it can still set its lr
+                object.__setattr__(settings, "optimizer", stored.optimizer)
+            table.configure(settings)
+    coordinator.conclude([engine.tables[name]], [table is None])
 
-    stored = table.state.settings
-    settings = _merged(name, stored, given, reset_optimizer=reset_optimizer)
+
+def _new_settings(name: str, given: dict[str, Any], *, read_only: bool) -> TableSettings:
+    if read_only:
+        raise ReadOnlyError(f"there is no table {name!r}, and a read-only store cannot make one")
+    if "dim" not in given:
+        raise TypeError(f"dim is needed to create table {name!r}")
+    settings = TableSettings(**given)
+    settings = dataclasses.replace(settings, state=settings.optimizer_state)
+    _check_capacity(settings)
+    return settings
+
+
+def _changed_settings(
+    table: TieredTable, given: dict[str, Any], *, reset: bool, read_only: bool
+) -> TableSettings:
+    name, stored = table.state.name, table.state.settings
+    settings = _merged(name, stored, given, reset_optimizer=reset)
     if "capacity" in given or settings.state != stored.state:
         _check_capacity(settings)
-    changed = dataclasses.replace(settings, capacity=stored.capacity).to_data() != stored.to_data()
-    if engine.folder.read_only and (changed or reset_optimizer):
+    if read_only and (reset or shared_settings(settings) != shared_settings(stored)):
         raise ReadOnlyError(f"a read-only store can change only the capacity of table {name!r}")
-    if settings.padding_id is not None and settings.padding_id != stored.padding_id:
-        _check_padding_is_unused(table, settings.padding_id)
-    if settings.state != stored.state or (reset_optimizer and stored.state):
-        with engine.staging() as staged:
-            staged.add(*_with_fresh_state(table, settings))
-            ready(settings)
-            staged.install()
-        return
-    ready(settings)
-    if settings != stored:
-        if settings.optimizer == stored.optimizer:  # whoever holds it can still set its lr
-            object.__setattr__(settings, "optimizer", stored.optimizer)
-        table.configure(settings)
+    padding = settings.padding_id
+    if padding not in (None, stored.padding_id) and table.residency.peek(np.array([padding])).size:
+        raise ValueError(
+            f"padding_id {padding} has a row or a count in table {name!r}; delete that id first"
+        )
+    return settings
 
 
 def _merged(
@@ -93,27 +97,14 @@ def _merged(
     return settings
 
 
-def _with_fresh_state(
-    table: TieredTable, settings: TableSettings
-) -> tuple[TableState, TableStream]:
-    # Every row changes, so the next delta holds the whole table.
-    state = dataclasses.replace(table.state, settings=settings, family=new_id(), snapshot_change=-1)
-    rules, stream = TableRules(state.name, settings), bulk.read(table.tiers, Meter(None, []))
-
-    def restate(chunk: Chunk) -> Chunk:
-        rows = rules.blank_rows(chunk.rows)
+def _load_with_fresh_state(empty: TieredTable, source: TieredTable) -> None:
+    def with_fresh_state(chunk: Chunk) -> Chunk:
+        rows = empty.rules.blank_rows(chunk.rows)
         rows["vector"] = chunk.rows["vector"]
         return Chunk(rows, chunk.counters)
 
-    return state, stream._replace(chunks=map(restate, stream.chunks))
-
-
-def _check_padding_is_unused(table: TieredTable, padding_id: int) -> None:
-    if table.tiers.peek(np.array([padding_id])).size:
-        raise ValueError(
-            f"padding_id {padding_id} has a row or a count in table {table.state.name!r}; "
-            "delete that id first"
-        )
+    stream = bulk.read(source.residency)
+    empty.residency.load(map(with_fresh_state, stream.chunks), stream.words)
 
 
 def _check_capacity(settings: TableSettings) -> None:
@@ -123,7 +114,7 @@ def _check_capacity(settings: TableSettings) -> None:
         warnings.warn(
             f"capacity {settings.capacity!r} would take {wanted / 2**30:.1f} GiB when full, but "
             f"this machine has {available / 2**30:.1f} GiB of memory",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 
@@ -131,5 +122,5 @@ def _machine_bytes() -> int:
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     try:
         return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):  # not in a container, or one without a limit
+    except (OSError, ValueError):  # this is no container, or one without a limit
         return physical

@@ -15,7 +15,7 @@ from typing import Any
 
 from emberstore.errors import StorageError
 
-_PLUMBING = ("emberstore.", "contextlib")
+_OWN_FRAMES = ("emberstore.", "contextlib")
 
 
 class Locks:
@@ -23,13 +23,14 @@ class Locks:
         self.refresh = threading.RLock()
         self.store = threading.RLock()
         self.tables: dict[str, threading.RLock] = {}
+        self.newest = threading.Lock()  # held to change which engine a reader's calls go to
 
     def of_table(self, name: str) -> threading.RLock:
         """The lock of all tables ever given this name. Call with the store's or a table's held."""
         return self.tables.setdefault(name, threading.RLock())
 
     def any_held(self) -> bool:
-        """By this thread."""
+        """Whether this thread holds the store's lock or a table's."""
         return any(map(is_held, (self.store, *self.tables.copy().values())))
 
     def refuse_nesting(self) -> None:
@@ -82,13 +83,13 @@ def holding() -> Iterator[Callable[[Iterable[threading.RLock]], None]]:
 
 
 def refuse_if_called_back() -> None:
-    """For a thread that holds a lock already, and so would not be kept out by it.
+    """Refuse a thread that holds a lock already, and so would not be kept out by it.
 
     The library nests its own calls, and Ctrl-C can leave a lock held. Neither does harm, and the
     stack tells them from a user's code that runs in the middle of a call.
     """
     frame: FrameType | None = sys._getframe()
-    while frame and _module(frame).startswith(_PLUMBING):
+    while frame and _module(frame).startswith(_OWN_FRAMES):
         frame = frame.f_back
     while frame:
         if _module(frame).startswith("emberstore."):

@@ -1,38 +1,78 @@
-"""One opening of a store: its clock, and who may use its engine."""
+"""One opening of a store: its clock, who may use its engine, and how it ends.
+
+A writer has one engine. A reader has one for each commit that is still in use, each under a lease.
+
+A session ends by `close`, when its store is dropped, or with its process; in a forked child it is
+disowned. It never commits by itself, since only `Store.close` knows to.
+"""
 
 import contextlib
 import logging
 import math
+import os
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
 
 from emberstore._base import checks
 from emberstore._base.folders import Scratch
+from emberstore._base.threads import off_own_threads, skip_destructors_at_exit
 from emberstore.errors import ClosedError, EmberstoreError, ReadOnlyError
-from emberstore.store.leases import Leases
-from emberstore.store.lifetime import Lifetime
 from emberstore.store.locks import Locks, holding, is_held, refuse_if_called_back
 from emberstore.tiers.engine import Engine
 
+_PATIENCE_SECS = 5.0  # how long an exit waits for a call that a daemon thread is making
+
+_ALL: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+class Lease:
+    """Its engine stays open, and the writer leaves its commit alone, while anyone refers to it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._finalizer = weakref.finalize(self, off_own_threads, engine.close)
+        self._finalizer.atexit = False  # the session's own finalizer ends its leases
+
+    def end(self) -> None:
+        if self._finalizer.detach():  # late in an exit, calling the finalizer would do nothing
+            self.engine.close()
+
+    def disown(self) -> None:
+        self._finalizer.detach()
+        self.engine.disown()
+
+
+@dataclass
+class _Pin:
+    """A task that is started under a pin inherits it, and may outlive its block."""
+
+    lease: Lease | None
+
 
 class Session:
-    def __init__(self, engine: Engine, clock: Callable[[], float], scratch: Scratch | None) -> None:
+    def __init__(
+        self, owner: object, engine: Engine, clock: Callable[[], float], scratch: Scratch | None
+    ) -> None:
+        """The session ends with its `owner` at the latest, so it must never refer to that."""
         self.path = engine.folder.path
         self.read_only = engine.folder.read_only
-        self.scratch = scratch is not None
-        self.last_time = engine.origin.time  # so that a close does not depend on the clock
-        self.leases, self.locks = Leases(engine), Locks()
-        self.table_lock = self.locks.of_table
+        self.scratch = scratch
+        self.last_time = engine.origin.time  # kept so that a close does not depend on the clock
+        self.closed = self.forked = False
+        self.lost_changes = False  # whether it ended with changes, and without a `close`
+        self.locks = Locks()
         self._clock = clock
-        self.life = Lifetime(self, self.leases, self.locks, scratch)
-        self.work_ahead = _Background(self.leases, self.locks, self.life).work_ahead
-
-    @property
-    def closed(self) -> bool:
-        return self.life.closed
-
-    @property
-    def forked(self) -> bool:
-        return self.life.forked
+        self._leases: list[weakref.ref[Lease]] = []
+        self.newest = self.lease(engine)
+        # This is no thread-local, so that asyncio's tasks on one thread each have their own.
+        self._pin: ContextVar[_Pin | None] = ContextVar("pin", default=None)
+        self._abandoned = False
+        self._process = os.getpid()
+        _ALL.add(self)
+        self._finalizer = weakref.finalize(owner, off_own_threads, self._abandon)  # also at exit
 
     def now(self) -> int:
         seconds = self._clock()
@@ -43,12 +83,12 @@ class Session:
 
     def engine(self, *, writing: bool = False, healthy: bool = True) -> Engine:
         """The engine, for a caller who holds a lock."""
-        if self.life.closed:
-            self.life.stop_daemon_at_exit()
+        if self.closed:
+            self.stop_daemon_at_exit()
             raise ClosedError(f"the store at {self.path} is closed")
         if writing and self.read_only:
             raise ReadOnlyError(f"the store at {self.path} was opened with read_only=True")
-        engine = self.leases.in_use().engine
+        engine = self.lease_in_use().engine
         if healthy:
             engine.health.check()
         return engine
@@ -57,8 +97,8 @@ class Session:
         self.engine(healthy=False)
 
     def check_process(self) -> None:
-        """Before any lock is taken: in a forked child it may be held by a thread that is gone."""
-        if self.life.forked:
+        """Call this before taking a lock, which in a forked child a dead thread may hold."""
+        if self.forked:
             raise ClosedError(
                 f"the store at {self.path} belongs to the process that this one was forked from; "
                 "send ids to that process, or open the store here with read_only=True"
@@ -66,12 +106,14 @@ class Session:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
+        """Hold the store's lock and every table's."""
         self._check_caller()
         with self.locks.whole():
             yield
 
     @contextlib.contextmanager
     def whole(self, *, writing: bool = False, healthy: bool = True) -> Iterator[Engine]:
+        """The engine, for sole use."""
         with self.locked():
             yield self.engine(writing=writing, healthy=healthy)
 
@@ -92,7 +134,7 @@ class Session:
         self._check_caller()
         with holding() as take:
             with self.locks.store:
-                take(map(self.table_lock, self.engine().tables.keys() & names))
+                take(map(self.locks.of_table, self.engine().tables.keys() & names))
                 engine = self.engine(writing=writing)
             yield engine
 
@@ -104,29 +146,106 @@ class Session:
         with self.locks.refresh:
             yield
 
-    def close(self) -> None:
-        self.life.end()
+    def lease(self, engine: Engine) -> Lease:
+        """From now on the session closes this engine, unless its lease has been dropped before."""
+        lease = Lease(engine)
+        self._leases = [weakref.ref(held) for held in (*self._live_leases(), lease)]
+        return lease
 
-    def _check_caller(self) -> None:
-        self.check_process()
-        self.locks.refuse_nesting()
+    def lease_in_use(self) -> Lease:
+        """The one that this thread's calls go to."""
+        pin = self._pin.get()
+        return (pin and pin.lease) or self.newest
 
+    @contextlib.contextmanager
+    def pinned(self, *, wait: bool = True) -> Iterator[None]:
+        """Keep this thread's calls on one engine through any refresh.
 
-class _Background:
-    """What a store's own threads hold. If that were the session, it could outlive its last user."""
-
-    def __init__(self, leases: Leases, locks: Locks, life: Lifetime) -> None:
-        self._leases, self._locks, self._life = leases, locks, life
+        The end may wait for the calls of tasks that were started in the block, unless told not to.
+        """
+        token = self._pin.set(pin := _Pin(self.lease_in_use()))
+        try:
+            yield
+        finally:
+            try:
+                if wait and not self.forked:
+                    self._unpin(pin)
+            finally:
+                self._pin.reset(token)
 
     def work_ahead(self, name: str) -> None:
-        """Whenever a table's announced ids have something to be done."""
+        """What the planner's thread runs when a table's announced ids need something done."""
         try:
-            with self._locks.tables[name]:
-                engine = self._leases.newest.engine
-                if not self._life.closed and (table := engine.tables.get(name)):
+            with self.locks.tables[name]:
+                engine = self.newest.engine
+                if not self.closed and (table := engine.tables.get(name)):
                     engine.health.check()
                     table.work_ahead()
         except EmberstoreError:
             pass  # the next call meets the same condition, and raises it to someone who can act
         except Exception:
             logging.getLogger("emberstore").exception("prefetching for table %r failed", name)
+
+    def stop_daemon_at_exit(self) -> None:
+        """End a daemon thread in place of an error, whose traceback could abort Python's exit."""
+        if self._abandoned and threading.current_thread().daemon:
+            raise SystemExit
+
+    def close(self) -> None:
+        """Call with every lock held."""
+        self.closed = True
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._finalizer.detach)
+            stack.callback(self._remove_scratch)
+            # Even after Ctrl-C, the store can be opened again.
+            stack.callback(self.newest.engine.folder.close)
+            for lease in self._live_leases():
+                stack.callback(lease.end)
+
+    def disown(self) -> None:
+        """In a forked child, end without touching anything that the parent uses."""
+        self.forked = self.closed = True
+        self._finalizer.detach()
+        for lease in self._live_leases():
+            lease.disown()
+
+    def _check_caller(self) -> None:
+        self.check_process()
+        self.locks.refuse_nesting()
+
+    def _live_leases(self) -> list[Lease]:
+        return [lease for reference in self._leases if (lease := reference())]
+
+    def _unpin(self, pin: _Pin) -> None:
+        """Send the tasks that inherited a pin to the newest commit, but none in mid-call."""
+        lease = pin.lease  # held here, so that its engine closes after the locks are released
+        with self.locks.newest:
+            if lease is self.newest:
+                pin.lease = None
+                return
+        with self.locks.whole():
+            pin.lease = None
+
+    def _abandon(self) -> None:
+        if os.getpid() != self._process:  # the fork came before this could be disowned
+            return
+        self._abandoned = self.closed = True
+        with self.locks.every_one_within(_PATIENCE_SECS) as idle:
+            self.lost_changes = not idle or self.newest.engine.has_unsaved_state
+            if idle:
+                self.close()
+            else:  # closing under a call could damage what it commits, which a kill cannot
+                skip_destructors_at_exit()
+                self._remove_scratch()
+
+    def _remove_scratch(self) -> None:
+        if self.scratch:
+            self.scratch.remove()
+
+
+def _disown_all() -> None:
+    for session in list(_ALL):
+        session.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -9,10 +9,10 @@ from emberstore._base.files import storage_errors
 from emberstore.errors import NotAStoreError
 from emberstore.format.snapshot.chain import Chain
 from emberstore.format.snapshot.manifest import MANIFEST
-from emberstore.format.streams import Meter, TableInfo, TableStream
-from emberstore.tiers import bulk, commits
+from emberstore.format.streams import TableInfo, TableStream
+from emberstore.tiers import bulk, store_folder
 from emberstore.tiers.engine import Engine
-from emberstore.tiers.resources import Resources
+from emberstore.tiers.runtime import Resources
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ class Source:
 
 def is_store(path: Path) -> bool:
     """True for a store and False for a snapshot, damaged or not. Anything else raises."""
-    if (path / commits.HEAD).exists() or any(path.glob(f"commits/*/{MANIFEST}")):
+    if (path / store_folder.HEAD).exists() or any(path.glob(f"commits/*/{MANIFEST}")):
         return True
     if (path / MANIFEST).exists() or any(path.glob("*.arrow")):
         return False
-    commits.refuse_shards(path)
+    store_folder.refuse_shards(path)
     raise NotAStoreError(f"there is no store or snapshot at {path}")
 
 
@@ -57,7 +57,7 @@ def open_source(path: Path, commit: int | None = None) -> Iterator[Source]:
             engine.step,
             engine.origin.time,
             {name: table.state.info for name, table in engine.tables.items()},
-            lambda name: bulk.read(engine.tables[name].tiers, Meter(None, [])),
+            lambda name: bulk.read(engine.tables[name].residency),
         )
     finally:
         engine.close()

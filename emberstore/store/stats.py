@@ -24,7 +24,7 @@ class TableStats:
     demotions: int  # rows that left the cache for the disk tier
     cache_bytes: int  # cached rows with their state and index
     counter_bytes: int  # cached counters with their index
-    disk_bytes: int  # the table's RocksDB files
+    disk_bytes: int  # the table's files
     reserved_bytes: int  # the block set aside for rows; memory is taken as it fills
     huge_pages: bool  # whether that block is on huge pages
     threads: int  # the store's
@@ -34,20 +34,20 @@ class TableStats:
         return self.hits / max(1, self.hits + self.misses)
 
     @classmethod
-    def _of(cls, tiers: Residency) -> Self:
-        state = tiers.state
+    def _of(cls, table: Residency) -> Self:
+        state = table.state
         return cls(
             rows=state.rows,
-            cached_rows=tiers.rows.size,
+            cached_rows=table.rows.size,
             capacity_rows=capacity_rows(state.settings),
             waiting=state.waiting,
-            cached_counters=tiers.counters.size,
+            cached_counters=table.counters.size,
             updates=state.updates,
-            cache_bytes=tiers.rows.used_bytes,
-            counter_bytes=tiers.counters.used_bytes,
-            disk_bytes=tiers.cold.disk.database.file_bytes(state.family),
-            reserved_bytes=tiers.rows.pages.size_bytes,
-            huge_pages=tiers.rows.pages.on_huge_pages,
-            threads=tiers.cold.disk.resources.threads,
-            **asdict(tiers.traffic),
+            cache_bytes=table.rows.used_bytes,
+            counter_bytes=table.counters.used_bytes,
+            disk_bytes=table.disk.size_bytes,
+            reserved_bytes=table.rows.pages.size_bytes,
+            huge_pages=table.rows.pages.on_huge_pages,
+            threads=table.runtime.resources.threads,
+            **asdict(table.traffic),
         )

@@ -1,9 +1,10 @@
-"""A store as its users see it."""
+"""A store and its tables as users see them. Each refers to the other, so both are here."""
 
 import contextlib
 import enum
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType, TracebackType
@@ -17,16 +18,18 @@ from emberstore._base.folders import Scratch
 from emberstore._base.record import Floats
 from emberstore.admit import Admission
 from emberstore.format import extra as extra_format
+from emberstore.format.manifest import TableState
 from emberstore.format.streams import Progress
 from emberstore.init import Initializer
 from emberstore.optim import Optimizer
-from emberstore.store import committing, restoring, serving, several, snapshots
+from emberstore.store import commits, multi_table, refresh, snapshots
 from emberstore.store.config import read_config
+from emberstore.store.coordinator import Coordinator
 from emberstore.store.declare import declare
 from emberstore.store.session import Session
-from emberstore.store.table import Table
-from emberstore.tiers.engine import Engine
-from emberstore.tiers.resources import Resources
+from emberstore.store.table import TableHandle
+from emberstore.tiers.engine import CommitRequest, Engine
+from emberstore.tiers.runtime import Resources
 
 
 class _Stored(enum.Enum):
@@ -39,6 +42,22 @@ class _Stored(enum.Enum):
 
 
 _STORED = _Stored.VALUE
+_SCRATCH_WARNING = "this is a scratch store, so nothing is kept after close; give Store a path"
+
+
+class Table(TableHandle):
+    """A map from int64 ids to trainable vectors. Get one from `Store.table`.
+
+    Calls are safe from several threads. One that is refused changes nothing.
+    """
+
+    def __init__(self, store: "Store", state: TableState) -> None:
+        super().__init__(store._session, store._coordinator, state)
+        self._store = store
+
+    @property
+    def store(self) -> "Store":
+        return self._store
 
 
 class Store:
@@ -48,6 +67,8 @@ class Store:
     `disk_buffer` is the one budget for all that the disk tier holds in memory, and `direct_io`
     keeps its files out of the page cache as well. `at` opens a kept commit, not the latest.
     """
+
+    _coordinator = Coordinator()
 
     def __init__(
         self,
@@ -73,7 +94,7 @@ class Store:
             raise ValueError("path is needed with read_only=True or create=False")
         scratch = Scratch() if path is None else None
         folder = scratch.folder if scratch else checks.path("path", path)
-        # Weak, since each table holds its store, and one that nobody holds is released at once.
+        # These are weak, since a table holds its store, and a store that nobody holds must end.
         self._handles: WeakValueDictionary[tuple[str, str], Table] = WeakValueDictionary()
 
         def undo() -> None:
@@ -83,10 +104,10 @@ class Store:
                 scratch.remove()
 
         with interrupts.undoing(undo):  # or Ctrl-C's traceback would keep the store locked
-            engine = self._open_engine(
+            engine = self._coordinator.open_engine(
                 folder, resources, create=create and not at, read_only=read_only, commit=at
             )
-            self._session = Session(engine, clock, scratch)
+            self._session = Session(self, engine, clock, scratch)
 
     @classmethod
     def from_config(cls, file: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -141,10 +162,8 @@ class Store:
             "seed": seed,
         }
         given = {key: value for key, value in arguments.items() if value is not _STORED}
-        name = checks.name("name", name)
-        reset_optimizer = checks.flag("reset_optimizer", reset_optimizer)
         with self._session.whole() as engine:
-            declare(engine, name, given, reset_optimizer=reset_optimizer)
+            declare(engine, self._coordinator, name, given | {"reset_optimizer": reset_optimizer})
             return self._handle(engine, name)
 
     def __getitem__(self, name: str) -> Table:
@@ -164,8 +183,11 @@ class Store:
 
     def drop(self, name: str) -> None:
         """Remove a table. Like any change, this is durable at the next commit."""
-        with self._session.whole(writing=True) as engine, engine.staging() as staged:
-            staged.install(dropping=[self._handle(engine, name).name])
+        with self._collective("drop"), self._session.whole(writing=True) as engine:
+            self._coordinator.require_same({"name": self._handle(engine, name).name})
+            self._coordinator.decide()
+            with engine.staging() as staging:
+                staging.install(dropping=[name])
 
     def lookup(self, ids: Mapping[str, Any], *, train: bool | None = None) -> dict[str, Floats]:
         """Look up several tables at once, given by name. Ids may be `Bags`, which are pooled.
@@ -173,11 +195,19 @@ class Store:
         The tables are worked on side by side, and if one is refused none changes.
         """
         train = not self.read_only if train is None else checks.flag("train", train)
-        return several.lookup(self._session, ids, train=train)
+        with multi_table.using(self._session, "ids", ids, writing=train) as engine:
+            calls = [multi_table.checked_lookup(engine.tables[n], ids[n]) for n in ids]
+            if not calls:
+                return {}
+            now = self._session.now() if train else None
+            found = multi_table.lookup(calls, now, self._coordinator)
+        return {n: call.shaped(each) for n, call, each in zip(ids, calls, found, strict=True)}
 
     def update(self, updates: Mapping[str, tuple[Any, Any]]) -> None:
         """Update several tables, given `{name: (ids, grads)}`: all of them, or none."""
-        several.update(self._session, updates)
+        with multi_table.using(self._session, "updates", updates, writing=True) as engine:
+            if calls := [multi_table.checked_update(engine.tables[n], updates[n]) for n in updates]:
+                multi_table.update(calls, self._session.now(), self._coordinator)
 
     def commit(
         self, step: int | None = None, extra: Any = None, *, keep: str | None = None
@@ -187,19 +217,29 @@ class Store:
         `step` is a label, and `extra` any value that msgpack takes; left out, both stay as they
         were. `keep` holds this commit under a name until `release`.
         """
-        step = None if step is None else checks.integer("step", step)
-        keep = None if keep is None else checks.name("keep", keep)
-        packed = None if extra is None else extra_format.pack(extra)
-        committing.commit(self._session, step, packed, keep)
+        with self._collective("commit"):
+            step = None if step is None else checks.integer("step", step)
+            keep = None if keep is None else checks.name("keep", keep)
+            packed = None if extra is None else extra_format.pack(extra)
+            with self._session.whole(writing=True) as engine:
+                if self._session.scratch:
+                    warnings.warn(_SCRATCH_WARNING, stacklevel=2)
+                now = self._coordinator.now(self._session)
+                request = CommitRequest(True, now, step, packed, keep)
+                commits.commit(engine, self._coordinator, request)
 
     def rollback(self, name: str | None = None) -> None:
         """Return to the last explicit commit, or to a kept one. Durable at the next commit."""
-        committing.rollback(self._session, None if name is None else checks.name("name", name))
+        # A commit that was cut short may have left the shards at different ones.
+        with self._coordinator.call("rollback", self._session, same_commit=False):
+            name = None if name is None else checks.name("name", name)
+            with self._session.whole(writing=True, healthy=False) as engine:
+                commits.rollback(engine, self._coordinator, name)
 
     def release(self, name: str) -> None:
         """Let go of a kept commit."""
-        with self._session.whole(writing=True) as engine:
-            engine.release(checks.name("name", name))
+        with self._collective("release"), self._session.whole(writing=True) as engine:
+            commits.release(engine, self._coordinator, checks.name("name", name))
 
     def snapshot(
         self,
@@ -215,18 +255,17 @@ class Store:
         With `base`, the last snapshot written or restored, it holds only the changes since.
         `track=False` leaves that base as it is. `progress` is called with (done, total).
         """
-        folder, track = checks.path("path", path), checks.flag("track", track)
-        base_path = None if base is None else checks.path("base", base)
-        with self._session.whole(writing=base is not None) as engine:
-            snapshots.save(
-                engine,
-                folder,
-                self._session.now(),
-                base_path=base_path,
-                tables=tables,
-                track=track and not self.read_only,
-                progress=progress,
+        with self._collective("snapshot"):
+            request = snapshots.SnapshotRequest(
+                checks.path("path", path),
+                None if base is None else checks.path("base", base),
+                tables,
+                checks.flag("track", track) and not self.read_only,
+                progress,
             )
+            with self._session.whole(writing=base is not None) as engine:
+                now = self._coordinator.now(self._session)
+                snapshots.save(engine, self._coordinator, request, now)
 
     def restore(
         self,
@@ -240,9 +279,10 @@ class Store:
         With all of the snapshot's tables it also sets `step` and `extra`. Other tables stay.
         Like any change, this is durable at the next commit.
         """
-        folder = checks.path("path", path)
-        with self._session.whole(writing=True) as engine:
-            restoring.restore(engine, folder, tables=tables, progress=progress)
+        with self._collective("restore"):
+            folder = checks.path("path", path)
+            with self._session.whole(writing=True) as engine:
+                snapshots.restore(engine, self._coordinator, folder, tables, progress)
 
     def refresh(self, *, warm: bool = True) -> bool:
         """Move a read-only store to the newest commit, and return whether there was one.
@@ -250,16 +290,19 @@ class Store:
         Other threads go on looking up meanwhile. With `warm`, the rows that are cached are read
         from the new commit before it is served, which for that while takes a second cache.
         """
-        return serving.refresh(self._session, warm=checks.flag("warm", warm))
+        with self._collective("refresh"):
+            return refresh.refresh(self._session, self._coordinator, warm=checks.flag("warm", warm))
 
     def pinned(self) -> contextlib.AbstractContextManager[None]:
         """A `with` block in which this thread stays on one commit of a read-only store."""
-        serving.require_reader(self._session, "pinned")
-        return serving.pinned(self._session)
+        refresh.require_reader(self._session, "pinned")
+        return self._session.pinned()
 
     def close(self, commit: bool = True) -> None:
         """Commit, then release everything. The last explicit commit stays open to `rollback`."""
-        committing.close(self._session, commit=checks.flag("commit", commit))
+        commit = checks.flag("commit", commit)
+        if not self._session.forked:
+            commits.close(self._session, self._coordinator, committing=commit)
 
     def __enter__(self) -> Self:
         return self
@@ -314,14 +357,15 @@ class Store:
         with self._session.whole() as engine:
             return engine.changed_since_commit
 
-    def _open_engine(self, folder: Path, resources: Resources, **how: Any) -> Engine:
-        return Engine.open(folder, resources, **how)
+    def _collective(self, name: str) -> contextlib.AbstractContextManager[object]:
+        return self._coordinator.call(name, self._session)
 
     def _handle(self, engine: Engine, name: str) -> Table:
         if name not in engine.tables:
             raise KeyError(f"no table {checks.show(name)}; the store has {list(engine.tables)}")
-        key = name, engine.tables[name].state.table_id
-        return self._handles.get(key) or self._handles.setdefault(key, self._new_table(*key))
+        state = engine.tables[name].state
+        key = name, state.table_id
+        return self._handles.get(key) or self._handles.setdefault(key, self._new_table(state))
 
-    def _new_table(self, name: str, table_id: str) -> Table:
-        return Table(self, name, table_id)
+    def _new_table(self, state: TableState) -> Table:
+        return Table(self, state)

@@ -1,9 +1,14 @@
-"""A table as its users see it."""
+"""The calls on one table: each checks its input, takes the table's lock and delegates."""
 
+import contextlib
+import dataclasses
+import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
@@ -12,30 +17,43 @@ from emberstore._base.arrays import (
     Ragged,
     as_bags,
     as_ids,
+    as_vectors,
     is_list_array,
     matrix_as_bags,
     require_finite,
 )
-from emberstore._base.record import Bools, Floats
+from emberstore._base.record import Bools, Chunk, Floats
 from emberstore._rules import custom
+from emberstore.admit import Admission
+from emberstore.errors import ClosedError
 from emberstore.format.layout import to_arrow
 from emberstore.format.manifest import TableState
+from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Meter, Progress
-from emberstore.store import inputs
-from emberstore.store.handle import TableHandle
-from emberstore.store.scan import Scan, project
+from emberstore.init import Initializer
+from emberstore.optim import Optimizer
+from emberstore.store.coordinator import Coordinator
+from emberstore.store.declare import declare
+from emberstore.store.locks import is_held, refuse_if_called_back
+from emberstore.store.multi_table import TableCall
+from emberstore.store.session import Lease, Session
 from emberstore.store.stats import TableStats
-from emberstore.tiers import expiry
-from emberstore.tiers.transform import Transformed, transform
+from emberstore.tiers import bulk, expiry
+from emberstore.tiers.bulk import Transformed
+from emberstore.tiers.table import TieredTable
 
-logger = logging.getLogger("emberstore")
 
+class TableHandle:
+    """All of a `Table` but the way back to its store, which would make the imports a circle.
 
-class Table(TableHandle):
-    """A map from int64 ids to trainable vectors. Get one from `Store.table`.
-
-    Calls are safe from several threads. One that is refused changes nothing.
+    It stays valid while the table behind it is replaced by a rollback, a restore or a refresh.
     """
+
+    def __init__(self, session: Session, coordinator: Coordinator, state: TableState) -> None:
+        self._session, self._coordinator = session, coordinator
+        self._name, self._table_id = state.name, state.table_id
+        self._lock = session.locks.of_table(state.name)
+        self._work_ahead = functools.partial(session.work_ahead, state.name)
 
     def lookup(self, ids: ArrayLike, *, train: bool | None = None) -> Floats:
         """A new array of shape `ids.shape + (dim,)`. Ids without a row read as zeros.
@@ -45,7 +63,7 @@ class Table(TableHandle):
         """
         train = self._training(train)
         flat, shape = as_ids(ids)
-        with self._locked():  # not `_using`, whose generator would slow a small call by a tenth
+        with self._locked():  # the generator of `_using` would slow a small call by a tenth
             vectors = self._live(writing=train).lookup(flat, self._session.now() if train else None)
         return vectors.reshape(*shape, vectors.shape[1])
 
@@ -57,7 +75,8 @@ class Table(TableHandle):
         flat, shape = as_ids(ids)
         with self._locked():
             table = self._live(writing=True)
-            table.update(flat, inputs.vectors(table, grads, "grads", shape), self._session.now())
+            values = as_vectors(grads, "grads", shape, table.state.settings.dim, table.dtype)
+            table.update(flat, values, self._session.now())
 
     def pool(
         self,
@@ -106,9 +125,8 @@ class Table(TableHandle):
         Rows on disk are read in the background, and cached ones are kept until their lookup.
         """
         flat, _ = as_ids(ids)
-        self._session.check_process()
-        with self._session.leases.pinned():  # it takes no lock, so a refresh could come between
-            self._live().tiers.announce(flat, self._turn)
+        with self._unlocked() as table:
+            table.residency.announce(flat, self._work_ahead)
 
     def touch(self, ids: ArrayLike) -> None:
         """Mark these ids' rows as used now, so that they do not expire. Nothing else changes."""
@@ -127,27 +145,25 @@ class Table(TableHandle):
 
         If it fails on any row, no row changes. Rows are not marked as used.
         """
-        return self._transform(function, params, progress, self._session.now, lambda: None)
-
-    def _transform(
-        self,
-        function: Any,
-        params: Mapping[str, float] | None,
-        progress: Progress | None,
-        now: Callable[[], int],
-        ready: Callable[[], object],
-    ) -> Transformed:
-        """`ready` is called before the first change."""
-        function = custom.checked_function("function", function)
-        values = dict(custom.named(checks.real)("params", params or {}))
-        with self._using(writing=True) as table, self._session.engine().staging() as staged:
-            state, name = table.state, getattr(function, "__name__", "the function")
-            custom.check_compiles(
-                function, "transform", tuple(dict(state.settings.state)), (*values,)
-            )
-            rule = table.rules.prepare_function(function, name, "transform", values, now())
-            scratch = staged.add(TableState(state.name, state.settings)).tiers.cold
-            return transform(table.tiers, scratch, rule, Meter(progress, [state.info]), ready)
+        coordinator, name = self._coordinator, getattr(function, "__name__", "the function")
+        with self._collective("transform"):
+            function = custom.checked_function("function", function)
+            values = dict(custom.named(checks.real)("params", params or {}))
+            coordinator.require_same({"function": name, "params": repr(params)})
+            with self._using(writing=True) as table, self._session.engine().staging() as staging:
+                state, now = table.state, coordinator.now(self._session)
+                arrays = tuple(dict(state.settings.state))
+                custom.check_compiles(function, "transform", arrays, tuple(values))
+                rule = table.rules.prepare_function(function, name, "transform", values, now)
+                outcome = staging.add(TableState(state.name, state.settings)).residency
+                outcome.load(
+                    bulk.try_transform(table.residency, rule, Meter(progress, [state.info]))
+                )
+                coordinator.decide()
+                here = bulk.apply_transform(table.residency, outcome)
+                by_rank = coordinator.gather(here)
+                coordinator.conclude([table], [any(here)])
+        return Transformed(*map(sum, zip(*by_rank, strict=True)))
 
     def assign(self, ids: ArrayLike, vectors: ArrayLike) -> None:
         """Set rows, bypassing admission. Counts stay, and optimizer state starts afresh.
@@ -156,7 +172,7 @@ class Table(TableHandle):
         """
         flat, shape = as_ids(ids)
         with self._using(writing=True) as table:
-            values = inputs.vectors(table, vectors, "vectors", shape)
+            values = as_vectors(vectors, "vectors", shape, table.state.settings.dim, table.dtype)
             require_finite(values, "vectors", flat)
             table.assign(flat, values, self._session.now())
 
@@ -174,19 +190,28 @@ class Table(TableHandle):
 
     def evict(self) -> int:
         """Apply `max_cold_secs` and `demote_after_secs` now. Returns the number of rows deleted."""
-        with self._using(writing=True) as table:
-            now, before = self._session.now(), table.state.rows
-            expiry.delete_expired(table.tiers, now)
-            expiry.demote_idle(table.tiers, now)
-            deleted, limit = before - table.state.rows, table.state.settings.max_cold_secs
-        warn_if_most(self._name, deleted, before, limit)
+        coordinator = self._coordinator
+        with self._collective("evict"), self._using(writing=True) as table:
+            before, revision = coordinator.total_rows(table), table.state.revision
+            now = coordinator.now(self._session)
+            coordinator.decide()
+            expiry.delete_expired(table.residency, now)
+            expiry.demote_idle(table.residency, now)
+            coordinator.conclude([table], [table.state.revision != revision])
+            deleted, settings = before - coordinator.total_rows(table), table.state.settings
+        if 2 * deleted > before and coordinator.leads:
+            logging.getLogger("emberstore").warning(
+                "evict deleted %d of the %d rows of table %r, idle for more than %d seconds. "
+                "If the clock is wrong, roll back before the next commit.",
+                *(deleted, before, self._name, settings.max_cold_secs),
+            )
         return deleted
 
     def scan(self, columns: Sequence[str] | None = None) -> pa.RecordBatchReader:
         """Every row as of this call, in any order and bounded memory. Training may go on."""
         with self._using() as table:
-            schema = project(table.state.settings.layout.schema, columns)
-            scan = Scan(self._session, table.tiers.stream(), schema)
+            schema = _project(table.state.settings.layout.schema, columns)
+            scan = _Scan(self, table.residency.scan(), schema)
         return pa.RecordBatchReader.from_batches(schema, scan)
 
     def rows(self, ids: ArrayLike) -> pa.Table:
@@ -198,14 +223,92 @@ class Table(TableHandle):
 
     def stats(self) -> TableStats:
         with self._describing() as table:
-            return TableStats._of(table.tiers)
+            return TableStats._of(table.residency)
 
     def __len__(self) -> int:
         with self._describing() as table:
-            return table.state.rows
+            return self._coordinator.total_rows(table)
 
     def __contains__(self, row_id: int) -> bool:
         return bool(self.contains(checks.row_id("id", row_id)))
+
+    def __bool__(self) -> bool:
+        return True  # an empty table is still a table
+
+    def __repr__(self) -> str:
+        return f"<emberstore.Table {self._name!r} of {self._session.path}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Table cannot be pickled or copied; open its store by path instead")
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def read_only(self) -> bool:
+        return self._session.read_only
+
+    @property
+    def state_token(self) -> str:
+        """A name for the present vectors and counts, which commits and snapshots preserve."""
+        with self._describing() as table:
+            return table.state.token()
+
+    @property
+    def updates(self) -> int:
+        """The number of accepted update calls, empty ones too."""
+        with self._describing() as table:
+            return table.state.updates
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """The table's own rule: setting its `lr` takes effect at the next update."""
+        return self._settings.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer | None) -> None:
+        session, coordinator = self._session, self._coordinator
+        with coordinator.call("table", session), session.whole(writing=True) as engine:
+            self._live()
+            declare(engine, coordinator, self._name, {"optimizer": optimizer})
+
+    @property
+    def initializer(self) -> Initializer:
+        return dataclasses.replace(self._settings.initializer)
+
+    @property
+    def admission(self) -> Admission | None:
+        admission = self._settings.admission
+        return admission and dataclasses.replace(admission)
+
+    @property
+    def dim(self) -> int:
+        return self._settings.dim
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self._settings.dtype)
+
+    @property
+    def capacity(self) -> int | str | None:
+        return self._settings.capacity
+
+    @property
+    def padding_id(self) -> int | None:
+        return self._settings.padding_id
+
+    @property
+    def demote_after_secs(self) -> int | None:
+        return self._settings.demote_after_secs
+
+    @property
+    def max_cold_secs(self) -> int | None:
+        return self._settings.max_cold_secs
+
+    @property
+    def seed(self) -> int:
+        return self._settings.seed
 
     def _training(self, train: bool | None) -> bool:
         return not self._session.read_only if train is None else checks.flag("train", train)
@@ -213,20 +316,99 @@ class Table(TableHandle):
     def _pool(self, ragged: Ragged, mode: str, train: bool | None) -> Floats:
         train = self._training(train)
         with self._using(writing=train) as table:
-            bags = inputs.bags(table, ragged, mode)
+            bags = TableCall.of_bags(table, ragged, mode).bags
             return table.lookup(ragged.ids, self._session.now() if train else None, bags)
 
     def _update_pooled(self, ragged: Ragged, grads: Any, mode: str) -> None:
         with self._using(writing=True) as table:
-            bags = inputs.bags(table, ragged, mode)
-            values = inputs.vectors(table, grads, "grads", bags.divisors.shape, of_bags=True)
-            table.update(ragged.ids, values, self._session.now(), bags)
+            call = TableCall.of_bags(table, ragged, mode).with_grads(grads)
+            table.update(call.ids, call.grads, self._session.now(), call.bags)
+
+    @property
+    def _settings(self) -> TableSettings:
+        with self._describing() as table:
+            return table.state.settings
+
+    @contextlib.contextmanager
+    def _collective(self, name: str) -> Iterator[None]:
+        """The block of a call that all shards make on this table."""
+        with self._coordinator.call(name, self._session):
+            self._coordinator.require_same({"tables": [self._name]})
+            yield
+
+    def _locked(self) -> threading.RLock:
+        self._session.check_process()
+        if is_held(self._lock):
+            refuse_if_called_back()
+        return self._lock
+
+    @contextlib.contextmanager
+    def _describing(self) -> Iterator[TieredTable]:
+        """The table, for its settings and counts alone. That is safe halfway through a call."""
+        self._session.check_process()
+        with self._lock:
+            yield self._live()
+
+    @contextlib.contextmanager
+    def _unlocked(self) -> Iterator[TieredTable]:
+        """The table without its lock. A refresh does not close it before the block ends."""
+        self._session.check_process()
+        with self._session.pinned(wait=False):
+            yield self._live()
+
+    @contextlib.contextmanager
+    def _using(self, *, writing: bool = False) -> Iterator[TieredTable]:
+        with self._locked():
+            yield self._live(writing=writing)
+
+    def _live(self, *, writing: bool = False) -> TieredTable:
+        table = self._session.engine(writing=writing).tables.get(self._name)
+        if table is None or table.state.table_id != self._table_id:
+            self._session.check_open()
+            raise ClosedError(
+                f"table {self._name!r} was dropped, or rolled back to before it was made"
+            )
+        return table
 
 
-def warn_if_most(table: str, deleted: int, rows: int, limit_secs: int | None) -> None:
-    if 2 * deleted > rows:
-        logger.warning(
-            "evict deleted %d of the %d rows of table %r, idle for more than %d seconds. "
-            "If the clock is wrong, roll back before the next commit.",
-            *(deleted, rows, table, limit_secs),
-        )
+class _Scan:
+    """A table's rows as Arrow batches.
+
+    Unlike a generator, it goes on failing once it has failed, and never looks finished. Make it
+    while the table is locked. It keeps to its commit through a reader's refreshes.
+    """
+
+    def __init__(self, table: TableHandle, chunks: Iterator[Chunk], schema: pa.Schema) -> None:
+        self._table = table  # it keeps the store open
+        self._session, self._chunks, self._schema = table._session, chunks, schema
+        self._error: BaseException | None = None
+        self._lease: Lease | None = self._session.lease_in_use()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> pa.RecordBatch:
+        self._session.check_process()
+        if self._error:
+            raise ClosedError(f"this scan was ended by {self._error!r}; start another")
+        try:
+            for chunk in self._chunks:
+                if len(chunk.rows):
+                    return to_arrow(chunk.rows, self._schema)
+        except BaseException as error:
+            self._error, self._lease = error, None
+            self._session.stop_daemon_at_exit()
+            raise
+        self._lease = None
+        raise StopIteration
+
+
+def _project(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
+    if columns is None:
+        return schema
+    if isinstance(columns, str):
+        raise TypeError(f"columns must be a list of names, such as [{columns!r}]")
+    names = list(columns)
+    if not names or not all(name in schema.names for name in names):
+        raise ValueError(f"columns must be some of {schema.names}, not {checks.show(names)}")
+    return pa.schema([schema.field(name) for name in names])

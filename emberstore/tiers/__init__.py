@@ -1,1 +1,1 @@
-"""The RocksDB tier and its commits; promotion, demotion, write-behind and expiry."""
+"""A table over a cache and a disk tier: promotion, demotion, prefetching, expiry and commits."""

@@ -1,76 +1,110 @@
-"""A live table as a stream, and a stream as a live table."""
+"""Passes over a whole table, as a stream of chunks. The table must not be used meanwhile."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from emberstore._base.record import Chunk, Records, changed_since, oldest_use
+from emberstore._base.record import HEADER, Chunk, Records, as_matrix, changed_since, joined, select
+from emberstore._rules.custom import DELETE
+from emberstore.cache import kernels
 from emberstore.cache.arena import Arena
-from emberstore.format.streams import Meter, TableStream, chunk_records, counted, overlay
+from emberstore.format.layout import headers_of
+from emberstore.format.streams import Changes, Meter, TableStream, chunk_records, counted, overlay
 from emberstore.tiers.residency import Residency
+from emberstore.tiers.rules import Prepared
 
 
-def read(tiers: Residency, meter: Meter, *, changes_only: bool = False) -> TableStream:
-    """The table, or its changes since its last snapshot. It must not be used meanwhile.
+class Transformed(NamedTuple):
+    changed: int
+    deleted: int
+
+
+def read(
+    table: Residency, meter: Meter | None = None, *, changes_only: bool = False
+) -> TableStream:
+    """The table, or its changes since its last snapshot.
 
     Unlike a scan this writes nothing back first, so a table that is all cached is never read from
     disk.
     """
-    state = tiers.state
-    chunks = meter.watch(counted(_records(tiers), state.info))
+    state = table.state
+    chunks = counted(_records(table), state.info)
+    chunks = meter.watch(chunks) if meter else chunks
     if not changes_only:
-        return TableStream(state.info, chunks, tiers.vocabulary.stream())
+        return TableStream(state.info, chunks, table.disk.words())
     since = state.snapshot_change
     return TableStream(
         state.info,
         (chunk.where(lambda records: changed_since(records, since)) for chunk in chunks),
-        tiers.vocabulary.stream() if state.words_change > since else (),
-        tiers.cold.deletions(),
+        table.disk.words() if state.words_change > since else (),
+        table.disk.deletions(),
         whole=False,
     )
 
 
-def load(tiers: Residency, stream: TableStream) -> None:
-    """Fill an empty table. Its state's counts are the caller's to set."""
-
-    def noting_times(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        for chunk in chunks:
-            _note_oldest(tiers, *chunk)
-            yield chunk
-
-    tiers.cold.load(noting_times(stream.chunks))
-    tiers.vocabulary.load(stream.words)
+def counts_after(table: Residency, changes: Iterable[Changes]) -> tuple[int, int]:
+    """How many rows and counters the table would have after these changes. It changes nothing."""
+    rows, waiting = table.state.rows, table.state.waiting
+    for chunk, deleted in changes:
+        replaced = table.peek(np.concatenate([chunk.ids, deleted]))
+        rows += len(chunk.rows) - len(replaced.rows)
+        waiting += len(chunk.counters) - len(replaced.counters)
+    return rows, waiting
 
 
-def put_rows(tiers: Residency, rows: Records, replaced: Chunk) -> None:
-    """Write rows straight to the disk tier, in place of the records that their ids have now."""
-    with tiers.health.changing:
-        rows["stamp"] = tiers.state.change << 1
-        tiers.cold.write(rows)
-        tiers.uncache(replaced.ids)
-        _note_oldest(tiers, rows)
-        tiers.state.rows += len(rows) - len(replaced.rows)
-        tiers.state.waiting -= len(replaced.counters)
-        tiers.state.revision += 1
+def merge(table: Residency, source: Residency, *, keep_counts: bool) -> None:
+    """Give a table another's rows and words, keeping what `assign` would keep of its own."""
+    stream = read(source)
+    with table.health.changing:
+        for ascending, _ in stream.chunks:
+            rows = joined([ascending])
+            replaced = table.peek(rows["id"].copy())
+            for old in replaced:
+                at = rows["id"].searchsorted(old["id"])
+                rows["last_seen"][at] = np.maximum(rows["last_seen"][at], old["last_seen"])
+                if keep_counts:
+                    rows["count"][at] = old["count"]
+            table.put_rows(rows, replaced)
+        for words in stream.words:
+            table.put_words(words)
+        if source.state.updates != table.state.updates:
+            table.note_change(updates=source.state.updates)
 
 
-def start_tracking(tiers: Residency, snapshot_id: str) -> None:
-    """From now on, changes are counted from this snapshot."""
-    state = tiers.state
-    tiers.cold.forget_deletions()
-    state.snapshot_id, state.snapshot_change = snapshot_id, state.change
-    state.snapshot_revision = state.revision
-    state.change += 1
+def try_transform(table: Residency, rule: Prepared, meter: Meter) -> Iterator[Chunk]:
+    """What a user's function would do: each changed row whole, and each deleted one's header."""
+    for before, _ in read(table, meter).chunks:
+        after: Records = joined([before])
+        answers = np.empty(len(after), np.int32)
+        cells = as_matrix(after, table.state.settings.dtype)
+        if kernels.apply_each(cells, rule.call, answers) >= 0:
+            raise rule.refusal()
+        doomed = answers == DELETE
+        if (odd := ~doomed & (answers != 0)).any():
+            raise ValueError(
+                f"{rule.name} must return nothing or es.DELETE, but returned {answers[odd][0]} for "
+                f"id {after['id'][odd][0]}; nothing was changed"
+            )
+        differs = (as_matrix(after, "int64") != as_matrix(before, "int64")).any(axis=1)
+        yield Chunk(select(after, differs & ~doomed), headers_of(select(before, doomed)))
 
 
-def _note_oldest(tiers: Residency, *arrays: Records) -> None:
-    tiers.state.oldest_seen = min(tiers.state.oldest_seen, *map(oldest_use, arrays))
+def apply_transform(table: Residency, outcome: Residency) -> Transformed:
+    """Make the changes that `try_transform` gave, from the table that they were loaded into."""
+    nothing = np.empty(0, HEADER)
+    with table.health.changing:
+        for rows, doomed in outcome.scan():
+            table.erase(Chunk(doomed, nothing))
+            if len(rows):
+                table.put_rows(joined([rows]), Chunk(rows, nothing))
+    return Transformed(outcome.state.rows, outcome.state.waiting)
 
 
-def _records(tiers: Residency) -> Iterator[Chunk]:
-    cached = [_in_order(arena, dirty_only=not tiers.all_cached) for arena in tiers.arenas]
-    on_disk = () if tiers.all_cached else tiers.cold.stream()
-    yield from overlay([*cached, on_disk], tiers.rows.dtype)
+def _records(table: Residency) -> Iterator[Chunk]:
+    cached = [_in_order(arena, dirty_only=not table.all_cached) for arena in table.arenas]
+    on_disk = () if table.all_cached else table.disk.scan()
+    yield from overlay([*cached, on_disk], table.rows.dtype)
 
 
 def _in_order(arena: Arena, *, dirty_only: bool) -> Iterator[tuple[Records]]:

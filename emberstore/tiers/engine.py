@@ -5,20 +5,18 @@ The caller has sole use of the engine and all its tables for the length of each 
 
 import contextlib
 import dataclasses
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from emberstore._base import interrupts
 from emberstore._base.files import remove_tree, storage_errors
 from emberstore.errors import CorruptionError
 from emberstore.format.manifest import Commit, Head, TableState
-from emberstore.tiers import forks
-from emberstore.tiers.commits import StoreFolder
-from emberstore.tiers.disk import Disk
-from emberstore.tiers.health import Health
+from emberstore.tiers.disk import DiskTier, before_opening
 from emberstore.tiers.residency import carried_over
-from emberstore.tiers.resources import Resources
-from emberstore.tiers.swap import Staged
+from emberstore.tiers.runtime import Health, Resources, Runtime
+from emberstore.tiers.store_folder import StoreFolder
 from emberstore.tiers.table import TieredTable
 
 
@@ -28,24 +26,58 @@ class CommitRequest(NamedTuple):
     step: int | None = None
     extra: bytes | None = None
     keep: str | None = None
-    head_id: str | None = None
+
+
+class Staging:
+    """Tables that are built beside the live ones, and then take their place all at once.
+
+    Closing it discards whatever was not installed.
+    """
+
+    def __init__(self, live: dict[str, TieredTable], disk: DiskTier, runtime: Runtime) -> None:
+        self._live, self._disk, self._runtime = live, disk, runtime
+        self._tables: dict[str, TieredTable] = {}
+        self._unused_families: set[str] = set()
+
+    def add(self, empty: TableState) -> TieredTable:
+        self._unused_families.add(empty.family)
+        self._disk.create(empty.family)
+        table = self._tables[empty.name] = TieredTable(empty, self._disk, self._runtime)
+        return table
+
+    def install(self, dropping: Iterable[str] = ()) -> None:
+        with self._runtime.health.changing:
+            replaced = [self._live[n] for n in (*self._tables, *dropping) if n in self._live]
+            self._unused_families = {table.state.family for table in replaced}
+            self._live.update(self._tables)
+            for name in self._live.keys() & set(dropping):
+                del self._live[name]
+
+    def close(self) -> None:
+        # If this fails, the next open drops any family that no table names.
+        with interrupts.deferred, contextlib.suppress(Exception):
+            for family in self._unused_families:
+                self._runtime.forget(family)
+                self._disk.drop(family)
 
 
 class Engine:
     origin: Commit  # the commit that the tables grew from
     tables: dict[str, TieredTable]
-    health: Health  # that of `disk`, and still there once it is closed
+    runtime: Runtime
+    health: Health  # the runtime's, which every call checks
     step: int | None
     new_extra: bytes | None  # None while `extra` is still the origin's
+    _disk: DiskTier
 
     def __init__(self, folder: StoreFolder, resources: Resources, number: int) -> None:
         """Open a commit of a folder whose head was read. The engine closes the folder."""
         self.folder = folder
         self.resources = resources
-        self._disk: Disk | None = None
+        self.is_open = False
         try:
             with interrupts.deferred, storage_errors(f"open {folder.path}"):
-                self._open_at(number)
+                self._open_at(folder.read_commit(number))
         except BaseException:
             self.close()
             raise
@@ -64,7 +96,7 @@ class Engine:
         with storage_errors(f"open {path}"):
             folder = StoreFolder(path, create=create, read_only=read_only)
             try:
-                forks.before_opening(read_only=read_only)
+                before_opening(read_only=read_only)
                 number = folder.choose(commit)
                 if not allow_shard:
                     folder.require_unsharded()
@@ -72,32 +104,6 @@ class Engine:
             except BaseException:
                 folder.close()
                 raise
-
-    def successor(self) -> Self | None:
-        """For a reader: another engine, if the commit that it asked for is now a different one."""
-        with storage_errors(f"open {self.folder.path}"):
-            folder = StoreFolder(self.folder.path, create=False, read_only=True)
-            try:
-                return self.moved_to(folder, folder.choose(self.folder.wanted))
-            except BaseException:
-                folder.close()
-                raise
-
-    def moved_to(self, folder: StoreFolder, number: int) -> Self | None:
-        if (folder.head.store_id, number) != (self.origin.store_id, self.origin.number):
-            return type(self)(folder, self.resources, number)
-        self.folder.head = folder.head  # its kept commits may be others
-        folder.close()
-        return None
-
-    @property
-    def disk(self) -> Disk:
-        assert self._disk is not None
-        return self._disk
-
-    @property
-    def is_open(self) -> bool:
-        return self._disk is not None
 
     @property
     def extra(self) -> bytes | None:
@@ -121,22 +127,17 @@ class Engine:
             or self._differs_from_origin(lambda state: state.to_data() | {"heat_clock": 0})
         )
 
-    def staging(self) -> contextlib.closing[Staged]:
-        return contextlib.closing(Staged(self.disk, self.tables))
+    def staging(self) -> contextlib.closing[Staging]:
+        return contextlib.closing(Staging(self.tables, self._disk, self.runtime))
 
-    def commit(self, request: CommitRequest) -> None:
-        with interrupts.deferred, storage_errors("commit"):
-            self.publish(*self.prepare(request))
-
-    def prepare(self, request: CommitRequest) -> tuple[Commit, Head]:
-        """The first phase: all is durable, but the store still opens at the commit before."""
+    def prepare(self, request: CommitRequest, head_id: str) -> tuple[Head, Commit]:
+        """The first phase of a commit: all is durable, but the store opens at the one before."""
         self.health.require_whole()
-        explicit, time, step, extra, keep, head_id = request
+        explicit, time, step, extra, keep = request
         head, changed = self.folder.head, not explicit and self.changed_since_commit
         for table in self.tables.values():
-            table.tiers.flush()
-            table.state.change += 1
-        self.disk.queue.drain()
+            table.residency.flush()
+            table.residency.end_period()
         commit = Commit(
             head.store_id,
             head.latest + 1,
@@ -148,8 +149,7 @@ class Engine:
             changed=changed,
             tables=tuple(table.state.copy() for table in self.tables.values()),
         )
-        checkpoint = self.disk.database.checkpoint
-        commit = self.folder.prepare(commit, checkpoint, extra or self.new_extra or self.origin)
+        commit = self.folder.prepare(commit, self._disk, extra or self.new_extra or self.origin)
         next_head = dataclasses.replace(
             head,
             id=head_id,
@@ -157,77 +157,82 @@ class Engine:
             explicit=commit.number if explicit else head.explicit,
             kept=head.kept | ({keep: commit.number} if keep else {}),
         )
-        return commit, self.folder.prepare_head(next_head)
+        return self.folder.prepare_head(next_head), commit
 
-    def publish(self, commit: Commit, head: Head) -> None:
-        with self.disk.health.changing:
-            self.folder.publish(head)
-            self.origin, self.step, self.new_extra = commit, commit.step, None
-        self._remove_unused()
-
-    def release(self, name: str) -> None:
-        with storage_errors(f"release {name!r}"):
-            self.publish_release(self.prepare_release(name))
-
-    def prepare_release(self, name: str, head_id: str | None = None) -> Head:
+    def prepare_release(self, name: str, head_id: str) -> Head:
+        """The first phase of letting go of a kept commit."""
         self.folder.number_of(name)
         kept = {other: n for other, n in self.folder.head.kept.items() if other != name}
         head = dataclasses.replace(self.folder.head, id=head_id, kept=kept)
         return self.folder.prepare_head(head)
 
-    def publish_release(self, head: Head) -> None:
-        with self.disk.health.changing:
+    def publish(self, head: Head, commit: Commit | None = None) -> None:
+        """The second phase: make a prepared head, and its new commit if any, the store's."""
+        with self.health.changing:
             self.folder.publish(head)
+            if commit:
+                self.origin, self.step, self.new_extra = commit, commit.step, None
         self._remove_unused()
 
-    def rollback(self, number: int) -> None:
+    def rollback(self, commit: Commit) -> None:
         former = {table.state.table_id: table.state.settings for table in self.tables.values()}
-        with interrupts.deferred, storage_errors("roll back"):
-            self._open_at(number)
+        with interrupts.deferred:
+            self._open_at(commit)
             for table in self.tables.values():
                 if settings := former.get(table.state.table_id):
                     table.configure(carried_over(table.state.settings, settings))
+
+    def check(self) -> None:
+        """Assert the invariants of every table, and that the disk tier holds no other table."""
+        families = sorted(table.state.family for table in self.tables.values())
+        assert families == sorted(self._disk.families), "tables and families do not match"
+        for table in self.tables.values():
+            table.residency.check()
+
+    def disown(self) -> None:
+        """In a forked child, leave the parent's files alone for good."""
+        if self.is_open:
+            self._disk.disown()
 
     def close(self) -> None:
         with interrupts.deferred:
             self.tables = {}
             try:
-                self._close_disk(self._disk)
+                if self.is_open:
+                    _shut(self.runtime, self._disk, self._disk.path)
             finally:
-                self._disk = None
+                self.is_open = False
+                vars(self).pop("_disk", None)  # a closed store must not hold on to its buffers
                 self.folder.close()
 
-    def _open_at(self, number: int) -> None:
+    def _open_at(self, commit: Commit) -> None:
         """Open a commit beside the current state, and only then let go of that state."""
-        commit = self.folder.read_commit(number)
-        if not (self.is_open or self.folder.read_only):
-            self.folder.remove_unused(number, None)  # what a dead writer left may fill the disk
-        work, read_only = self.folder.check_out(commit), self.folder.read_only
-        disk = None
+        read_only = self.folder.read_only
+        if not (self.is_open or read_only):
+            self.folder.remove_unused(
+                commit.number, None
+            )  # a dead writer's files may fill the disk
+        work, runtime, disk = self.folder.check_out(commit), Runtime(self.resources), None
         try:
-            disk = Disk(work, self.resources, read_only=read_only and number > 0)
-            tables = _open_tables(commit, disk, read_only=read_only)
+            disk = DiskTier(work, runtime, read_only=read_only and commit.number > 0)
+            tables = _open_tables(commit, disk, runtime, read_only=read_only)
         except BaseException:
-            self._close_disk(disk)
-            remove_tree(work, ignore_errors=True)
+            _shut(runtime, disk, work)
             raise
-        old = self._disk
-        with disk.health.changing:
-            self._disk, self.health, self.tables = disk, disk.health, tables
+        old = (self.runtime, self._disk, self._disk.path) if self.is_open else None
+        with runtime.health.changing:
+            self.runtime, self.health, self._disk = runtime, runtime.health, disk
             self.origin, self.step, self.new_extra = commit, commit.step, None
-        self._close_disk(old)
+            self.tables, self.is_open = tables, True
+        if old:
+            _shut(*old)
         self._remove_unused()
-
-    def _close_disk(self, disk: Disk | None) -> None:
-        if disk is not None:
-            disk.close()
-            remove_tree(disk.database.path, ignore_errors=True)
 
     def _remove_unused(self) -> None:
         if not self.folder.read_only:
-            self.folder.remove_unused(self.origin.number, self.disk.database.path)
+            self.folder.remove_unused(self.origin.number, self._disk.path)
 
-    def _differs_from_origin(self, describe: Any) -> bool:
+    def _differs_from_origin(self, describe: Callable[[TableState], object]) -> bool:
         now = {name: describe(table.state) for name, table in self.tables.items()}
         return now != {state.name: describe(state) for state in self.origin.tables}
 
@@ -236,12 +241,21 @@ def _visible_part(state: TableState) -> object:
     return state.family, state.revision, state.settings.to_data() | {"capacity": None}
 
 
-def _open_tables(commit: Commit, disk: Disk, *, read_only: bool) -> dict[str, TieredTable]:
-    families = set(disk.database.families)
+def _open_tables(
+    commit: Commit, disk: DiskTier, runtime: Runtime, *, read_only: bool
+) -> dict[str, TieredTable]:
+    families = set(disk.families)
     for state in commit.tables:
         if state.family not in families:
             raise CorruptionError(f"commit {commit.number} has no data for table {state.name!r}")
         families.remove(state.family)
     for family in () if read_only else families:
-        disk.database.drop_family(family)
-    return {state.name: TieredTable(state.copy(), disk) for state in commit.tables}
+        disk.drop(family)
+    return {state.name: TieredTable(state.copy(), disk, runtime) for state in commit.tables}
+
+
+def _shut(runtime: Runtime, disk: DiskTier | None, work: Path) -> None:
+    runtime.close()
+    if disk:
+        disk.close()
+    remove_tree(work, ignore_errors=True)

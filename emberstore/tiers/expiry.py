@@ -9,16 +9,16 @@ from emberstore.format.streams import chunk_records
 from emberstore.tiers.residency import Residency
 
 
-def demote_idle(tiers: Residency, now: int) -> None:
-    limit = tiers.state.settings.demote_after_secs
+def demote_idle(table: Residency, now: int) -> None:
+    limit = table.state.settings.demote_after_secs
     if limit is not None:
-        for arena in tiers.arenas:
+        for arena in table.arenas:
             for part in arena.sweep():
-                tiers.demote(arena, _seen_before(arena, part, _cutoff(now, limit)))
+                table.demote(arena, _seen_before(arena, part, _cutoff(now, limit)))
 
 
-def delete_expired(tiers: Residency, now: int) -> None:
-    state = tiers.state
+def delete_expired(table: Residency, now: int) -> None:
+    state = table.state
     if state.settings.max_cold_secs is None:
         return
     cutoff = _cutoff(now, state.settings.max_cold_secs)
@@ -26,9 +26,9 @@ def delete_expired(tiers: Residency, now: int) -> None:
         return
     # The disk goes first, because only that part can meet damage; but a partial sweep cannot be
     # taken back, so the whole of it is one change.
-    with tiers.health.changing:
-        oldest_on_disk = checks.INT64_MAX if tiers.all_cached else _sweep_disk(tiers, cutoff)
-        state.oldest_seen = min(oldest_on_disk, _sweep_cache(tiers, cutoff))
+    with table.health.changing:
+        oldest_on_disk = checks.INT64_MAX if table.all_cached else _sweep_disk(table, cutoff)
+        table.note_oldest(min(oldest_on_disk, _sweep_cache(table, cutoff)))
 
 
 def _cutoff(now: int, limit_secs: int) -> int:
@@ -41,29 +41,29 @@ def _seen_before(arena: Arena, part: slice, cutoff: int) -> Ints:
     return slots
 
 
-def _sweep_disk(tiers: Residency, cutoff: int) -> int:
+def _sweep_disk(table: Residency, cutoff: int) -> int:
     """Delete expired records that are not cached. Returns a bound on the oldest that is left."""
     oldest = checks.INT64_MAX
-    for chunk in tiers.cold.stream():
+    for chunk in table.disk.scan():
         doomed = []
         for records in chunk:
             ids, seen = records["id"].copy(), records["last_seen"]
             # The disk's copy of a cached record may be out of date.
-            current = (tiers.rows.find(ids)[0] < 0) & (tiers.counters.find(ids)[0] < 0)
+            current = (table.rows.find(ids)[0] < 0) & (table.counters.find(ids)[0] < 0)
             doomed.append(select(records, current & (seen < cutoff)))
             oldest = int(seen.min(initial=oldest, where=current & (seen >= cutoff)))
-        tiers.erase(Chunk(*doomed))
+        table.erase(Chunk(*doomed))
     return oldest
 
 
-def _sweep_cache(tiers: Residency, cutoff: int) -> int:
+def _sweep_cache(table: Residency, cutoff: int) -> int:
     """Delete expired records that are cached. Returns when the oldest that is left was seen."""
-    for arena in tiers.arenas:
+    for arena in table.arenas:
         for part in arena.sweep():
-            # From the top down, so that removing some does not move the others.
+            # They go from the top down, so that removing some does not move the others.
             slots, size = _seen_before(arena, part, cutoff)[::-1], chunk_records(arena.dtype)
             for start in range(0, len(slots), size):
                 doomed = arena.take(slots[start : start + size])
                 none = doomed[:0]
-                tiers.erase(Chunk(doomed, none) if arena is tiers.rows else Chunk(none, doomed))
-    return min(oldest_use(arena.records[: arena.size]) for arena in tiers.arenas)
+                table.erase(Chunk(doomed, none) if arena is table.rows else Chunk(none, doomed))
+    return min(oldest_use(arena.records[: arena.size]) for arena in table.arenas)

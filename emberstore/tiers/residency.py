@@ -1,36 +1,43 @@
-"""Where a table's records are, and how they move between the cache and the disk tier.
+"""Where a table's records are, how they move between the tiers, and how many there are.
 
-These hold between calls:
+`Residency` alone adds, moves and removes a table's records, and it alone writes the `TableState`.
+It keeps these invariants between calls, and `Residency.check` asserts them:
 
-1. An id has a row, a counter or nothing. Its current record is in the first of these that knows
-   the id: the two arenas (never both), the write buffers from the newest, RocksDB.
+1. An id has a row, a counter or nothing; the padding id has nothing. Its current record is in the
+   cache if it is cached, and then in one of the two arenas only. Otherwise it is in the disk tier.
 2. A cached record that is not dirty equals the one in the disk tier, but for its heat.
 3. Each arena is within its capacity. Counters have their own, so they never displace a row.
-4. A fetched record is cached only if its id was not written since it was announced.
-5. `state.rows` and `state.waiting` count the records in all tiers.
-
-Nothing here but `mark_used` and `erase` changes what a user can see.
+4. A prefetched record lands only if its id was neither written nor cached since it was announced.
+5. `rows`, `waiting` and `words` count the current rows, counters and words of all tiers.
+6. No record was last seen before `oldest_seen`, and none is stamped later than `change`.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from emberstore._base import checks
-from emberstore._base.record import HEADER, Chunk, Ints, existed_at
-from emberstore.cache import expected, kernels, policy
+from emberstore._base.record import (
+    HEADER,
+    Chunk,
+    Ints,
+    Records,
+    existed_at,
+    joined,
+    oldest_use,
+    select,
+)
+from emberstore.cache import kernels, parallel, policy
 from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
-from emberstore.format.streams import counted
-from emberstore.tiers import compute
-from emberstore.tiers.cold import ColdTable
-from emberstore.tiers.disk import Disk
-from emberstore.tiers.lookahead import Landing, Lookahead
-from emberstore.tiers.prefetcher import Turn
-from emberstore.tiers.vocabulary import Vocabulary
+from emberstore.format.streams import Changes, TableInfo, counted
+from emberstore.tiers.disk import DiskTable, DiskTier
+from emberstore.tiers.prefetch import Landing, Prefetcher
+from emberstore.tiers.runtime import Runtime
 
 MAX_CACHED_COUNTERS = 1 << 20
 NO_SLOTS = np.empty(0, np.int64)
@@ -64,24 +71,22 @@ def carried_over(settings: TableSettings, former: TableSettings) -> TableSetting
     kept = dataclasses.replace(settings, capacity=former.capacity)
     try:
         capacity_rows(kept)
-    except ValueError:  # too small for one of these rows
+    except ValueError:  # the former capacity is too small for one of these rows
         return settings
     return kept
 
 
 class Residency:
-    def __init__(self, state: TableState, disk: Disk) -> None:
-        self.state = state
-        self.health = disk.health
+    """The caller holds the table's lock, and makes each visible change under `health.changing`."""
+
+    def __init__(self, state: TableState, disk: DiskTier, runtime: Runtime) -> None:
+        self.state, self.runtime, self.health = state, runtime, runtime.health
         self.traffic = Traffic()
-        record = state.settings.layout.record
-        self.cold = ColdTable(disk, state.family, record)
-        self.vocabulary = Vocabulary(disk, state.family)
-        self.rows, self.counters = (
-            Arena(d, 1, disk.resources.huge_pages) for d in (record, HEADER)
-        )
-        self.lookahead = Lookahead(self.cold, self.rows, self.counters)
-        self.apply_capacity()
+        record, huge_pages = state.settings.layout.record, runtime.resources.huge_pages
+        self.rows, self.counters = Arena(record, 1, huge_pages), Arena(HEADER, 1, huge_pages)
+        self.disk = DiskTable(disk, state.family, record)  # others only read from it
+        self.prefetcher = Prefetcher(state.family, self.rows, self.counters, self.disk, runtime)
+        self.configure(state.settings)
 
     @property
     def arenas(self) -> tuple[Arena, Arena]:
@@ -92,23 +97,26 @@ class Residency:
         """If so, an id that misses the cache is new, and the disk need not be asked."""
         return self.rows.size == self.state.rows and self.counters.size == self.state.waiting
 
-    def apply_capacity(self) -> None:
-        self.rows.capacity = min(capacity_rows(self.state.settings) or MAX_RECORDS, MAX_RECORDS)
+    def configure(self, settings: TableSettings) -> None:
+        """Take new settings with the same row layout. `trim` must follow."""
+        self.state.settings = settings
+        self.rows.capacity = min(capacity_rows(settings) or MAX_RECORDS, MAX_RECORDS)
         self.counters.capacity = min(self.rows.capacity, MAX_CACHED_COUNTERS)
-        self.trim(NO_SLOTS)
+
+    # These move records between the tiers. None changes what a user can see.
 
     def promote(self, ids: Ints) -> tuple[Ints, int]:
         """Cache the records of distinct ids, even beyond capacity: `trim` must follow.
 
         Returns the slots of their rows, -1 where there is none, and how many were cached before.
         """
-        self.cold.disk.take_turn()
-        if self.lookahead.active:
-            self.lookahead.plan_if_urgent(all_cached=self.all_cached)
-        slots, misses = compute.find(self.cold.disk.workers, self.rows, ids)
+        self.runtime.claim_threads()
+        if self.prefetcher.active:
+            self.prefetcher.plan_if_urgent(all_cached=self.all_cached)
+        slots, misses = parallel.find(self.runtime.workers, self.rows, ids)
         if misses and not self.all_cached:
             missing = np.flatnonzero(slots < 0)
-            if self.lookahead.active and (landing := self.lookahead.fetched_for(ids[missing])):
+            if self.prefetcher.active and (landing := self.prefetcher.fetched_for(ids[missing])):
                 self._land(landing, slots[slots >= 0])
                 slots[missing] = self.rows.find(ids[missing])[0]
                 missing = missing[slots[missing] < 0]
@@ -117,37 +125,26 @@ class Residency:
                 slots[missing] = self.rows.find(ids[missing])[0]
         return slots, len(ids) - misses
 
-    def announce(self, ids: Ints, turn: Turn) -> None:
-        """Needs no lock. While nothing is on disk or about to go there, there is nothing to do."""
+    def announce(self, ids: Ints, work_ahead: Callable[[], None]) -> None:
+        """This needs no lock. It does nothing while no row is on disk or about to go there."""
         if len(ids) and not (self.all_cached and self.rows.size + len(ids) <= self.rows.capacity):
-            self.lookahead.announce(ids, turn)
+            self.prefetcher.announce(ids, work_ahead)
 
     def work_ahead(self, in_use: Callable[[], Ints]) -> None:
         """Do between calls what the next ones would have to do for announced ids."""
-        self.cold.disk.take_turn()
-        self.lookahead.plan(all_cached=self.all_cached)
-        while self.lookahead.is_due(len(spared := in_use())):
-            self._land(self.lookahead.collect(1), spared)
+        self.runtime.claim_threads()
+        self.prefetcher.plan(all_cached=self.all_cached)
+        while self.prefetcher.is_due(len(spared := in_use())):
+            self._land(self.prefetcher.collect(1), spared)
             self.trim(spared)
-        # Last, or the readers would compete for the cores while this holds the table's lock.
-        self.lookahead.start_reads()
+        # Reads start last, or they would compete for the cores while this holds the table's lock.
+        self.prefetcher.start_reads()
 
-    def peek(self, ids: Ints) -> Chunk:
-        """Copies of the records of distinct ids, in any order, leaving them where they are."""
-        row_slots, counter_slots = (arena.find(ids)[0] for arena in self.arenas)
-        rows = self.rows.take(row_slots[row_slots >= 0])
-        counters = self.counters.take(counter_slots[counter_slots >= 0])
-        if self.all_cached:
-            return Chunk(rows, counters)
-        found = self._read_uncached(ids[row_slots < 0])
-        return Chunk.joined([Chunk(rows, counters), found])
-
-    def moment(self, now: int) -> kernels.Moment:
-        state = self.state
-        return kernels.Moment(now, state.change, state.snapshot_change, int(state.heat_clock))
-
-    def mark_used(self, arena: Arena, slots: Ints, sightings: Ints, now: int) -> None:
-        compute.mark_used(self.cold.disk.workers, arena, slots, sightings, self.moment(now))
+    def preload(self, rows: Records, heat_clock: float) -> None:
+        """Cache current rows as far as there is room. Their heat goes by another cache's clock."""
+        self.state.heat_clock = heat_clock
+        unseen = select(rows, self.rows.find(rows["id"].copy())[0] < 0)
+        self.rows.append(unseen[: self.rows.capacity - self.rows.size], dirty=False)
 
     def trim(self, in_use: Ints) -> None:
         """Demote the coldest records until both arenas fit, sparing the rows `in_use` if it can."""
@@ -165,15 +162,72 @@ class Residency:
             self.traffic.demotions += len(slots)
 
     def flush(self) -> None:
-        """Queue every changed record, keeping it cached."""
+        """Hand every dirty record to the disk tier, and keep it cached."""
         for arena in self.arenas:
             for part in arena.sweep():
                 self._write_back(arena, part.start + np.flatnonzero(arena.dirty[part]))
 
-    def stream(self) -> Iterator[Chunk]:
+    def advance_heat_clock(self, used: Ints) -> None:
+        """End a batch for the replacement policy, once the use of these slots has been noted."""
+        policy.learn(self.rows, used, self.state.heat_clock)
+        cached = max(self.rows.size, self.counters.size)
+        self.state.heat_clock = policy.advance(self.state.heat_clock, len(used), cached)
+
+    # These read records wherever they are.
+
+    def peek(self, ids: Ints) -> Chunk:
+        """Copies of the records of distinct ids, in any order, leaving them where they are."""
+        row_slots, counter_slots = (arena.find(ids)[0] for arena in self.arenas)
+        rows = self.rows.take(row_slots[row_slots >= 0])
+        counters = self.counters.take(counter_slots[counter_slots >= 0])
+        if self.all_cached:
+            return Chunk(rows, counters)
+        found = self._read_uncached(ids[row_slots < 0])
+        return Chunk.joined([Chunk(rows, counters), found])
+
+    def scan(self) -> Iterator[Chunk]:
         """Every record as of this call, in the order of their ids and in bounded memory."""
         self.flush()
-        return counted(self.cold.stream(), self.state.info)
+        return counted(self.disk.scan(), self.state.info)
+
+    # These change what a user can see. Only they change `len(table)`.
+
+    def moment(self, now: int) -> kernels.Moment:
+        state = self.state
+        return kernels.Moment(now, state.change, state.snapshot_change, int(state.heat_clock))
+
+    def mark_used(self, arena: Arena, slots: Ints, sightings: Ints, now: int) -> None:
+        parallel.mark_used(self.runtime.workers, arena, slots, sightings, self.moment(now))
+
+    def add_rows(self, rows: Records, counter_slots: Ints, now: int) -> Ints:
+        """Cache new rows in place of their counters, if they had any. Returns their slots."""
+        state, slots = self.state, self.rows.append(rows, dirty=True)
+        if len(rows):
+            replaced = counter_slots[counter_slots >= 0]
+            self.counters.remove(replaced)
+            state.rows += len(rows)
+            state.waiting -= len(replaced)
+            state.oldest_seen = min(state.oldest_seen, now)
+        return slots
+
+    def add_counters(self, headers: Records, now: int) -> Ints:
+        """Cache counters for ids that had no record. Returns their slots."""
+        self.state.waiting += len(headers)
+        self.state.oldest_seen = min(self.state.oldest_seen, now)
+        return self.counters.append(headers, dirty=True)
+
+    def put_rows(self, rows: Records, replaced: Chunk) -> None:
+        """Write rows straight to the disk tier, in place of the records that their ids have now."""
+        rows["stamp"] = self.state.change << 1
+        self._write_through(rows)
+        self._uncache(replaced.ids)
+        self.state.rows += len(rows) - len(replaced.rows)
+        self.state.waiting -= len(replaced.counters)
+        self.note_change()
+
+    def put_words(self, batch: pa.RecordBatch) -> None:
+        self.state.words += self.disk.put_words(batch)
+        self.state.words_change = self.state.change
 
     def erase(self, doomed: Chunk) -> None:
         """Delete from every tier. Only the headers are read, and they must be current."""
@@ -181,53 +235,162 @@ class Residency:
             return
         ids, state = doomed.ids, self.state
         in_snapshot = doomed.where(lambda records: existed_at(records, state.snapshot_change)).ids
-        with self.health.changing:
-            self.cold.delete(ids, remembered=in_snapshot if state.tracks_changes else ids[:0])
-            self.uncache(ids)
-            self.state.rows -= len(doomed.rows)
-            self.state.waiting -= len(doomed.counters)
-            self.state.revision += 1
+        self._delete(ids, remembered=in_snapshot if state.tracks_changes else ids[:0])
+        state.rows -= len(doomed.rows)
+        state.waiting -= len(doomed.counters)
+        self.note_change()
 
-    def uncache(self, ids: Ints) -> None:
-        """Drop the cached records of ids that have just been overwritten in the disk tier."""
-        for arena in self.arenas:
-            slots = arena.find(ids)[0]
-            arena.remove(slots[slots >= 0])
-            arena.release_spare()
+    def load(self, chunks: Iterable[Chunk], words: Iterable[pa.RecordBatch] = ()) -> None:
+        """Fill an empty table, which nobody can see yet, from streams in the order of the ids."""
+        state = self.state
+
+        def counting_records(chunk: Chunk) -> Chunk:
+            state.rows += len(chunk.rows)
+            state.waiting += len(chunk.counters)
+            state.oldest_seen = min(state.oldest_seen, *map(oldest_use, chunk))
+            return chunk
+
+        def counting_words(batch: pa.RecordBatch) -> pa.RecordBatch:
+            state.words += len(batch)
+            return batch
+
+        self.disk.load(map(counting_records, chunks))
+        self.disk.load_words(map(counting_words, words))
+
+    def apply_delta(
+        self, changes: Iterable[Changes], words: Iterable[pa.RecordBatch], outcome: TableInfo
+    ) -> None:
+        """Bring a replica of a delta's base up to that delta, given the counts that will result."""
+        for chunk, deleted in changes:
+            self._delete(deleted, remembered=deleted[:0])
+            for records in chunk:
+                self._write_through(records)
+            self._uncache(chunk.ids)
+        for batch in words:  # between a table's whole copies, words are only added or replaced
+            self.disk.put_words(batch)
+        state = self.state
+        state.rows, state.waiting, state.words = outcome.rows, outcome.waiting, outcome.words
+        self.note_change(updates=outcome.updates)
+        self.set_token(outcome.token)
+
+    # These keep the numbers by which commits, snapshots and expiry tell what has changed.
+
+    def note_change(self, *, updates: int | None = None) -> None:
+        """Count a call that changed records, and if it is given set the number of updates."""
+        self.state.revision += 1
+        if updates is not None:
+            self.state.updates = updates
+
+    def note_touch(self) -> None:
+        """Count a change of times alone, which keeps the state token."""
+        self.state.revision += 1
+        self.state.token_revision += 1
+
+    def note_oldest(self, last_seen: int) -> None:
+        """Raise `oldest_seen` to what a sweep of the whole table has found."""
+        self.state.oldest_seen = last_seen
+
+    def set_token(self, token: str) -> None:
+        self.state.last_token, self.state.token_revision = token, self.state.revision
+
+    def end_period(self) -> None:
+        """Stamp later changes with a higher number than all earlier ones."""
+        self.state.change += 1
+
+    def start_tracking(self, snapshot_id: str) -> None:
+        """Count changes from this snapshot, which holds the table as it is now."""
+        state = self.state
+        self.disk.forget_deletions()
+        state.snapshot_id, state.snapshot_change = snapshot_id, state.change
+        state.snapshot_revision = state.revision
+        self.end_period()
+
+    def check(self) -> None:
+        """Assert the invariants above. It moves no record, but holds them all in memory at once."""
+        state, on_disk = self.state, self.disk.read_all()
+        cached = Chunk(*(arena.records[: arena.size] for arena in self.arenas))
+        uncached = on_disk.where(lambda records: ~np.isin(records["id"], cached.ids))
+        current = Chunk.joined([cached, uncached])
+        assert len(np.unique(current.ids)) == current.size, "an id has two records"
+        assert state.settings.padding_id not in current.ids.tolist(), "padding has a record"
+        for arena, records, stored in zip(self.arenas, cached, on_disk, strict=True):
+            slots = arena.find(records["id"].copy())[0]
+            assert (slots == np.arange(arena.size)).all(), "the index does not find a record"
+            clean = select(records, ~arena.dirty[: arena.size])
+            assert _but_for_heat(clean) <= _but_for_heat(stored), "a clean record is not on disk"
+            assert arena.size <= arena.capacity, "an arena is over its capacity"
+        self.prefetcher.check(on_disk.ids, cached.ids)
+        counts = len(current.rows), len(current.counters), sum(map(len, self.disk.words()))
+        assert counts == (state.rows, state.waiting, state.words), "a count is wrong"
+        for records in current:
+            assert oldest_use(records) >= state.oldest_seen, "expiry would pass over a record"
+            assert (records["stamp"] >> 1 <= state.change).all(), "a stamp is ahead of the table"
 
     def _land(self, landing: Landing, in_use: Ints) -> None:
         places = self._cache(landing.records, in_use)
         for arena, slots, sightings in zip(self.arenas, places, landing.sightings, strict=True):
-            expected.add(arena.expected, slots, sightings)
+            policy.expect(arena.expected, slots, sightings)
         self.traffic.disk_reads += landing.records.size
         self.traffic.prefetched += landing.records.size
 
     def _cache(self, found: Chunk, in_use: Ints) -> tuple[Ints, Ints]:
         """Add records from the disk tier and return their slots. No row `in_use` moves or leaves.
 
-        In a full cache a row takes its victim's slot, which spares a copy of each.
+        In a full cache a row takes the slot of a victim that is demoted, which spares two copies.
         """
         rows, victims = self.rows, NO_SLOTS
         excess = rows.size + len(found.rows) - rows.capacity
-        if (count := min(excess, len(found.rows), rows.size - len(in_use))) > 0:
+        count = max(0, min(excess, len(found.rows), rows.size - len(in_use)))
+        rows.reserve(len(found.rows) - count)
+        self.counters.reserve(len(found.counters))
+        if count:
             victims = policy.coldest(rows, count, in_use, self.state.heat_clock)
             self._write_back(rows, victims[rows.dirty[victims]])
             self.traffic.demotions += count
         with self.health.changing:
-            rows.replace(victims, found.rows[: len(victims)])
-            added = rows.append(found.rows[len(victims) :], dirty=False)
+            rows.replace(victims, found.rows[:count])
+            added = rows.append(found.rows[count:], dirty=False)
             counter_slots = self.counters.append(found.counters, dirty=False)
         return np.concatenate([victims, added]), counter_slots
+
+    def _uncache(self, ids: Ints) -> None:
+        """Drop the cached records of ids that have just been overwritten in the disk tier."""
+        for arena in self.arenas:
+            slots = arena.find(ids)[0]
+            arena.remove(slots[slots >= 0])
+            arena.release_spare()
 
     def _read_uncached(self, ids: Ints) -> Chunk:
         """The disk tier's records for ids that have no cached row."""
         if self.counters.size:
             ids = ids[self.counters.find(ids)[0] < 0]
-        found = self.cold.read(self.lookahead.not_absent(ids))
+        found = self.disk.read(self.prefetcher.not_absent(ids) if self.prefetcher.active else ids)
         self.traffic.disk_reads += found.size
         return found
 
     def _write_back(self, arena: Arena, slots: Ints) -> None:
-        self.cold.write(arena.records, slots)
+        self._write(arena.records, slots)
         arena.dirty[slots] = False
         self.traffic.disk_writes += len(slots)
+
+    def _write_through(self, records: Records) -> None:
+        self._write(records, np.arange(len(records)))
+        self.state.oldest_seen = min(self.state.oldest_seen, oldest_use(records))
+
+    def _write(self, records: Records, positions: Ints) -> None:
+        if len(positions):
+            ids = records["id"][positions]
+            if self.prefetcher.active:
+                self.prefetcher.cancel(ids)
+            self.disk.write(ids, records, positions)
+
+    def _delete(self, ids: Ints, remembered: Ints) -> None:
+        self.prefetcher.cancel(ids)
+        self.disk.delete(ids, remembered)
+        self._uncache(ids)
+
+
+def _but_for_heat(records: Records) -> set[bytes]:
+    copies = joined([records])
+    copies["heat"] = 0
+    return set(copies.view(f"V{copies.itemsize}").tolist())

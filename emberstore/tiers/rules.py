@@ -1,16 +1,20 @@
-"""A table's rules, applied to batches."""
+"""A table's rules, applied to batches: admission, first values and the optimizer's step."""
 
 import hashlib
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from emberstore._base.arrays import require_finite
 from emberstore._base.record import Bools, Floats, Ints, Records, as_matrix
+from emberstore._base.threads import Workers
 from emberstore._rules.abi import Compiled, RuleCall, Shape
 from emberstore._rules.base import Rule
 from emberstore._rules.custom import CustomRule
 from emberstore.cache import kernels
-from emberstore.format.settings import TableSettings
+from emberstore.cache.batch import Batch
+from emberstore.cache.parallel import part_size
+from emberstore.format.settings import RULE_TYPES, TableSettings
 
 
 class Prepared(NamedTuple):
@@ -44,15 +48,21 @@ class TableRules:
         # Each kind has its own key, or the ids that chance admits would start out alike.
         kinds = ("init", "admit", "optim", "transform")
         self._keys = {kind: _key(f"{kind}/{settings.seed}/{name}") for kind in kinds}
+        # These are the custom rules that were read from disk, and so have only a function's name.
+        self.codeless = {
+            argument: rule
+            for argument in RULE_TYPES
+            if isinstance(rule := getattr(settings, argument), CustomRule) and rule.function is None
+        }
 
-    def require_function(self, argument: str) -> None:
-        rule = getattr(self._settings, argument)
-        if isinstance(rule, CustomRule) and rule.function is None:
-            raise ValueError(
-                f"training table {self._name!r} needs the function {rule.name!r}, and code is "
-                f"never stored; pass it again: store.table({self._name!r}, "
-                f"{argument}=es.{rule._kind}.Custom({rule.name}, ...))"
-            )
+    def require_functions(self, *arguments: str) -> None:
+        for argument in arguments:
+            if rule := self.codeless.get(argument):
+                raise ValueError(
+                    f"training table {self._name!r} needs the function {rule.name!r}, and code is "
+                    f"never stored; pass it again: store.table({self._name!r}, "
+                    f"{argument}=es.{rule._kind}.Custom({rule.name}, ...))"
+                )
 
     def fresh_state(self) -> Floats:
         optimizer, state = self._settings.optimizer, self._settings.state
@@ -105,3 +115,64 @@ class TableRules:
 
 def _key(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little", signed=True)
+
+
+class _Part(NamedTuple):
+    start: int
+    stop: int
+    reached: int
+    call: RuleCall
+    total: Floats  # which the call's frame points to
+
+
+class Step:
+    """One update of one table's rows, which can be undone until it is accepted.
+
+    Each row is stepped by one thread from start to finish, so their number changes no bit.
+    """
+
+    def __init__(self, workers: Workers, batch: Batch, update: kernels.Update, rule: Prepared):
+        self._workers, self._batch, self._rule = workers, batch, rule
+        self._update: kernels.Update | None = update
+        self._grads = update.grads
+        self._parts: list[_Part] = []
+        self._refusal: ValueError | None = None
+
+    def run(self) -> bool:
+        """Returns whether every row took its step. If not, some may have: `undo` must follow."""
+        update, rule = self._update, self._rule
+        assert update is not None
+
+        def part(start: int, stop: int) -> _Part:
+            call = rule.call.copy() if start else rule.call
+            total = np.empty(update.grads.values.shape[1], update.cells.dtype)
+            return _Part(start, stop, kernels.step(update, call, total, start, stop), call, total)
+
+        size = part_size(update.cells.strides[0])
+        self._parts = self._workers.split(part, len(update.slots), size)
+        if failed := [part for part in self._parts if part.reached < part.stop]:
+            self._refusal = self._explain(min(failed, key=lambda part: part.start))
+        return not failed
+
+    def end(self, *, undo: bool) -> None:
+        update, self._update = self._update, None  # it views the arena, which may be resized next
+        assert update is not None
+        for start, stop, reached, *_ in self._parts if undo else ():
+            done = slice(start, min(reached + 1, stop))
+            kernels.restore(update.cells, update.slots[done], update.undo[done])
+
+    def refuse(self) -> NoReturn:
+        """Raise the reason why `run` failed."""
+        # The gradients of bags pass this, since they were checked beforehand.
+        require_finite(self._grads.values, "grads", self._batch.ids)
+        assert self._refusal is not None
+        raise self._refusal
+
+    def _explain(self, failed: _Part) -> ValueError:
+        if failed.call.frame["failed"][0]:
+            return self._rule.refusal(failed.call)
+        return ValueError(
+            f"{self._rule.name}'s step for id {self._batch.distinct[failed.reached]} overflows "
+            f"{failed.total.dtype} or is not a number; nothing was changed. Lower the learning "
+            "rate or clip the gradients"
+        )

@@ -1,7 +1,8 @@
 """What each call does to a table, given checked input and sole use of it.
 
 Every call has the same steps: group the ids, promote their records, work out all that can be
-refused, make the change, and trim the cache.
+refused, make the change, and trim the cache. Memory that grows with the batch is taken before the
+change, so a batch that is too large is refused like any other.
 """
 
 from typing import NamedTuple
@@ -9,23 +10,21 @@ from typing import NamedTuple
 import numpy as np
 
 from emberstore._base.arrays import require_finite
-from emberstore._base.record import Bools, Floats, Ints, Records, select
-from emberstore.cache import kernels, policy
-from emberstore.cache.bags import Bags
-from emberstore.cache.batch import Batch
+from emberstore._base.record import HEADER, NEW_BIT, Bools, Floats, Ints, Records, select
+from emberstore.cache import kernels, parallel, policy
+from emberstore.cache.batch import Batch, Pooling
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
-from emberstore.tiers import compute, newcomers
-from emberstore.tiers.disk import Disk
+from emberstore.tiers.disk import DiskTier
 from emberstore.tiers.residency import NO_SLOTS, Residency
-from emberstore.tiers.rules import TableRules
-from emberstore.tiers.step import Step
+from emberstore.tiers.rules import Step, TableRules
+from emberstore.tiers.runtime import Runtime
 
-_MAX_REMEMBERED_IDS = 1 << 20
+MAX_REMEMBERED_IDS = 1 << 20
 _NO_SIGHTINGS = np.empty(0, np.int64)
 
 
-class _Lookup(NamedTuple):
+class _LastLookup(NamedTuple):
     """The last training lookup, whose update usually comes next. It pins nothing."""
 
     batch: Batch
@@ -34,88 +33,108 @@ class _Lookup(NamedTuple):
     updates: int  # the table's, at that time
 
 
-class Reading(NamedTuple):
+class _Candidates(NamedTuple):
+    """The ids of a batch that could have a row, and do not."""
+
+    positions: Ints  # among the batch's distinct ids
+    headers: Records  # their counters, or new headers
+    counter_slots: Ints  # -1 for an id that has no counter
+
+
+class _Verdict(NamedTuple):
+    """What the rules make of the candidates. Reaching it changes nothing."""
+
+    candidates: _Candidates
+    admitted: Bools
+    rows: Records  # one for each that is admitted
+
+
+class Lookup(NamedTuple):
     """A lookup that can no longer be refused, and has changed nothing yet."""
 
     batch: Batch
+    bags: Pooling | None
     slots: Ints
     now: int | None
-    verdict: newcomers.Verdict | None
+    verdict: _Verdict | None
     complete: bool  # whether each id is known to have a row
+    vectors: Floats  # room for the result
 
 
 class TieredTable:
-    def __init__(self, state: TableState, disk: Disk) -> None:
-        self.state = state
-        self.tiers = Residency(state, disk)
+    def __init__(self, state: TableState, disk: DiskTier, runtime: Runtime) -> None:
+        self.state, self.runtime = state, runtime
+        self.residency = Residency(state, disk, runtime)
         self.rules = TableRules(state.name, state.settings)
         self.dtype = np.dtype(state.settings.dtype)
-        self._workers = disk.workers
-        self._no_scales = np.empty(0, self.dtype)
-        self._last: _Lookup | None = None
-        self._in_use = NO_SLOTS  # by the call in progress
+        self._last: _LastLookup | None = None
+        self._in_use = NO_SLOTS  # the rows of the call in progress
 
     def configure(self, settings: TableSettings) -> None:
         """Take new settings with the same row layout."""
-        with self.tiers.health.changing:
-            self.state.settings = settings
+        with self.runtime.health.changing:
+            self.residency.configure(settings)
             self.rules = TableRules(self.state.name, settings)
-        self.tiers.apply_capacity()
+        self.residency.trim(NO_SLOTS)
 
-    def lookup(self, ids: Ints, now: int | None, bags: Bags | None = None) -> Floats:
+    def lookup(self, ids: Ints, now: int | None, bags: Pooling | None = None) -> Floats:
         """A vector for each id or each bag: training at time `now`, or with None evaluating."""
         try:
-            return self.finish_lookup(self.begin_lookup(ids, now), bags)
+            return self.finish_lookup(self.begin_lookup(ids, now, bags))
         finally:
             self.trim()
 
-    def begin_lookup(self, ids: Ints, now: int | None, batch: Batch | None = None) -> Reading:
+    def begin_lookup(
+        self, ids: Ints, now: int | None, bags: Pooling | None, batch: Batch | None = None
+    ) -> Lookup:
         """All of a lookup that can be refused. Whatever happens, `trim` must follow."""
-        if now is not None:
-            self.rules.require_function("initializer")
-            self.rules.require_function("admission")
-        tiers, batch = self.tiers, batch or Batch.of(ids)
-        slots, hits = tiers.promote(batch.distinct)
+        if now is not None and self.rules.codeless:
+            self.rules.require_functions("initializer", "admission")
+        vectors = parallel.room_for_vectors(ids, bags, self.state.settings.dim, self.dtype)
+        residency, batch = self.residency, batch or Batch.of(ids)
+        slots, hits = residency.promote(batch.distinct)
         self._in_use, complete = slots, hits == len(slots)
         self._count_hits(batch, hits)
-        if tiers.lookahead.active:
-            tiers.lookahead.arrived(batch, slots)
+        if residency.prefetcher.active:
+            residency.prefetcher.arrived(batch, slots)
         verdict = None
-        if now is not None and not complete and len(new := newcomers.rowless(tiers, batch, slots)):
-            verdict = newcomers.judge(self.rules, batch, newcomers.at(tiers, batch, new, now), now)
-        return Reading(batch, slots, now, verdict, complete)
+        if now is not None and not complete and len(rowless := self._rowless(batch, slots)):
+            verdict = self._judge(batch, self._candidates(batch, rowless, now), now)
+        return Lookup(batch, bags, slots, now, verdict, complete, vectors)
 
-    def finish_lookup(self, reading: Reading, bags: Bags | None) -> Floats:
-        batch, slots, now, verdict, complete = reading
+    def finish_lookup(self, lookup: Lookup) -> Floats:
+        batch, bags, slots, now, verdict, complete, vectors = lookup
+        residency = self.residency
         if now is None:
             self._warm(slots)
         else:
             if verdict or (complete and len(slots)) or slots.max(initial=-1) >= 0:
-                with self.tiers.health.changing:
+                with self.runtime.health.changing:
                     if verdict:
-                        newcomers.admit(self.tiers, batch, slots, verdict, now)
-                    self.tiers.mark_used(self.tiers.rows, slots, batch.sightings, now)
-                    self.state.revision += 1
-            self._advance_heat_clock(slots)
-            if len(batch.ids) <= _MAX_REMEMBERED_IDS:
+                        self._admit(batch, slots, verdict, now)
+                    residency.mark_used(residency.rows, slots, batch.sightings, now)
+                    residency.note_change()
+            residency.advance_heat_clock(slots)
+            if len(batch.ids) <= MAX_REMEMBERED_IDS:
                 self._remember(batch, slots, complete=complete)
-        dim = self.state.settings.dim
         if bags is None:
-            return compute.gather(self._workers, self._cells, slots, batch, dim)
-        return compute.pool(self._workers, self._cells, slots, batch, bags, dim)
+            parallel.gather(self.runtime.workers, self._cells, slots, batch, vectors)
+        else:
+            parallel.pool(self.runtime.workers, self._cells, slots, batch, bags, vectors)
+        return vectors
 
-    def update(self, ids: Ints, grads: Floats, now: int, bags: Bags | None = None) -> None:
+    def update(self, ids: Ints, grads: Floats, now: int, bags: Pooling | None = None) -> None:
         """Step the rows, given a gradient for each id or each bag."""
         try:
             step = self.begin_update(ids, grads, now, bags)
-            with self.tiers.health.changing:
+            with self.runtime.health.changing:
                 self.finish_update(step, accepted=(finite := step.run()))
         finally:
             self.trim()
         if not finite:
             step.refuse()
 
-    def begin_update(self, ids: Ints, grads: Floats, now: int, bags: Bags | None) -> Step:
+    def begin_update(self, ids: Ints, grads: Floats, now: int, bags: Pooling | None) -> Step:
         """All of an update that changes nothing. Whatever happens, `trim` must follow."""
         state, optimizer = self.state, self.state.settings.optimizer
         if optimizer is None:
@@ -123,96 +142,127 @@ class TieredTable:
                 f"table {state.name!r} has no optimizer; give it one with "
                 f"store.table({state.name!r}, optimizer=...)"
             )
-        self.rules.require_function("optimizer")
+        self.rules.require_functions("optimizer")
         rule = self.rules.prepare(optimizer, now, state.updates + 1)
-        if bags is not None:  # the step would not come across an empty bag's
+        if bags is not None:  # the step would not come across an empty bag's gradient
             require_finite(grads, "grads", None)
         batch, slots = self._locate(ids)
-        if bags is None:
-            grouped = kernels.Gradients(grads, *batch.members(), self._no_scales)
-        else:
-            grouped = bags.gradients(batch, grads)
-        cells, moment = self._cells, self.tiers.moment(now)
+        cells, dirty, moment = self._cells, self.residency.rows.dirty, self.residency.moment(now)
         undo = kernels.room_for_undo(len(slots), cells)
-        update = kernels.Step(cells, self.tiers.rows.dirty, slots, grouped, moment, undo)
-        return Step(self._workers, batch, update, rule)
+        update = kernels.Update(cells, dirty, slots, batch.gradients(grads, bags), moment, undo)
+        return Step(self.runtime.workers, batch, update, rule)
 
     def finish_update(self, step: Step, *, accepted: bool) -> None:
         step.end(undo=not accepted)
         if accepted:
-            self.state.updates += 1
-            self.state.revision += 1
+            self.residency.note_change(updates=self.state.updates + 1)
 
     def trim(self) -> None:
         """End a call: bring the cache back to its capacity."""
         in_use, self._in_use = self._in_use, NO_SLOTS
-        if not self.tiers.health.fault:
-            self.tiers.trim(in_use)
+        if not self.runtime.health.fault:
+            self.residency.trim(in_use)
 
     def assign(self, ids: Ints, vectors: Floats, now: int) -> None:
-        tiers = self.tiers
+        residency = self.residency
         try:
             batch, slots = self._locate(ids)
-            new = newcomers.at(tiers, batch, newcomers.rowless(tiers, batch, slots), now)
+            new = self._candidates(batch, self._rowless(batch, slots), now)
             if len(new.positions) or (slots >= 0).any():
                 rows, state = self.rules.blank_rows(new.headers), self.rules.fresh_state()
-                with tiers.health.changing:
-                    slots[new.positions] = newcomers.add_rows(tiers, rows, new.counter_slots, now)
+                residency.rows.reserve(len(rows))
+                with self.runtime.health.changing:
+                    slots[new.positions] = residency.add_rows(rows, new.counter_slots, now)
                     kernels.overwrite(self._cells, slots, batch.groups, vectors, state)
-                    tiers.mark_used(tiers.rows, slots, _NO_SIGHTINGS, now)
-                    self.state.revision += 1
+                    residency.mark_used(residency.rows, slots, _NO_SIGHTINGS, now)
+                    residency.note_change()
                 self._warm(slots[new.positions])
         finally:
             self.trim()
 
     def work_ahead(self) -> None:
-        """Between calls: bring in announced rows, sparing those that await their update."""
-        self.tiers.work_ahead(self._awaiting_update)
-        self._awaiting_update()  # so that the update need not find them again
+        """Bring in announced rows between calls, sparing those that await their update."""
+        self.residency.work_ahead(self._awaiting_update)
+        self._awaiting_update()  # this finds those rows again, so that the update need not
 
     def touch(self, ids: Ints, now: int) -> None:
         try:
             slots = self._locate(ids)[1]
             if slots.max(initial=-1) >= 0:
-                with self.tiers.health.changing:
-                    self.tiers.mark_used(self.tiers.rows, slots, _NO_SIGHTINGS, now)
-                    self.state.note_touch()
+                with self.runtime.health.changing:
+                    self.residency.mark_used(self.residency.rows, slots, _NO_SIGHTINGS, now)
+                    self.residency.note_touch()
         finally:
             self.trim()
 
     def delete(self, ids: Ints) -> int:
-        doomed = self.tiers.peek(Batch.of(ids).distinct)
-        self.tiers.erase(doomed)
+        doomed = self.residency.peek(Batch.of(ids).distinct)
+        with self.runtime.health.changing:
+            self.residency.erase(doomed)
         return len(doomed.rows)
 
     def contains(self, ids: Ints) -> Bools:
-        batch = Batch.of(ids)
-        found = self.tiers.rows.find(batch.distinct)[0] >= 0
+        batch, rows = Batch.of(ids), self.residency.rows
+        found = rows.find(batch.distinct)[0] >= 0
         uncached = batch.distinct[~found]
-        if len(uncached) and self.tiers.rows.size < self.state.rows:
-            found[~found] = np.isin(uncached, self.tiers.peek(uncached).rows["id"])
+        if len(uncached) and rows.size < self.state.rows:
+            found[~found] = np.isin(uncached, self.residency.peek(uncached).rows["id"])
         answer: Bools = found[batch.groups]
         return answer
 
     def rows(self, ids: Ints) -> Records:
         """The rows that these ids have, each once, in order of first appearance."""
-        distinct = Batch.of(ids).distinct
-        rows = self.tiers.peek(distinct).rows
-        order = distinct.argsort()
-        return select(rows, order[distinct.searchsorted(rows["id"], sorter=order)].argsort())
+        batch = Batch.of(ids)
+        return batch.in_order(self.residency.peek(batch.distinct).rows)
 
     @property
     def _cells(self) -> Floats:
-        return self.tiers.rows.cells(self.dtype)
+        return self.residency.rows.cells(self.dtype)
+
+    def _rowless(self, batch: Batch, slots: Ints) -> Ints:
+        """Where in the batch the ids are that could have a row and do not."""
+        positions, padding = (slots < 0).nonzero()[0], self.state.settings.padding_id
+        return positions if padding is None else positions[batch.distinct[positions] != padding]
+
+    def _candidates(self, batch: Batch, positions: Ints, now: int) -> _Candidates:
+        ids, counters = batch.distinct[positions], self.residency.counters
+        headers = np.zeros(len(ids), HEADER)
+        headers["id"], headers["last_seen"] = ids, now
+        headers["stamp"] = self.state.change << 1 | NEW_BIT
+        counter_slots, uncounted = counters.find(ids)
+        if uncounted < len(ids):
+            counted = counter_slots >= 0
+            headers[counted] = counters.take(counter_slots[counted])
+        return _Candidates(positions, headers, counter_slots)
+
+    def _judge(self, batch: Batch, candidates: _Candidates, now: int) -> _Verdict:
+        sightings = batch.sightings[candidates.positions]
+        admitted = self.rules.admitted(candidates.headers, sightings, now)
+        rows = self.rules.new_rows(select(candidates.headers, admitted), sightings[admitted], now)
+        self.residency.rows.reserve(len(rows))
+        if len(rows) < len(admitted):
+            self.residency.counters.reserve(int((candidates.counter_slots[~admitted] < 0).sum()))
+        return _Verdict(candidates, admitted, rows)
+
+    def _admit(self, batch: Batch, slots: Ints, verdict: _Verdict, now: int) -> None:
+        """Give the candidates rows or counters, and fill in the `slots` of their rows."""
+        (positions, headers, counter_slots), admitted, rows = verdict
+        residency = self.residency
+        if len(rows) < len(admitted):
+            waiting, new = ~admitted, ~admitted & (counter_slots < 0)
+            counter_slots[new] = residency.add_counters(select(headers, new), now)
+            sightings = batch.sightings[positions[waiting]]
+            residency.mark_used(residency.counters, counter_slots[waiting], sightings, now)
+        slots[positions[admitted]] = residency.add_rows(rows, counter_slots[admitted], now)
 
     def _remember(self, batch: Batch, slots: Ints, *, complete: bool = False) -> None:
         complete = complete or slots.min(initial=0) >= 0
-        valid_at = self.tiers.rows.removals if complete else None
-        self._last = _Lookup(batch, slots, valid_at, self.state.updates)
+        valid_at = self.residency.rows.removals if complete else None
+        self._last = _LastLookup(batch, slots, valid_at, self.state.updates)
 
     def _awaiting_update(self) -> Ints:
         """The slots of the last lookup's rows, if no update has followed it."""
-        last, rows = self._last, self.tiers.rows
+        last, rows = self._last, self.residency.rows
         if last is None or last.updates != self.state.updates:
             return NO_SLOTS
         if last.valid_at == rows.removals:
@@ -222,30 +272,27 @@ class TieredTable:
         return slots[slots >= 0]
 
     def _locate(self, ids: Ints) -> tuple[Batch, Ints]:
+        """Group and promote ids, reusing what still holds of the last lookup's work."""
         last = self._last
         if last is None or not last.batch.is_of(ids):
             batch = Batch.of(ids)
-            self._in_use = self.tiers.promote(batch.distinct)[0]
+            self._in_use = self.residency.promote(batch.distinct)[0]
             self._warm(self._in_use)
-        elif last.valid_at == self.tiers.rows.removals:
-            self.tiers.cold.disk.take_turn()
+        elif last.valid_at == self.residency.rows.removals:
+            self.runtime.claim_threads()
             batch, self._in_use = last.batch, last.slots
         else:
-            batch, self._in_use = last.batch, self.tiers.promote(last.batch.distinct)[0]
+            batch, self._in_use = last.batch, self.residency.promote(last.batch.distinct)[0]
         return batch, self._in_use
 
     def _count_hits(self, batch: Batch, hits: int) -> None:
         misses, padding = len(batch.distinct) - hits, self.state.settings.padding_id
         if misses and padding is not None and padding in batch.distinct:
             misses -= 1
-        self.tiers.traffic.hits += hits
-        self.tiers.traffic.misses += misses
+        self.residency.traffic.hits += hits
+        self.residency.traffic.misses += misses
 
     def _warm(self, slots: Ints) -> None:
-        policy.warm(self.tiers.rows, slots, self.state.heat_clock)
-        self._advance_heat_clock(slots)
-
-    def _advance_heat_clock(self, used: Ints) -> None:
-        policy.learn(self.tiers.rows, used, self.state.heat_clock)
-        cached = max(self.tiers.rows.size, self.tiers.counters.size)
-        self.state.heat_clock = policy.advance(self.state.heat_clock, len(used), cached)
+        """Tell the replacement policy of a use that `mark_used` does not count."""
+        policy.warm(self.residency.rows, slots, self.state.heat_clock)
+        self.residency.advance_heat_clock(slots)

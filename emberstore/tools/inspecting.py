@@ -86,7 +86,7 @@ def _report(source: Source, name: str, meter: Meter | None) -> TableReport:
     if isinstance(origin, Chain):
         size_bytes = sum(file.size for file in origin.manifest.tables[name].files)
     else:
-        size_bytes = origin.disk.database.file_bytes(origin.tables[name].state.family)
+        size_bytes = origin.tables[name].residency.disk.size_bytes
     counts = idle = None
     if meter:
         counts, idle = dict.fromkeys(_COUNTS, 0), dict.fromkeys(_IDLE_SECS, 0)

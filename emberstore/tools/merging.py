@@ -8,7 +8,6 @@ from emberstore._base.files import storage_errors
 from emberstore.format.snapshot import writer
 from emberstore.format.snapshot.chain import Chain
 from emberstore.format.streams import Meter, Progress
-from emberstore.tiers.staging import staged_folder
 
 
 def merge(
@@ -21,7 +20,7 @@ def merge(
     meter = Meter(progress, [table.info for table in chain.manifest.tables.values()])
     streams = map(chain.stream, chain.manifest.tables)
     absent = (*chain.manifest.dropped, *chain.manifest.left_out)
-    with staged_folder(target) as draft:
+    with writer.staged_folder(target) as draft:
         writer.write(
             draft,
             dataclasses.replace(chain.manifest, base=None, dropped=(), left_out=absent),

@@ -10,14 +10,11 @@ from pathlib import Path
 from emberstore._base import checks
 from emberstore._base.files import storage_errors
 from emberstore.errors import CorruptionError
-from emberstore.format.checkpoint import TableFile
-from emberstore.format.manifest import Commit
 from emberstore.format.snapshot.chain import Chain
 from emberstore.format.streams import Meter, Progress
 from emberstore.store.sources import Source, is_store, open_source
-from emberstore.tiers.commits import StoreFolder
 from emberstore.tiers.engine import Engine
-from emberstore.tiers.sst.file import Damaged, SstFile, Unreadable
+from emberstore.tiers.store_folder import StoreFolder
 
 _LOOKUP_EVERY = 64
 
@@ -75,8 +72,8 @@ def _verify_store(folder: Path, result: Verification, progress: Progress | None)
                 commit = store.read_commit(store.choose(number))
                 with result._noting():
                     store.read_extra(commit)
-                # Before RocksDB, which blames its MANIFEST for some damage to a table.
-                damaged = list(_damaged_tables(store.commit_folder(commit.number) / "db", commit))
+                # This comes before the scan, which would blame another file for some damage.
+                damaged = list(store.checkpoint(commit).damaged_files())
                 result.problems += [
                     f"{path} is damaged: a checksum does not match" for path in damaged
                 ]
@@ -85,28 +82,18 @@ def _verify_store(folder: Path, result: Verification, progress: Progress | None)
                         _read_tables(source, result, progress)
 
 
-def _damaged_tables(folder: Path, commit: Commit) -> Iterator[Path]:
-    for file in commit.files:
-        try:
-            if isinstance(file, TableFile):
-                SstFile.at(folder / file.name).check_all_blocks()
-        except Damaged:
-            yield folder / file.name
-        except Unreadable:
-            pass  # a layout that only RocksDB knows, and checks in the scan
-
-
 def _read_tables(source: Source, result: Verification, progress: Progress | None) -> None:
     meter = Meter(progress, source.tables.values())
     for name in source.tables:
         with result._noting(f"table {name!r}: "):
             stream = source.stream(name)
-            tiers = source.origin.tables[name].tiers if isinstance(source.origin, Engine) else None
+            origin = source.origin
+            table = origin.tables[name].residency if isinstance(origin, Engine) else None
             for chunk in meter.watch(stream.chunks):
                 # A scan passes by the filters that lookups depend on.
                 sample = chunk.ids[::_LOOKUP_EVERY].copy()
-                if tiers and tiers.peek(sample).size != len(sample):
+                if table and table.peek(sample).size != len(sample):
                     raise CorruptionError("a lookup misses rows that a scan finds")
                 result.rows += len(chunk.rows)
             deque(stream.words, 0)
-            deque(tiers.cold.deletions() if tiers else (), 0)
+            deque(table.disk.deletions() if table else (), 0)

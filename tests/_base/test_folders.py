@@ -12,7 +12,7 @@ import emberstore as es
 from emberstore import tools
 from emberstore._base import folders
 from emberstore._base.folders import draft_folder
-from emberstore.tiers.commits import StoreFolder
+from emberstore.tiers.store_folder import StoreFolder
 from tests.support import run_python
 
 

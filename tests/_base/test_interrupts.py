@@ -16,10 +16,10 @@ from emberstore._base import interrupts
 from emberstore._base.files import remove_tree
 from emberstore._base.threads import Background
 from emberstore.cache import kernels
-from emberstore.store.lifetime import Lifetime
 from emberstore.store.locks import is_held
-from emberstore.tiers.commits import StoreFolder
-from emberstore.tiers.health import Change
+from emberstore.store.session import Session
+from emberstore.tiers.runtime import Change
+from emberstore.tiers.store_folder import StoreFolder
 
 
 @pytest.fixture(autouse=True)
@@ -184,7 +184,7 @@ def test_at_no_place_does_it_leave_a_lock_held(path, kind):
 
 def test_a_second_one_does_not_stop_an_interrupted_open_from_letting_go(path, monkeypatch):
     press_before(monkeypatch, StoreFolder, "check_out")
-    press_before(monkeypatch, Lifetime, "end")
+    press_before(monkeypatch, Session, "close")
     with pytest.raises(KeyboardInterrupt) as interrupted:
         es.Store(path)
     es.Store(path).close()

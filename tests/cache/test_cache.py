@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 import emberstore as es
 from emberstore._base.record import HEADER
 from emberstore.cache import policy
-from emberstore.cache.arena import Arena
+from emberstore.cache.arena import Arena, Pages
 from emberstore.cache.batch import Batch
-from emberstore.cache.pages import Pages
 from tests.model import mix
 
 
@@ -70,7 +69,7 @@ def test_a_size_covers_all_that_the_cache_holds(store):
         table.lookup(np.arange(batch) + 10 * batch)
         assert table.stats().cache_bytes <= 2**20
     assert table.stats().cache_bytes > 0.95 * 2**20
-    assert len(store._session.engine().tables["t"].tiers.rows.records) < 1.2 * 2**20 / 224
+    assert len(store._session.engine().tables["t"].residency.rows.records) < 1.2 * 2**20 / 224
 
 
 @pytest.mark.parametrize("size", [0, 1, 2**16 - 1, 2**16, 70_000])

@@ -15,8 +15,9 @@ from benchmarks.policy import Baselines, cases, table_rereads
 from benchmarks.traces import Trace
 from benchmarks.workload import Workload
 from emberstore._base.record import HEADER
-from emberstore.cache import heat, policy
+from emberstore.cache import policy
 from emberstore.cache.arena import Arena
+from emberstore.cache.hit_density import CLOCK_TICKS
 from tests.support import public_data
 
 SMALL = Workload(rows=40_000, batch=532)  # a hundredth of the standard workload
@@ -156,7 +157,7 @@ def test_announced_rows_go_just_before_those_in_use():
     assert victims == [{2}, {2, 1}]
 
 
-@pytest.mark.parametrize("start", [0, heat.CLOCK_TICKS // 2 - 150, heat.CLOCK_TICKS - 150])
+@pytest.mark.parametrize("start", [0, CLOCK_TICKS // 2 - 150, CLOCK_TICKS - 150])
 def test_the_order_of_victims_holds_when_the_clock_wraps(start):
     arena, clock = arena_of(4, 1), start
     for used in ([0, 3], [0, 3], [0, 2], [0], [0, 1]):
@@ -168,7 +169,7 @@ def test_the_order_of_victims_holds_when_the_clock_wraps(start):
 
 def test_nothing_is_learned_while_every_row_fits(store):
     table = store.table("t", 1, capacity=100)
-    rows = store._session.engine().tables["t"].tiers.rows
+    rows = store._session.engine().tables["t"].residency.rows
     table.lookup(np.arange(100))
     assert rows.forecast is None
     table.lookup([100])

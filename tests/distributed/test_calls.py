@@ -237,9 +237,9 @@ def test_prefetched_ids_are_read_ahead_by_their_owners(group, folder):
         vectors = table.lookup(np.arange(5000))
         # Each rank asks only for ids that the other owns.
         foreign = rng.permutation(np.flatnonzero(owners(np.arange(5000), 2) != group.rank()))
-        before, sent = table.stats(), store._shards.peers.wire.bytes_sent
+        before, sent = table.stats(), store._coordinator.wire.bytes_sent
         table.prefetch(foreign[:5])
-        assert store._shards.peers.wire.bytes_sent == sent
+        assert store._coordinator.wire.bytes_sent == sent
         for ids in es.prefetched(np.split(foreign[:2000], 40), lambda ids: (table, ids), depth=3):
             assert (table.lookup(ids) == vectors[ids]).all()
         after = table.stats()
@@ -249,7 +249,7 @@ def test_prefetched_ids_are_read_ahead_by_their_owners(group, folder):
 @on_ranks(2)
 def test_equal_ids_cross_the_wire_once(group, folder):
     with ShardedStore(folder, group) as store:
-        table, wire = store.table("t", 64, optimizer=es.optim.SGD()), store._shards.peers.wire
+        table, wire = store.table("t", 64, optimizer=es.optim.SGD()), store._coordinator.wire
         sent = []
         for repeats in (1, 20):
             ids, before = np.arange(1000).repeat(repeats), wire.bytes_sent

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import emberstore as es
 from emberstore.distributed import PeerError, ShardedStore
-from emberstore.tiers.commits import StoreFolder
+from emberstore.tiers.store_folder import StoreFolder
 from tests.distributed import ranks
 from tests.distributed.ranks import Process, on_both
 from tests.support import Clock

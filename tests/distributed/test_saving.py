@@ -11,7 +11,7 @@ import emberstore as es
 from emberstore import tools
 from emberstore.distributed import ShardedStore, _saving
 from emberstore.format.snapshot.reader import Snapshot
-from emberstore.tiers.commits import StoreFolder
+from emberstore.tiers.store_folder import StoreFolder
 from tests.distributed.ranks import group_of, on_ranks
 from tests.distributed.support import (
     assert_same_rows,

@@ -188,8 +188,8 @@ def test_an_exit_waits_for_a_daemon_threads_call_and_ends_that_thread_quietly(pa
 
 def test_an_exit_gives_up_on_a_call_that_never_ends(tmp_path):
     script = """
-        import sys, threading, emberstore as es, emberstore.store.lifetime
-        emberstore.store.lifetime._PATIENCE_SECS = 0
+        import sys, threading, emberstore as es, emberstore.store.session
+        emberstore.store.session._PATIENCE_SECS = 0
         inside = threading.Event()
         store = es.Store(clock=lambda: inside.set() or threading.Event().wait())
         threading.Thread(target=store.table("t", 4).lookup, args=([1],), daemon=True).start()
@@ -217,11 +217,11 @@ def test_a_store_can_be_used_by_the_last_exit_handler(path):
 def test_a_child_that_is_forked_during_a_close_gets_the_same_error(path):
     script = """
         import os, signal, sys, threading, warnings, emberstore as es
-        from emberstore.tiers.disk import Disk
+        from emberstore.tiers.disk import DiskTier
         warnings.simplefilter("ignore")
         store, inside, forked = es.Store(sys.argv[1]), threading.Event(), threading.Event()
-        table, close = store.table("t", 4), Disk.close
-        Disk.close = lambda disk: (inside.set(), forked.wait(), close(disk))
+        table, close = store.table("t", 4), DiskTier.close
+        DiskTier.close = lambda disk: (inside.set(), forked.wait(), close(disk))
         threading.Thread(target=store.close).start()
         inside.wait()
         if os.fork() == 0:
@@ -239,11 +239,11 @@ def test_a_child_that_is_forked_during_a_close_gets_the_same_error(path):
 
 def test_a_store_that_is_dropped_during_a_prefetch_is_free_at_once(path, monkeypatch):
     table, inside = es.Store(path).table("t", 4, capacity=10), threading.Event()
-    life = table._session.life
+    session = table._session
 
     def work_ahead(_):
         inside.set()
-        while not life.closed:
+        while not session.closed:
             pass
 
     table.lookup(range(100))
@@ -254,7 +254,7 @@ def test_a_store_that_is_dropped_during_a_prefetch_is_free_at_once(path, monkeyp
     try:
         es.Store(path).close()
     finally:
-        life.closed = True
+        session.closed = True
 
 
 def test_a_replaced_cache_is_freed_without_the_collector(store, monkeypatch):
@@ -264,7 +264,7 @@ def test_a_replaced_cache_is_freed_without_the_collector(store, monkeypatch):
     table.prefetch(range(100))
     background.turn()
     background.read()
-    cache = weakref.ref(table._live().tiers.rows)
+    cache = weakref.ref(table._live().residency.rows)
     gc.disable()
     try:
         store.rollback()
@@ -362,7 +362,7 @@ def test_getting_a_table_waits_for_no_call_on_another(store):
 def test_a_child_that_is_forked_during_an_open_holds_no_lock(path):
     script = """
         import os, sys, threading, warnings, emberstore as es
-        from emberstore.tiers.commits import StoreFolder
+        from emberstore.tiers.store_folder import StoreFolder
         warnings.simplefilter("ignore")
         inside = threading.Event()
         StoreFolder.choose = lambda *_: (inside.set(), threading.Event().wait())

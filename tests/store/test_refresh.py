@@ -15,7 +15,7 @@ import pytest
 
 import emberstore as es
 from emberstore import tools
-from emberstore.store import serving
+from emberstore.store import refresh
 from tests.support import ROOT, contents, files_in, flip_bit, python, run_python
 
 IDS = np.arange(300)
@@ -142,12 +142,12 @@ def test_a_refresh_keeps_nothing_of_a_commit_that_was_rolled_back(store, reader,
 
 
 def test_lookups_go_on_while_another_thread_refreshes(store, reader, monkeypatch):
-    def warm(*arguments, real=serving._warm):
+    def warm(*arguments, real=refresh._warm):
         served.append(pool.submit(lambda: reader["a"].lookup(5)[0]).result(60))
         real(*arguments)
 
     served = []
-    monkeypatch.setattr(serving, "_warm", warm)
+    monkeypatch.setattr(refresh, "_warm", warm)
     advance(store, 2)
     with ThreadPoolExecutor(1) as pool:
         reader.refresh()
@@ -156,7 +156,7 @@ def test_lookups_go_on_while_another_thread_refreshes(store, reader, monkeypatch
 
 def test_a_pin_or_a_scan_holds_its_commit_and_no_longer(store, reader, path):
     table = reader["a"]
-    first = weakref.ref(reader._session.engine().tables["a"].tiers.rows)
+    first = weakref.ref(reader._session.engine().tables["a"].residency.rows)
     gc.disable()  # a cache of gigabytes cannot wait for the collector
     try:
         with reader.pinned(), ThreadPoolExecutor(1) as pool:
@@ -271,7 +271,7 @@ def test_a_forked_child_leaves_a_readers_commits_alone(store, path):
             if os.fork() == 0:
                 sys.exit()
             print(os.wait()[1], len(reader["a"].scan().read_all()))
-            print(reader._session.engine().disk.database.path.exists())
+            print(reader._session.engine()._disk._database.path.exists())
     """
     assert run_python(script, path).split() == ["0", "300", "True"]
 

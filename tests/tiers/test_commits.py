@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import emberstore as es
-from emberstore.tiers.commits import StoreFolder
 from emberstore.tiers.engine import CommitRequest
+from emberstore.tiers.store_folder import StoreFolder
 from tests.support import contents, files_in
 
 
@@ -130,11 +130,11 @@ def test_a_prepared_commit_counts_only_once_published(store, path):
     store.commit(1)
     store["t"].lookup([2])
     with store._session.whole() as engine:
-        commit, head = engine.prepare(CommitRequest(explicit=True, time=0, step=2))
+        head, commit = engine.prepare(CommitRequest(explicit=True, time=0, step=2), "id")
         assert (commit.store_id, commit.rank, commit.world_size) == (head.store_id, 0, 1)
         with es.Store(path, read_only=True) as reader:
             assert (reader.step, len(reader["t"])) == (1, 1)
-        engine.publish(commit, head)
+        engine.publish(head, commit)
     with es.Store(path, read_only=True) as reader:
         assert (reader.step, len(reader["t"])) == (2, 2)
 

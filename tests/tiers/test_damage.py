@@ -7,8 +7,9 @@ import pytest
 
 import emberstore as es
 from emberstore import tools
-from emberstore.format import checkpoint, envelope
-from emberstore.tiers.keys import Entries, Space
+from emberstore.format import envelope
+from emberstore.tiers.disk import checkpoint
+from emberstore.tiers.disk.keys import Entries, Space
 from tests.support import contents, files_in, flip_bit, truncate, vectors_for
 from torture.damaging import harms
 from torture.damaging.forgery import rewrite_manifest
@@ -121,7 +122,7 @@ def test_rows_that_are_missing_without_a_trace_are_noticed(copied):
     with es.Store(copied) as store:
         engine = store._session.engine()
         lost = Entries.of(Space.RECORD, IDS[:1], [b""])
-        engine.disk.database.ingest(engine.tables["t"].state.family, [lost])
+        engine._disk._database.ingest(engine.tables["t"].state.family, [lost])
         with pytest.raises(es.CorruptionError, match="should have 20000 rows"):
             store["t"].scan().read_all()
 
@@ -196,16 +197,16 @@ def test_a_damaged_list_of_files_is_never_committed(copied):
 
 
 def test_every_bit_of_a_list_of_files_is_checked_and_a_long_list_passes(store, path, tmp_path):
-    database = store._session.engine().disk.database
+    database = store._session.engine()._disk._database
     (log,) = path.glob("work/*/MANIFEST-*")
     short, copy = log.read_bytes(), tmp_path / log.name
     for at in range(len(short)):
         copy.write_bytes(harms.flipped(short, at, at % 8))
         with pytest.raises(es.CorruptionError):
-            checkpoint.describe(copy)
+            checkpoint._seal(copy)
     for length in (20_000, 70_000):  # entries that cross the log's blocks of 32 KiB
         database.create_family("f" * length)
-    assert checkpoint.describe(log).size > 90_000
+    assert checkpoint._seal(log).size > 90_000
 
 
 def test_verify_finds_a_flip_in_any_region_of_a_table_file(copied):
@@ -258,7 +259,7 @@ def test_a_merge_that_meets_damage_is_reported_as_damage(copied):
     engine, absent = store._session.engine(), np.array([-1, 2**40])
     store["t"].assign(absent, np.ones((2, 8)))
     store.commit()
-    engine.disk.database._families[engine.tables["t"].state.family].compact_range(None, None)
+    engine._disk._database._families[engine.tables["t"].state.family].compact_range(None, None)
     store["t"].assign(absent, np.zeros((2, 8)))
     for call in (store.commit, store.close):
         with pytest.raises(es.CorruptionError, match="checksum"):

@@ -273,6 +273,8 @@ class StoreAgainstDicts(RuleBasedStateMachine):
     @invariant()
     def agrees(self):
         """Through calls that move no row, so that checking does not hide a fault."""
+        with self.store._session.whole() as engine:
+            engine.check()
         assert (self.store.tables.keys(), self.store.step) == (self.models.keys(), self.step)
         for name, model in self.models.items():
             table, stats = self.store[name], self.store[name].stats()
@@ -285,7 +287,7 @@ class StoreAgainstDicts(RuleBasedStateMachine):
 
 def test_the_store_is_a_dict(monkeypatch, caplog):
     background = Background(monkeypatch)
-    monkeypatch.setattr("emberstore.tiers.lookahead._PERIOD_CALLS", 2)
+    monkeypatch.setattr("emberstore.tiers.prefetch._PERIOD_CALLS", 2)
     # So that twenty ids span several sweeps, chunks and files.
     monkeypatch.setattr("emberstore.cache.arena._SWEEP_SLOTS", 4)
     monkeypatch.setattr("emberstore.format.streams._MAX_CHUNK_RECORDS", 3)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import emberstore as es
-from emberstore.tiers.cold import ColdTable
+from emberstore.tiers.disk import DiskTable
 from tests.support import Background, contents, flip_bit, run_python, vectors_for
 
 IDS = np.arange(1000)
@@ -127,8 +127,8 @@ def test_a_row_that_changes_while_it_is_read_stays_changed(
 
 
 def test_an_id_that_was_found_absent_costs_no_second_read(table, background, monkeypatch):
-    asked, read = [], ColdTable.read_here
-    monkeypatch.setattr(ColdTable, "read_here", lambda c, ids: asked.extend(ids) or read(c, ids))
+    asked, read = [], DiskTable.read_here
+    monkeypatch.setattr(DiskTable, "read_here", lambda c, ids: asked.extend(ids) or read(c, ids))
     table.prefetch([-1, -2])
     background.settle()
     table.lookup([-1, -2, -3])
@@ -177,7 +177,7 @@ def test_announced_rows_stay_until_their_lookup(table, background, announced):
 
 
 def test_an_announcement_that_is_never_followed_lapses(table, background, monkeypatch):
-    monkeypatch.setattr("emberstore.tiers.lookahead._PERIOD_CALLS", 10)
+    monkeypatch.setattr("emberstore.tiers.prefetch._PERIOD_CALLS", 10)
     for start in (0, 20, 40):
         table.prefetch(IDS[start : start + 20])
     table.prefetch([-1])
@@ -185,7 +185,7 @@ def test_an_announcement_that_is_never_followed_lapses(table, background, monkey
     for _ in range(2):
         scan_past(table)
     assert reads_of(table, lambda: table.lookup(IDS[:60])) == 60
-    assert not table._live().tiers.lookahead.active
+    assert not table._live().residency.prefetcher.active
 
 
 @pytest.mark.parametrize("capacity", [4, 30, 100])
@@ -219,15 +219,15 @@ def test_announcements_keep_to_their_share_of_the_buffer(path, background, table
         for table in store.tables.values():
             for _ in range(20):
                 table.prefetch(ids)
-        aheads = [table._live().tiers.lookahead for table in store.tables.values()]
+        aheads = [table._live().residency.prefetcher for table in store.tables.values()]
         assert 2**16 < sum(ids.nbytes for ahead in aheads for ids in ahead._inbox) <= 2**17
         background.settle()
         read = sum(len(fetch.ids) for ahead in aheads for fetch in ahead._fetches if fetch.read)
         assert 2**17 < read * 288 <= 2**18
-        assert 2**16 < sum(len(ahead._awaited) for ahead in aheads) * 50 <= 2**17
+        assert 2**16 < sum(len(ahead._in_flight) for ahead in aheads) * 50 <= 2**17
         assert reads_of(store["t0"], lambda: store["t0"].lookup([2500])) <= read + 1
         assert (store["t0"].lookup(ids) == vectors_for(ids, 64)).all()
-        prefetcher = store._session.engine().disk.prefetcher
+        prefetcher = store._session.engine().runtime
         for name in store.tables:
             store.drop(name)
         assert prefetcher.fetched.allowed("another") == 2**18
@@ -251,9 +251,9 @@ def test_ctrl_c_while_announcements_lapse_lets_no_stale_row_in(table, background
     table.prefetch([1])
     background.turn()
     with monkeypatch.context() as patch:
-        patch.setattr("emberstore.tiers.lookahead._PERIOD_CALLS", 0)
-        patch.setattr("emberstore.tiers.lookahead._PERIOD_CACHES", 0)
-        patch.setattr("emberstore.cache.expected.age", interrupt)
+        patch.setattr("emberstore.tiers.prefetch._PERIOD_CALLS", 0)
+        patch.setattr("emberstore.tiers.prefetch._PERIOD_CACHES", 0)
+        patch.setattr("emberstore.cache.policy.lapse", interrupt)
         with pytest.raises(KeyboardInterrupt):
             table.lookup([999])
     table.assign([1], [[5, 5]])
@@ -266,7 +266,7 @@ def test_ctrl_c_while_announcements_lapse_lets_no_stale_row_in(table, background
 
 def test_a_caller_who_takes_over_a_read_holds_no_place(path, background, monkeypatch):
     """Ctrl-C could leave it held, and then every later call would wait for ever."""
-    monkeypatch.delattr("emberstore.tiers.pacing.Pacer.reading")
+    monkeypatch.delattr("emberstore.tiers.runtime.Runtime._counted_as_busy")
     with es.Store(path, threads=1) as store:
         table = store.table("t", 2, capacity=10)
         table.lookup(IDS)
@@ -299,7 +299,7 @@ def test_a_child_that_is_forked_while_a_kernel_loads_can_load_its_own():
 
 def test_a_store_that_is_collected_on_its_own_thread_lets_go(path):
     stores = [es.Store(path)]
-    queue = stores[0]._session.engine().disk.queue
+    queue = stores[0]._session.engine()._disk._buffers
 
     def collect():
         with queue._lock:

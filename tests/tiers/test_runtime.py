@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import emberstore as es
-from emberstore.tiers.rocks import Database
+from emberstore.tiers.disk.rocks import Database
 from tests.support import ROOT
 
 CONFIG = """
@@ -99,7 +99,7 @@ def test_stats_say_whether_rows_are_on_huge_pages(wanted):
         assert not table.stats().huge_pages
         table.lookup(range(20_000))
         stats = table.stats()
-        start = store._session.engine().tables["t"].tiers.rows.words.ctypes.data
+        start = store._session.engine().tables["t"].residency.rows.words.ctypes.data
         maps = re.findall(
             r"^(\w+)-(\w+) .*?^THPeligible:\s+(\d)",
             Path("/proc/self/smaps").read_text(),
@@ -113,7 +113,7 @@ def test_stats_say_whether_rows_are_on_huge_pages(wanted):
 
 @pytest.mark.parametrize("busy", [[0], [2], [3, 4, 3, 1]])
 def test_a_call_uses_only_the_threads_that_rocksdb_leaves_free(monkeypatch, busy):
-    monkeypatch.setattr("emberstore.tiers.resources._available_cores", lambda: 16)
+    monkeypatch.setattr("emberstore.tiers.runtime._available_cores", lambda: 16)
     answers, before = list(busy), set(threading.enumerate())
     monkeypatch.setattr(Database, "running_jobs", lambda _: answers.pop(0))
     with es.Store(threads=3) as store:

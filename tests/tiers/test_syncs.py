@@ -60,7 +60,7 @@ def test_all_that_a_commit_needs_is_synced_before_the_head_moves(store, path, mo
 
 def test_an_open_syncs_the_head_before_it_removes_the_commit_before(path, monkeypatch):
     with monkeypatch.context() as patch:  # as if the writer died just after each rename
-        patch.setattr("emberstore.tiers.commits.StoreFolder.remove_unused", lambda *_: None)
+        patch.setattr("emberstore.tiers.store_folder.StoreFolder.remove_unused", lambda *_: None)
         with es.Store(path) as store:
             store.commit(1)
             store.commit(2)

@@ -2,11 +2,10 @@ import shutil
 
 import pytest
 
-from emberstore.tiers.cold import ColdTable
-from emberstore.tiers.commits import StoreFolder
-from emberstore.tiers.engine import Engine
-from emberstore.tiers.rocks import Database
-from emberstore.tools import verifying
+from emberstore.store import commits
+from emberstore.tiers.disk import Checkpoint, DiskTable
+from emberstore.tiers.disk.rocks import Database
+from emberstore.tiers.store_folder import StoreFolder
 from torture import damage
 from torture.damaging import harms
 from torture.damaging.uses import USES
@@ -52,13 +51,13 @@ def no_harm(folder):
     ("use", "harm", "fault", "complaint"),
     [
         ("reader", flipping("data"), (Database, "get", lambda *_: []), "wrong answer"),
-        ("reader", flipping("data"), (ColdTable, "_decode", None), "TypeError"),
+        ("reader", flipping("data"), (DiskTable, "_decode", None), "TypeError"),
         ("writer", remove_manifest, (StoreFolder, "read_commit", tidy_up_first), "changed some"),
-        ("expiry", no_harm, (Engine, "commit", lambda *_: None), "reopens in a wrong state"),
+        ("expiry", no_harm, (commits, "commit", lambda *_: None), "reopens in a wrong state"),
         (
             "verify",
             flipping("filter partition"),
-            (verifying, "_damaged_tables", lambda *_: ()),
+            (Checkpoint, "damaged_files", lambda *_: ()),
             "verify found nothing",
         ),
     ],

@@ -13,7 +13,7 @@ def test_it_fails_if_a_background_write_fails_in_silence(tmp_path):
     """It also goes the way of those who cannot mount."""
     script = """
         import contextlib, pathlib, sys, emberstore as es
-        from emberstore.tiers.rocks import Database
+        from emberstore.tiers.disk.rocks import Database
         from torture import full_disk, trials
         from torture.crashing import mounts
         def in_silence(*arguments, ingest=Database.ingest, **options):

@@ -12,7 +12,7 @@ def test_it_fails_if_changes_are_not_guarded(tmp_path):
     script = """
         import pathlib, sys, time
         from emberstore.cache import kernels
-        from emberstore.tiers.health import Change
+        from emberstore.tiers.runtime import Change
         from torture import interrupts, trials
         Change.__enter__ = Change.__exit__ = lambda *_: None
         # Most of the call is then spent between adding rows and filling them in.

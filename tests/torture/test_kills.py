@@ -30,7 +30,7 @@ def test_the_audit_notices_each_kind_of_fault(tmp_path):
                     change(store)
             return fault
         def count_a_waiting_id(store):
-            counters = next(store._session.engine().tables["b"].tiers.stream()).counters
+            counters = next(store._session.engine().tables["b"].residency.scan()).counters
             store["b"].lookup(counters["id"][counters["count"] == 1][:1])
         faults = {
             "none": lambda site: None,

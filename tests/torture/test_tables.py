@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import emberstore as es
-from emberstore.tiers.keys import Entries, Space
+from emberstore.tiers.disk.keys import Entries, Space
 from torture import tables
 from torture.straining import footprint
 from torture.trials import Broken
@@ -22,7 +22,7 @@ def test_open_files_do_not_follow_the_number_of_files(path):
     with es.Store(path, disk_buffer="1MiB") as store:
         for name in names:
             store.table(name, 1)
-        database = store._session.engine().disk.database
+        database = store._session.engine()._disk._database
         for family in database.families:
             for key in range(40):  # files that do not overlap are never merged
                 database.ingest(family, [Entries.of(Space.WORD, np.array([key]), [b"."])])

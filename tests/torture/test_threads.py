@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from emberstore.store import committing
+from emberstore.store import commits
 from emberstore.tiers.table import TieredTable
 from torture import threads
 from torture.trials import Broken
@@ -26,8 +26,8 @@ def test_a_lost_update_is_noticed(tmp_path, monkeypatch):
 
 
 def test_a_close_that_does_not_commit_is_noticed(tmp_path, monkeypatch):
-    close = committing.close
-    monkeypatch.setattr(committing, "close", lambda session, commit: close(session, commit=False))
+    close = commits.close
+    monkeypatch.setattr(commits, "close", lambda *call, committing: close(*call, committing=False))
     with pytest.raises(Broken, match=r"has not had|differs from the model"):
         threads.run(tmp_path, 1, seed=1)
 

@@ -62,7 +62,7 @@ def digests(store: es.Store) -> dict[str, str]:
     found = {}
     for name, table in store.tables.items():
         with store._session.whole() as engine:
-            chunks = list(engine.tables[name].tiers.stream())
+            chunks = list(engine.tables[name].residency.scan())
             schema = engine.tables[name].state.settings.layout.schema
         rows = pa.Table.from_batches([to_arrow(rows, schema) for rows, _ in chunks], schema)
         waiting = hashlib.sha256()

@@ -6,8 +6,8 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from emberstore.tiers.sst.blocks import SIZE_BITS, TRAILER_BYTES
-from emberstore.tiers.sst.file import SstFile
+from emberstore.tiers.disk.sst.file import SstFile
+from emberstore.tiers.disk.sst.format import SIZE_BITS, TRAILER_BYTES
 
 _FOOTER_BYTES = 53
 _NAMED_BLOCKS = {

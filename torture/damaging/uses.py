@@ -16,7 +16,7 @@ import pyarrow as pa
 import emberstore as es
 from emberstore import tools
 from emberstore.store.sources import open_source
-from emberstore.tiers.resources import Resources
+from emberstore.tiers.runtime import Resources
 from torture.damaging import specimens
 from torture.damaging.specimens import IDS, TWIN_IDS, WAITING
 
@@ -47,7 +47,7 @@ class Scene:
 
     def wait_for_merges(self) -> None:
         if self.opened is not None and not self.opened.closed:
-            database = self.opened._session.engine(healthy=False).disk.database
+            database = self.opened._session.engine(healthy=False)._disk._database
             while database.running_jobs():
                 time.sleep(0.001)
 

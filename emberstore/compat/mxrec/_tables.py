@@ -8,7 +8,7 @@ import tensorflow as tf
 from emberstore._base import checks
 from emberstore.admit import MinCount
 from emberstore.compat.mxrec import _initializers, _runtime
-from emberstore.store.table import Table
+from emberstore.store.store import Table
 
 _RANDOM_NORMAL = tf.compat.v1.random_normal_initializer()
 

@@ -1,14 +1,18 @@
-"""Writing a snapshot's files into an empty folder."""
+"""Writing a snapshot: a folder that appears whole or not at all, and never in place of another."""
 
+import contextlib
 import dataclasses
+import errno
+import os
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from emberstore._base.files import FileEntry, sync, write_synced
+from emberstore._base.files import FileEntry, storage_errors, sync, sync_way_to, write_synced
+from emberstore._base.folders import draft_folder
 from emberstore._base.threads import Background
 from emberstore.format import envelope
 from emberstore.format.layout import to_arrow
@@ -16,6 +20,7 @@ from emberstore.format.shards import WHOLE, Shard
 from emberstore.format.snapshot.manifest import (
     KINDS,
     MANIFEST,
+    UNFINISHED_SUFFIX,
     ArrowFile,
     Manifest,
     SavedTable,
@@ -155,3 +160,25 @@ def _write_table(number: int, table: TableStream, saver: _Saver) -> SavedTable:
         series.end_file()
     files = tuple(file.result() for series in all_series for file in series.files)
     return SavedTable(table.info, table.whole, files)
+
+
+@contextlib.contextmanager
+def staged_folder(path: Path) -> Iterator[Path]:
+    """A hidden folder beside `path`, which takes its name if the block ends well."""
+    _refuse_taken(path)
+    with storage_errors(f"write {path}"):
+        path = path.resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        storage_errors(f"write {path}", but=(FileExistsError,)),
+        draft_folder(path.parent, ".", UNFINISHED_SUFFIX) as draft,
+    ):
+        yield draft
+        _refuse_taken(path)
+        draft.rename(path)  # fails if a folder with files in it has just taken the name
+        sync_way_to(path)
+
+
+def _refuse_taken(path: Path) -> None:
+    if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
+        raise FileExistsError(errno.EEXIST, "A snapshot never overwrites anything", str(path))

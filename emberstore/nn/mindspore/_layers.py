@@ -12,7 +12,7 @@ from emberstore.nn._request import checked_mode
 from emberstore.nn.mindspore import _autograd, _inputs
 from emberstore.nn.mindspore._saving import TokenParameter
 from emberstore.nn.mindspore._uncompiled import uncompiled
-from emberstore.store.table import Table
+from emberstore.store.store import Table
 
 
 class TableLayer(ms.nn.Cell):

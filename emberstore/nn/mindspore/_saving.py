@@ -5,7 +5,7 @@ from typing import Any
 import mindspore as ms
 
 from emberstore.nn import _token
-from emberstore.store.table import Table
+from emberstore.store.store import Table
 
 _WAY_OUT = "leave out the keys that end in 'state_token'"
 

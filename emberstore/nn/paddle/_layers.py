@@ -13,7 +13,7 @@ from emberstore.nn._link import Link
 from emberstore.nn._request import checked_mode
 from emberstore.nn.paddle import _autograd, _inputs
 from emberstore.nn.paddle._mailbox import Mailbox
-from emberstore.store.table import Table
+from emberstore.store.store import Table
 
 
 class TableLayer(paddle.nn.Layer):

@@ -15,7 +15,7 @@ from emberstore.nn._request import checked_mode
 from emberstore.nn.tensorflow import _inputs, _ops, _saving
 from emberstore.nn.tensorflow._anchor import Anchor, unexportable
 from emberstore.nn.tensorflow._mailbox import Mailbox
-from emberstore.store.table import Table
+from emberstore.store.store import Table
 
 
 class TableLayer(keras.layers.Layer):

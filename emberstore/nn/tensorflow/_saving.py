@@ -10,7 +10,7 @@ import tensorflow as tf
 from emberstore._base import checks
 from emberstore.nn import _token
 from emberstore.nn.tensorflow._mailbox import Mailbox
-from emberstore.store.table import Table
+from emberstore.store.store import Table
 
 _STORE: contextvars.ContextVar[Any] = contextvars.ContextVar("store", default=None)
 

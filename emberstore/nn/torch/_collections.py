@@ -13,7 +13,7 @@ from emberstore._base.record import Ints
 from emberstore.nn import _sharded
 from emberstore.nn.torch import _autograd, _inputs
 from emberstore.nn.torch._layers import Embedding, EmbeddingBag
-from emberstore.store.table import Table
+from emberstore.store.store import Table
 
 Layer = TypeVar("Layer", Embedding, EmbeddingBag)
 

@@ -9,7 +9,7 @@ from emberstore.nn._link import Link
 from emberstore.nn._request import checked_mode
 from emberstore.nn.torch import _autograd, _inputs
 from emberstore.nn.torch._mailbox import Mailbox
-from emberstore.store.table import Table
+from emberstore.store.store import Table
 
 
 class TableLayer(torch.nn.Module):

@@ -10,7 +10,7 @@ import pyarrow as pa
 from emberstore._base.record import Bools, Ints
 from emberstore.format.layout import values_of
 from emberstore.format.streams import Progress
-from emberstore.store.table import Table
+from emberstore.store.store import Table
 from emberstore.tools.stressing.expected import Expected, Part
 
 _EXAMPLES = 3  # of each kind of fault

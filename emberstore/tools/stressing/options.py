@@ -7,7 +7,7 @@ from functools import cached_property
 from emberstore._base import checks
 from emberstore.format.layout import RowLayout
 from emberstore.optim import Optimizer
-from emberstore.tiers.resources import Resources
+from emberstore.tiers.runtime import Resources
 from emberstore.tools.stressing.reference import OPTIMIZERS
 
 TRAFFICS = ("zipf", "uniform", "drift", "scan")

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 from emberstore._base import checks
 from emberstore._base.files import storage_errors
 from emberstore.format.streams import Progress
-from emberstore.store.store import Store
-from emberstore.store.table import Table
+from emberstore.store.store import Store, Table
 from emberstore.tools.plots import PlotFile
 from emberstore.tools.stressing import gauges, picture
 from emberstore.tools.stressing.checking import Findings, check_lookups, check_rows

@@ -8,9 +8,8 @@ import numpy as np
 
 from emberstore._base.record import Ints
 from emberstore.format.streams import Progress
-from emberstore.store.lookahead import prefetched
-from emberstore.store.store import Store
-from emberstore.store.table import Table
+from emberstore.store.prefetched import prefetched
+from emberstore.store.store import Store, Table
 from emberstore.tools.stressing.derived import Derived, fingerprints
 from emberstore.tools.stressing.options import StressOptions
 from emberstore.tools.stressing.report import Speed

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import emberstore as es
-from emberstore.tiers.resources import Resources
-from emberstore.tiers.rocks import Database
+from emberstore.tiers.disk.rocks import Database
+from emberstore.tiers.runtime import Resources
 from tests.support import contents, vectors_for
 
 
@@ -24,7 +24,7 @@ def gate(monkeypatch):
 
 
 def test_reads_see_the_newest_waiting_write(store, gate):
-    table, queue = store.table("t", 1, capacity=1), store._session.engine().disk.queue
+    table, queue = store.table("t", 1, capacity=1), store._session.engine()._disk._buffers
     for value in (1, 2):
         table.assign([1, 2, 3, 4], np.full((4, 1), value))
         with queue._lock:
@@ -41,7 +41,7 @@ def test_reads_see_the_newest_waiting_write(store, gate):
 @pytest.mark.parametrize("tables", [1, 20])
 def test_the_buffers_hold_the_caller_back_at_their_bound(path, gate, monkeypatch, tables):
     with es.Store(path, disk_buffer="1MiB") as store:
-        ids, queue, held = np.arange(100), store._session.engine().disk.queue, []
+        ids, queue, held = np.arange(100), store._session.engine()._disk._buffers, []
         wait = queue._changed.wait
 
         def watch(*timeout):
@@ -63,7 +63,7 @@ def test_indexes_stay_within_the_budget_as_tables_grow(path, monkeypatch):
     monkeypatch.setattr(Resources, "write_bytes", 8 << 20)  # fewer files, each of which is synced
 
     def held_bytes(store):
-        return store._session.engine().disk.catalog.held_bytes
+        return store._session.engine()._disk._catalog.held_bytes
 
     ids = np.arange(200_000)  # about 1 MB of indexes and filters in all
     with es.Store(path, disk_buffer="1MiB") as store:
@@ -129,7 +129,7 @@ def test_a_large_table_is_merged_later(path):
         for _ in range(3):
             table.lookup(ids[:100])
             store.commit()
-        database = store._session.engine().disk.database
+        database = store._session.engine()._disk._database
         assert database._runs_to_merge[database.families[0]] == 3
         table.lookup(ids)
         for part in np.split(np.random.default_rng(0).permutation(ids), 60)[:30]:
@@ -139,7 +139,7 @@ def test_a_large_table_is_merged_later(path):
 
 
 def test_commits_of_rising_ids_do_not_leave_a_file_each(store):
-    table, database = store.table("t", 4), store._session.engine().disk.database
+    table, database = store.table("t", 4), store._session.engine()._disk._database
     for step in range(30):
         table.lookup(np.arange(10) + 10 * step)
         store.commit()

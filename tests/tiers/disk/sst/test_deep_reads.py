@@ -9,8 +9,8 @@ import pytest
 
 import emberstore as es
 from emberstore._base import aio
-from emberstore.tiers.resources import Resources
-from emberstore.tiers.rocks import Database
+from emberstore.tiers.disk.rocks import Database
+from emberstore.tiers.runtime import Resources
 from tests.support import vectors_for
 
 IDS = np.random.default_rng(0).integers(-(2**63), 2**63, 6000)

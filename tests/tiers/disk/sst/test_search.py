@@ -5,17 +5,17 @@ import random
 
 import numpy as np
 import pytest
+from emberstore.tiers._disk._catalog import Catalog
 
 import emberstore as es
 from emberstore._base.record import HEADER
-from emberstore.cache.found import Found
-from emberstore.tiers import rocks
-from emberstore.tiers.keys import Entries, Space
-from emberstore.tiers.resources import Resources
-from emberstore.tiers.rocks import Database
-from emberstore.tiers.sst.blocks import TRAILER_BYTES
-from emberstore.tiers.sst.catalog import Catalog
-from emberstore.tiers.sst.file import SstFile
+from emberstore.tiers.disk import rocks
+from emberstore.tiers.disk.keys import Entries, Space
+from emberstore.tiers.disk.rocks import Database
+from emberstore.tiers.disk.sst.file import SstFile
+from emberstore.tiers.disk.sst.format import TRAILER_BYTES
+from emberstore.tiers.disk.sst.search import Found
+from emberstore.tiers.runtime import Resources
 from tests.support import ID_POOLS, vectors_for
 from torture.damaging.forgery import mutated_bytes
 from torture.damaging.harms import flipped, regions_of
@@ -197,7 +197,7 @@ def test_files_that_it_does_not_know_are_read_by_rocksdb(path, monkeypatch, chan
         store.commit()
         table.touch(ids)  # a second run, so that RocksDB has something to merge and writes a file
         store.commit()
-        (family,) = store._session.engine().disk.database._families.values()
+        (family,) = store._session.engine()._disk._database._families.values()
         family.compact_range(None, None)
         assert (table.lookup(ids, train=False) == vectors_for(ids, 8)).all()
     assert asked

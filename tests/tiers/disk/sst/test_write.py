@@ -8,12 +8,12 @@ import pytest
 import rocksdict
 
 import emberstore as es
-from emberstore.tiers import rocks
-from emberstore.tiers.keys import Entries, Space
-from emberstore.tiers.resources import Resources
-from emberstore.tiers.rocks import Database
-from emberstore.tiers.sst.file import SstFile
-from emberstore.tiers.sst.writer import MAX_VALUE_BYTES, SstWriter
+from emberstore.tiers.disk import rocks
+from emberstore.tiers.disk.keys import Entries, Space
+from emberstore.tiers.disk.rocks import Database
+from emberstore.tiers.disk.sst.file import SstFile
+from emberstore.tiers.disk.sst.write import MAX_VALUE_BYTES, SstWriter
+from emberstore.tiers.runtime import Resources
 from tests.support import ID_POOLS
 from torture.damaging.harms import flipped, regions_of
 

@@ -1,0 +1,161 @@
+"""The coordinator of a store whose shards are the ranks of a torch.distributed group.
+
+Between calls all ranks have the same tables, settings (but for capacity), update counts and state
+tokens, and each knows how many rows the others hold. So reading any of these needs no round.
+"""
+
+import contextlib
+import hashlib
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from emberstore._base import checks
+from emberstore.distributed import _opening
+from emberstore.distributed._calls import Call, Message
+from emberstore.distributed._wire import PeerError, Wire
+from emberstore.errors import ClosedError
+from emberstore.store.coordinator import Coordinator
+from emberstore.store.session import Session
+from emberstore.tiers.engine import Engine
+from emberstore.tiers.runtime import Resources
+from emberstore.tiers.store_folder import StoreFolder
+from emberstore.tiers.table import TieredTable
+
+_EXTRA_BYTES_PER_ROUND = 8 << 20
+
+
+class RankCoordinator(Coordinator):
+    """It makes one collective call at a time, under the lock of its group."""
+
+    def __init__(self, group: Any) -> None:
+        self.wire = Wire(group)
+        self.shard = self.wire.shard
+        self._current: Call | None = None
+        self._lost: str | None = None
+        self._rows_elsewhere = weakref.WeakKeyDictionary[TieredTable, int]()
+
+    @property
+    def current(self) -> Call:
+        assert self._current is not None
+        return self._current
+
+    @contextlib.contextmanager
+    def call(self, name: str, session: Session, *, same_commit: bool = True) -> Iterator[None]:
+        session.check_process()
+        if session.closed:
+            raise ClosedError(f"the store at {session.path} is closed")
+        with self.rounds(name) as call:
+            engine = session.engine(healthy=False)
+            if same_commit:
+                call.same["store and commit"] = engine.origin.store_id[:8], engine.origin.number
+            try:
+                yield
+                if not call.over:
+                    call.agree(last=True)
+            except BaseException as error:
+                if call.decided:  # the shards may differ now, so none of them must commit
+                    engine.health.fail(f"a call over all ranks was cut short halfway by {error!r}")
+                raise
+
+    @contextlib.contextmanager
+    def rounds(self, name: str) -> Iterator[Call]:
+        """The block of a collective call, also for one that comes before there is a store."""
+        with self.wire.lock:
+            if self._lost:
+                raise PeerError(
+                    f"the ranks are out of step, because an earlier call ended with {self._lost}. "
+                    "The last commit is intact: restart all ranks"
+                )
+            if self._current:
+                raise RuntimeError(
+                    f"{name} is collective, and cannot be called inside another call"
+                )
+            call = Call(self.wire, name)
+            try:
+                self._current = call
+                yield call
+                if not call.over:
+                    call.agree(last=True)
+            except BaseException as error:
+                self._end_early(call, error)
+                raise
+            finally:
+                self._current = None
+
+    def require_same(self, facts: Mapping[str, Any]) -> None:
+        self.current.same |= facts
+
+    def gather(self, note: Any) -> list[Any]:
+        return self.current.agree(note)
+
+    def decide(self) -> None:
+        self.current.agree()
+        self.current.decided = True
+
+    def conclude(self, tables: Iterable[TieredTable], changed: Sequence[bool] = ()) -> None:
+        self.last_round(list(tables), changed)
+
+    def last_round(
+        self,
+        tables: Sequence[TieredTable],
+        changed: Sequence[bool],
+        replies: Sequence[Sequence[Any]] | None = None,
+        *,
+        times_only: bool = False,
+    ) -> list[Message]:
+        """As `conclude`, with arrays for each rank. A table that changed on one has on all."""
+        call, rows = self.current, {table.state.name: table.state.rows for table in tables}
+        messages = call.exchange(replies, (rows, changed), last=True)
+        rows_by_rank, changed_by_rank = zip(*(message.note for message in messages), strict=True)
+        for table in tables:
+            total = sum(counts[table.state.name] for counts in rows_by_rank)
+            self._rows_elsewhere[table] = total - table.state.rows
+        for table, changed_here, *flags in zip(tables, changed, *changed_by_rank, strict=False):
+            if any(flags) and not changed_here:
+                table.residency.note_touch()
+            if any(flags) and not times_only:  # all ranks derive the same token from the nonce
+                token = hashlib.sha256(f"{call.nonce}/{table.state.name}".encode()).hexdigest()
+                table.residency.set_token(token[:32])
+        call.decided = False
+        return messages
+
+    def total_rows(self, table: TieredTable) -> int:
+        return table.state.rows + self._rows_elsewhere.get(table, 0)
+
+    def shared_extra(self, packed: bytes | None) -> bytes | None:
+        """Rank 0's extra. Another rank may leave it out, but one that differs would be lost."""
+        digests = self.gather(packed and (len(packed), hashlib.sha256(packed).digest()))
+        for rank, digest in enumerate(digests):
+            if digest not in (None, digests[0]):
+                raise ValueError(
+                    f"a store has one extra, rank 0's, and rank {rank} gave another. Pass it on "
+                    "rank 0 alone, or the same on all ranks; nothing was committed"
+                )
+        if digests[0] is None or None not in digests:
+            return packed
+        data, parts = np.frombuffer(packed or b"", np.uint8), []
+        for start in range(0, digests[0][0], _EXTRA_BYTES_PER_ROUND):
+            part = data[start : start + _EXTRA_BYTES_PER_ROUND]
+            arrays = [[part] if self.leads and not digest else [] for digest in digests]
+            parts += self.current.exchange(arrays)[0].arrays
+        return packed or np.concatenate(parts).tobytes()
+
+    def open_engine(self, path: Path, resources: Resources, **how: Any) -> Engine:
+        return _opening.open_engine(self.current, path, resources, **how)
+
+    def choose_commit(self, folder: StoreFolder, wanted: int | str | None) -> int:
+        return _opening.choose(self.current, folder, wanted)
+
+    def _end_early(self, call: Call, error: BaseException) -> None:
+        try:
+            # After Ctrl-C there is no knowing whether a round was under way.
+            if not call.over and isinstance(error, Exception) and not isinstance(error, PeerError):
+                with contextlib.suppress(PeerError):
+                    call.share(error)
+        finally:
+            if not call.over:
+                self._lost = checks.show(error)

@@ -1,0 +1,69 @@
+"""`Store.commit`, `release`, `rollback` and `close`, given checked arguments.
+
+A new head is prepared on every shard before any publishes it, so that a death between the two
+phases leaves a state that all shards can reach.
+"""
+
+from emberstore._base import interrupts
+from emberstore._base.files import storage_errors
+from emberstore.errors import ClosedError
+from emberstore.store.coordinator import Coordinator, all_shared_settings
+from emberstore.store.session import Session
+from emberstore.tiers import expiry
+from emberstore.tiers.engine import CommitRequest, Engine
+
+
+def commit(engine: Engine, coordinator: Coordinator, request: CommitRequest) -> None:
+    coordinator.require_same(
+        {"step": request.step, "keep": request.keep, "settings": all_shared_settings(engine)}
+    )
+    request = request._replace(extra=coordinator.shared_extra(request.extra))
+    for table in engine.tables.values() if request.explicit else ():
+        expiry.demote_idle(table.residency, request.time)
+    with interrupts.deferred, storage_errors("commit"):
+        prepared = engine.prepare(request, coordinator.new_id())
+        coordinator.decide()
+        engine.publish(*prepared)
+
+
+def release(engine: Engine, coordinator: Coordinator, name: str) -> None:
+    coordinator.require_same({"name": name})
+    with storage_errors(f"release {name!r}"):
+        head = engine.prepare_release(name, coordinator.new_id())
+        coordinator.decide()
+        engine.publish(head)
+
+
+def rollback(engine: Engine, coordinator: Coordinator, name: str | None) -> None:
+    coordinator.require_same({"name": name})
+    with storage_errors("roll back"):
+        # This reads the head anew, since a commit that was cut short may have been published.
+        chosen = coordinator.choose_commit(engine.folder, name)
+        number = engine.folder.head.explicit if name is None else chosen
+        if number is None:
+            raise ValueError("there is nothing to roll back to: commit() was never called")
+        target = engine.folder.read_commit(number)
+        coordinator.decide()
+        engine.rollback(target)
+    coordinator.conclude(engine.tables.values())
+
+
+def close(session: Session, coordinator: Coordinator, *, committing: bool) -> None:
+    with interrupts.deferred, session.without_refreshes(), session.locked():
+        try:
+            saving = committing and not (session.read_only or session.scratch)
+            if saving and session.lost_changes:
+                session.stop_daemon_at_exit()
+                raise ClosedError(
+                    f"Python's exit has closed the store at {session.path} already, and the "
+                    "changes since its last commit are lost. Register an exit handler that calls "
+                    "close() only after opening the store"
+                )
+            if saving and not session.closed:
+                with coordinator.call("close", session):
+                    engine = session.engine()
+                    if any(coordinator.gather(engine.has_unsaved_state)):
+                        time = coordinator.gather(session.last_time)[0]
+                        commit(engine, coordinator, CommitRequest(False, time))
+        finally:
+            session.close()

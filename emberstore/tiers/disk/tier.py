@@ -1,0 +1,189 @@
+"""The records that are not cached, and the words behind ids.
+
+A write waits in a buffer, and then goes to RocksDB in a sorted file. A read tries the buffers, and
+then searches the files in compiled code; RocksDB reads only what that search gives up on. So a read
+sees every earlier write, wherever that is by now. Each table is a column family.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from emberstore._base.record import HEADER, Chunk, Ints, Records, as_matrix
+from emberstore.cache.index import Words
+from emberstore.errors import CorruptionError
+from emberstore.format.layout import values_of
+from emberstore.format.streams import WORDS_SCHEMA, chunk_records
+from emberstore.tiers.disk.catalog import Catalog
+from emberstore.tiers.disk.checkpoint import Checkpoint
+from emberstore.tiers.disk.keys import Entries, Space, as_bytes
+from emberstore.tiers.disk.rocks import Cursor, Database
+from emberstore.tiers.disk.rocks_guards import keep_for_ever
+from emberstore.tiers.disk.sst.search import Found
+from emberstore.tiers.disk.write_buffer import DELETED, WriteBuffers
+from emberstore.tiers.runtime import Runtime
+
+_WORDS_PER_READ = 1024  # a word may have 64 KiB
+
+
+class DiskTier:
+    """What all of a store's tables share on disk, in a folder that nobody else uses."""
+
+    def __init__(self, path: Path, runtime: Runtime, *, read_only: bool) -> None:
+        self.path = path
+        self._runtime = runtime
+        self._database = Database(path, runtime.resources, read_only=read_only)
+        self._catalog = Catalog(self._database, runtime.resources)
+        self._buffers = WriteBuffers(self._database, runtime)
+        runtime.count_merges = self._database.running_jobs
+
+    @property
+    def families(self) -> list[str]:
+        return self._database.families
+
+    def create(self, family: str) -> None:
+        self._database.create_family(family)
+
+    def drop(self, family: str) -> None:
+        self._buffers.discard(family)
+        self._database.drop_family(family)
+        self._catalog.forget(family)
+
+    def checkpoint(self, folder: Path) -> Checkpoint:
+        """Make every write so far durable in a new folder, once the buffers are all written."""
+        self._buffers.drain()
+        self._database.checkpoint(folder)
+        return Checkpoint.sealed(folder)
+
+    def disown(self) -> None:
+        """In a forked child, freeing one of RocksDB's handles would write to the parent's files."""
+        keep_for_ever(self, *self._database.cursors)
+
+    def close(self) -> None:
+        """Abandon what no checkpoint holds. The runtime must be closed first."""
+        self._buffers.stop()
+        self._database.close()
+
+
+class DiskTable:
+    """One table in the disk tier. Only `read_here` may be called without the table's lock."""
+
+    def __init__(self, tier: DiskTier, family: str, record_dtype: np.dtype[np.void]) -> None:
+        self._database, self._catalog, self._buffers = tier._database, tier._catalog, tier._buffers
+        self._runtime, self._family, self._dtype = tier._runtime, family, record_dtype
+
+    @property
+    def size_bytes(self) -> int:
+        return self._database.file_bytes(self._family)
+
+    def read(self, ids: Ints) -> Chunk:
+        """The records of these distinct ids, in any order. Several threads share the work."""
+        return Chunk.joined(self._runtime.read_in_parts(self.read_here, np.sort(ids)))
+
+    def read_here(self, ascending: Ints) -> Chunk:
+        """As `read`, on this thread alone."""
+        found = Found.with_room(len(ascending), self._dtype)
+        ids = self._buffers.read(self._family, ascending, found)
+        if not len(ids) or self._catalog.read(self._family, ids, found):
+            return found.records(self._dtype)
+        rest = self._decode(self._database.get(self._family, Space.RECORD.keys(ids)))
+        return Chunk.joined([found.records(self._dtype), rest])
+
+    def read_all(self) -> Chunk:
+        """Every record at once, for checks. Unlike a scan, it leaves the buffers as they are."""
+        buffered = self._buffers.ids(self._family)
+        cursor = self._database.cursor(self._family, *Space.RECORD.bounds)
+        in_files = [self._decode(values).ids for values in self._values(cursor)]
+        ids = np.concatenate([np.empty(0, np.int64), *buffered, *in_files])
+        return self.read_here(np.unique(ids))
+
+    def write(self, ids: Ints, records: Records, positions: Ints) -> None:
+        """Buffer copies of the rows or counters at `positions`, which have these distinct ids."""
+        self._buffers.put(self._family, Space.RECORD, ids, as_matrix(records, "int64"), positions)
+
+    def delete(self, ids: Ints, remembered: Ints) -> None:
+        """Delete records, and note for the next delta that the `remembered` ones are gone."""
+        self._put(Space.RECORD, ids, DELETED)
+        self._put(Space.DELETION, remembered, remembered.reshape(-1, 1))
+
+    def scan(self) -> Iterator[Chunk]:
+        """Every record as of this call, in the order of their ids."""
+        return map(self._decode, self._values(self._cursor(Space.RECORD)))
+
+    def load(self, chunks: Iterable[Chunk]) -> None:
+        """Fill an empty table, without the buffers, from chunks that follow each other by id."""
+        self._database.ingest(self._family, map(_encode_records, chunks))
+
+    def deletions(self) -> Iterator[Ints]:
+        """The ids noted by `delete` as of this call, in order. Some may have come back since."""
+        scan = self._values(self._cursor(Space.DELETION))
+        return (np.frombuffer(b"".join(values), "<i8") for values in scan)
+
+    def forget_deletions(self) -> None:
+        for ids in self.deletions():
+            self._put(Space.DELETION, ids.copy(), DELETED)
+
+    def words(self) -> Iterator[pa.RecordBatch]:
+        """The words in the order of their ids. They come with an import, and outlast the rows."""
+        cursor = self._database.cursor(self._family, *Space.WORD.bounds)
+        while values := cursor.read(_WORDS_PER_READ):
+            entries = pa.array(values, pa.binary())
+            ids = np.frombuffer(b"".join(pc.binary_slice(entries, 0, 8).to_pylist()), "<i8")
+            words = pc.binary_replace_slice(entries, 0, 8, b"")
+            yield pa.record_batch([ids, words], schema=WORDS_SCHEMA)
+
+    def load_words(self, batches: Iterable[pa.RecordBatch]) -> None:
+        """Give words to a table that has none, from batches in the order of the ids."""
+        self._database.ingest(self._family, map(_encode_words, batches))
+
+    def put_words(self, batch: pa.RecordBatch) -> int:
+        """Set the words of distinct ids. Returns how many had none."""
+        entries = _encode_words(batch.sort_by("id"))
+        known = len(self._database.get(self._family, Space.WORD.keys(entries.ids)))
+        self._database.ingest(self._family, [entries])
+        return len(entries.ids) - known
+
+    def _put(self, space: Space, ids: Ints, values: Words) -> None:
+        self._buffers.put(self._family, space, ids, values, np.arange(len(ids)))
+
+    def _cursor(self, space: Space) -> Cursor:
+        self._buffers.drain(self._family)
+        return self._database.cursor(self._family, *space.bounds)
+
+    def _values(self, cursor: Cursor) -> Iterator[list[bytes]]:
+        while values := cursor.read(chunk_records(self._dtype)):
+            yield values
+
+    def _decode(self, values: list[bytes]) -> Chunk:
+        """Rows and counters are told apart by their length."""
+        data = b"".join(values)
+        if len(data) == len(values) * self._dtype.itemsize:
+            return Chunk(np.frombuffer(data, self._dtype), np.empty(0, HEADER))
+        lengths = np.fromiter(map(len, values), np.int64, len(values))
+
+        def records_of(dtype: np.dtype[np.void]) -> Records:
+            matching = itertools.compress(values, (lengths == dtype.itemsize).tolist())
+            return np.frombuffer(b"".join(matching), dtype)
+
+        chunk = Chunk(records_of(self._dtype), records_of(HEADER))
+        if chunk.size != len(values):
+            raise CorruptionError(f"{self._database.path} holds a record of the wrong size")
+        return chunk
+
+
+def _encode_records(chunk: Chunk) -> Entries:
+    ids, data = chunk.ids, np.concatenate([records.view(np.uint8) for records in chunk])
+    sizes = np.repeat([records.itemsize for records in chunk], [*map(len, chunk)])
+    order = ids.argsort() if len(chunk.counters) else slice(None)
+    return Entries(Space.RECORD, ids[order], data, (sizes.cumsum() - sizes)[order], sizes[order])
+
+
+def _encode_words(batch: pa.RecordBatch) -> Entries:
+    """A value is the id's eight bytes, then the word's."""
+    ids: Ints = values_of(batch["id"])
+    values = list(map(bytes.__add__, as_bytes(ids), batch["word"].to_pylist()))
+    return Entries.of(Space.WORD, ids, values)

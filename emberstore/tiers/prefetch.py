@@ -1,0 +1,318 @@
+"""What a table does about announced ids: it keeps those it has, and fetches the others.
+
+An announcement is planned, read and landed. Reads run in the background without the table's lock.
+Planning and landing need it, and are done by whoever has it when they are due: a background
+thread while the table is idle, or else the next call. None of this can change a result.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from emberstore._base.record import HEADER, Bools, Chunk, Ints, Records, joined, select
+from emberstore._base.threads import Job
+from emberstore.cache import policy
+from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
+from emberstore.cache.batch import Batch
+from emberstore.errors import EmberstoreError
+from emberstore.tiers.disk import DiskTable
+from emberstore.tiers.runtime import Runtime, Share
+
+_NO_TICKET, _ABSENT = 0, -1
+_ENTRY = np.dtype([("id", "i8"), ("ticket", "i8"), ("sightings", "i4"), ("renewed", "i4")])
+_ID_BYTES = slot_bytes(_ENTRY.itemsize) + 8  # an id is also in its fetch
+
+_MAX_WAITING = 1024  # announcements that are not planned, and fetches that are not landed
+_LANDED_SAMPLE, _SAMPLED_SLOTS = 32, 512
+# An announcement lapses after one to two periods. A period has to last this long by both measures.
+_PERIOD_CALLS, _PERIOD_CACHES = 256, 4
+
+
+class _InFlight:
+    """The announced ids that a table does not have in memory, and what it knows of each.
+
+    An id is here with the ticket of the read that will fetch it, or with `_ABSENT` if that read
+    found nothing. Any write of the id to the disk tier takes it out, and a read's result counts
+    only for the ids that still hold its ticket. So a stale copy never replaces a newer record.
+
+    Forgetting is always safe. Each change takes the entries away and puts them back when it is
+    done, so one that is cut short forgets them all.
+    """
+
+    def __init__(self, share: Share, family: str) -> None:
+        self._share, self._family = share, family
+        self._entries: Arena | None = None
+
+    def __len__(self) -> int:
+        return self._entries.size if self._entries else 0
+
+    def add(self, ids: Ints, sightings: Ints) -> Ints:
+        """Note distinct ids. Returns those that are new, as far as there is room."""
+        entries = self._take()
+        slots = entries.find(ids)[0]
+        known = np.flatnonzero(slots >= 0)
+        entries.records["sightings"][slots[known]] += sightings[known]
+        entries.records["renewed"][slots[known]] = True
+        room = self._share.allowed(self._family) // _ID_BYTES - entries.size
+        fresh = np.flatnonzero(slots < 0)[: max(0, room)]
+        records = np.zeros(len(fresh), _ENTRY)
+        records["id"], records["sightings"], records["renewed"] = ids[fresh], sightings[fresh], True
+        entries.append(records, dirty=False)
+        self._put_back(entries)
+        return ids[fresh]
+
+    def tickets(self, ids: Ints) -> Ints:
+        if not (self._entries and self._entries.size):
+            return np.full(len(ids), _NO_TICKET)
+        slots = self._entries.find(ids)[0]
+        return np.where(slots >= 0, self._entries.records["ticket"][slots], _NO_TICKET)
+
+    def holding(self, ids: Ints, ticket: int) -> Ints:
+        held: Ints = ids[self.tickets(ids) == ticket]
+        return held
+
+    def issue(self, ids: Ints, ticket: int) -> None:
+        entries = self._take()
+        slots = entries.find(ids)[0]
+        entries.records["ticket"][slots[slots >= 0]] = ticket
+        self._put_back(entries)
+
+    def claim(self, ids: Ints, ticket: int) -> tuple[Bools, Ints]:
+        """Which of these ids still hold the ticket, and their sightings. They are forgotten."""
+        entries = self._take()
+        slots = entries.find(ids)[0]
+        holding = slots >= 0
+        holding[holding] = entries.records["ticket"][slots[holding]] == ticket
+        slots = slots[holding]
+        sightings = entries.records["sightings"][slots].astype(np.int64)
+        entries.remove(slots)
+        self._put_back(entries)
+        return holding, sightings
+
+    def forget(self, ids: Ints) -> None:
+        if len(self):
+            entries = self._take()
+            slots = entries.find(ids)[0]
+            entries.remove(slots[slots >= 0])
+            self._put_back(entries)
+
+    def age(self) -> None:
+        """Forget the ids that were not announced since the last call."""
+        entries = self._take()
+        entries.remove(np.flatnonzero(entries.records["renewed"][: entries.size] == 0))
+        entries.records["renewed"][: entries.size] = False
+        self._put_back(entries)
+
+    def _take(self) -> Arena:
+        entries, self._entries = self._entries, None
+        return entries or Arena(_ENTRY, MAX_RECORDS, huge_pages=False)
+
+    def _put_back(self, entries: Arena) -> None:
+        entries.release_spare()
+        self._share.hold(self._family, entries.size * _ID_BYTES)
+        self._entries = entries
+
+
+@dataclass
+class _Fetch:
+    ticket: int
+    ids: Ints
+    read: Job[Chunk] | None = None  # None while it waits for memory
+
+
+@dataclass
+class Landing:
+    """Fetched records that are still current, and how often each was announced."""
+
+    records: Chunk
+    sightings: tuple[Ints, ...]
+
+
+class Prefetcher:
+    def __init__(
+        self, family: str, rows: Arena, counters: Arena, disk: DiskTable, runtime: Runtime
+    ) -> None:
+        self.active = False  # whether anything is announced; if not, calls skip this class
+        self._family, self._rows, self._counters = family, rows, counters
+        self._disk, self._runtime = disk, runtime
+        self._work_ahead: Callable[[], None] | None = None
+        self._inbox: deque[Ints] = deque(maxlen=_MAX_WAITING)
+        self._overdue = False  # whether a call has passed the inbox by
+        self._looked_up = False  # whether a lookup has come since the last announcement
+        self._fetches: deque[_Fetch] = deque()
+        self._tickets = itertools.count(1)
+        self._landed_sample: Ints = np.empty(0, np.int64)  # of the rows that landed last
+        self._period_calls = self._period_ids = 0
+        self._in_flight = _InFlight(runtime.in_flight, family)
+
+    def announce(self, ids: Ints, work_ahead: Callable[[], None]) -> None:
+        """This alone needs no lock. `work_ahead` will take it in the background, to do the rest."""
+        self._work_ahead = work_ahead
+        room = self._runtime.unplanned.allowed(self._family) // 8 - self._count_unplanned()
+        if room > 0:
+            self._inbox.append(ids if len(ids) <= room else ids[:room].copy())
+            self._count_unplanned()
+            # In a steady loop a lookup comes next, and should not have to wait for the planning.
+            steady = self._looked_up and len(self._fetches) > 1
+            self.active, self._looked_up = True, False
+            if not steady:
+                self._wake()
+
+    def plan(self, *, all_cached: bool) -> None:
+        """Mark the announced records that are cached. The others wait for `start_reads`."""
+        self._overdue = False
+        for _ in range(len(self._inbox)):
+            self.active = True  # `announce` may not have come that far, and writes go by this
+            _, ids, sightings, _ = Batch.of(self._inbox.popleft())
+            for arena in (self._rows, self._counters):
+                if arena.size:
+                    slots = arena.find(ids)[0]
+                    policy.expect(arena.expected, slots, sightings)
+                    missing = np.flatnonzero(slots < 0)
+                    ids, sightings = ids[missing], sightings[missing]
+            if len(ids) and not all_cached and len(self._fetches) < _MAX_WAITING:
+                self._queue_fetches(self._in_flight.add(ids, sightings))
+        self._count_unplanned()
+
+    def plan_if_urgent(self, *, all_cached: bool) -> None:
+        """Plan at the start of a call, unless reads are under way and the planner has time."""
+        if self._inbox and (self._overdue or not self._fetches):
+            self.plan(all_cached=all_cached)
+            self.start_reads()
+        self._overdue = bool(self._inbox)
+
+    def fetched_for(self, ids: Ints) -> Landing | None:
+        """Finish the reads that these uncached ids wait for, and those before them.
+
+        Those whose reads have not started lose their tickets, since the caller reads them now.
+        """
+        tickets = self._in_flight.tickets(ids)
+        last = tickets.max(initial=0)
+        due = [fetch.ticket for fetch in self._fetches if fetch.read and fetch.ticket <= last]
+        self._in_flight.forget(ids[tickets > max(due, default=0)])
+        if not due:
+            return None
+        landing = self.collect(len(due))
+        self.start_reads()
+        return landing
+
+    def is_due(self, in_use: int) -> bool:
+        """Whether the oldest read is done, and its rows can land without doing harm.
+
+        In a full cache they must not wait long, so those that landed last have to be in use by
+        now. Nor may they push out other announced rows, or the `in_use` that await an update.
+        """
+        if not (self._fetches and self._fetches[0].read and self._fetches[0].read.ready):
+            return False
+        rows, size = self._rows, len(self._fetches[0].ids)
+        if rows.size + size <= rows.capacity:
+            return True
+        slots = rows.find(self._landed_sample)[0]
+        if 2 * np.count_nonzero(rows.expected[slots[slots >= 0]]) > len(slots):
+            return False
+        sample = rows.expected[: rows.size : 1 + rows.size // _SAMPLED_SLOTS]
+        announced = rows.size * int(np.count_nonzero(sample)) // max(1, len(sample))
+        return 2 * announced + size + in_use <= rows.capacity
+
+    def collect(self, count: int) -> Landing:
+        """Finish the oldest reads. That makes room for `start_reads`."""
+        found: tuple[list[Records], list[Records]] = [], []
+        sightings: tuple[list[Ints], list[Ints]] = [], []
+        for _ in range(count):
+            fetch = self._fetches.popleft()
+            for kind, records in enumerate(self._finish(fetch)):
+                current, announced = self._in_flight.claim(records["id"].copy(), fetch.ticket)
+                found[kind].append(records if current.all() else select(records, current))
+                sightings[kind].append(announced)
+            self._in_flight.issue(self._in_flight.holding(fetch.ids, fetch.ticket), _ABSENT)
+        rows, counters = (parts[0] if count == 1 else joined(parts) for parts in found)
+        self._landed_sample = rows["id"][:: 1 + len(rows) // _LANDED_SAMPLE].copy()
+        return Landing(Chunk(rows, counters), (*map(np.concatenate, sightings),))
+
+    def start_reads(self) -> None:
+        """In order, as far as there is memory for their records."""
+        family, held = self._family, 0
+        allowed = self._runtime.fetched.allowed(family)
+        for fetch in self._fetches:
+            size_bytes = len(fetch.ids) * self._rows.dtype.itemsize
+            if fetch.read is None:
+                if held + size_bytes > allowed:
+                    break
+                fetch.read = self._runtime.read_ahead(self._disk.read_here, fetch.ids, self._wake)
+            held += size_bytes
+        self._runtime.fetched.hold(family, held)
+
+    def cancel(self, ids: Ints) -> None:
+        """These ids are about to be written to the disk tier, so what was read of them is stale."""
+        self._in_flight.forget(ids)
+
+    def not_absent(self, ids: Ints) -> Ints:
+        """Those of the ids that the disk tier may have."""
+        return ids[self._in_flight.tickets(ids) != _ABSENT] if len(self._in_flight) else ids
+
+    def arrived(self, batch: Batch, slots: Ints) -> None:
+        """Stop expecting the records that a lookup has just promoted."""
+        policy.fulfil(self._rows.expected, slots, batch.sightings)
+        rowless = np.flatnonzero(slots < 0)
+        if len(rowless):
+            ids, counters = batch.distinct[rowless], self._counters
+            policy.fulfil(counters.expected, counters.find(ids)[0], batch.sightings[rowless])
+            self._in_flight.forget(ids)
+        self._period_calls += 1
+        self._period_ids += len(slots)
+        cached = self._rows.size + self._counters.size
+        if self._period_calls >= _PERIOD_CALLS and self._period_ids >= _PERIOD_CACHES * cached:
+            self._age()
+        self._looked_up = True
+        if self._fetches or self._inbox:
+            self._wake()
+
+    def check(self, on_disk: Ints, cached: Ints) -> None:
+        """Assert that nothing which is known or being read about an id is out of date."""
+        assert self.active or not len(self._in_flight), "writes would cancel no read"
+        tickets = self._in_flight.tickets(on_disk)
+        assert _ABSENT not in tickets, "an id that is on disk is known as absent"
+        assert not np.isin(on_disk[tickets > 0], cached).any(), "a cached record is being fetched"
+
+    def _count_unplanned(self) -> int:
+        count = sum(map(len, self._inbox.copy()))
+        self._runtime.unplanned.hold(self._family, 8 * count)
+        return count
+
+    def _wake(self) -> None:
+        if self._work_ahead:
+            self._runtime.schedule(self._family, self._work_ahead)
+
+    def _queue_fetches(self, ids: Ints) -> None:
+        """A long announcement is fetched in pieces, from its start."""
+        size = max(1, self._runtime.fetched.limit_bytes // 2 // self._rows.dtype.itemsize)
+        for start in range(0, len(ids), size):
+            fetch = _Fetch(next(self._tickets), np.sort(ids[start : start + size]))
+            self._in_flight.issue(fetch.ids, fetch.ticket)
+            self._fetches.append(fetch)
+
+    def _finish(self, fetch: _Fetch) -> Chunk:
+        assert fetch.read is not None
+        try:
+            return Chunk.joined(fetch.read.finish())
+        except EmberstoreError:  # a hint never raises: the call that needs these ids reads again
+            self._in_flight.forget(self._in_flight.holding(fetch.ids, fetch.ticket))
+            return Chunk(np.empty(0, self._rows.dtype), np.empty(0, HEADER))
+
+    def _age(self) -> None:
+        self._period_calls = self._period_ids = 0
+        self._in_flight.age()
+        while self._fetches and not len(
+            self._in_flight.holding(self._fetches[0].ids, self._fetches[0].ticket)
+        ):
+            if read := self._fetches.popleft().read:
+                read.cancel()
+        self.start_reads()
+        marks = [policy.lapse(a.expected[: a.size]) for a in (self._rows, self._counters)]
+        if not (any(marks) or len(self._in_flight) or self._fetches):
+            self.active = False
+            if self._inbox:  # `announce` takes no lock, so it may have run just now
+                self.active = True

@@ -1,0 +1,269 @@
+"""What the tables of one open commit run on: their threads, their budgets and their health.
+
+If `threads` is below the number of cores, all busy threads are kept within it. The disk tier's
+merges cannot be told to pause, so they go first: the writer, prefetching and the callers wait for a
+free thread, and a call uses only as many helpers as there are threads left.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Self, TypeVar
+
+from emberstore._base import aio, checks
+from emberstore._base.interrupts import deferred
+from emberstore._base.record import Ints
+from emberstore._base.threads import Job, Workers, on_own_thread
+from emberstore.errors import ClosedError, CorruptionError, StorageError
+
+Result = TypeVar("Result")
+
+_MAX_IDS_PER_READ = 2048  # a few milliseconds, so that threads can share the work evenly
+_POLL_SECS = 0.001
+
+
+def _available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the user lets a store use, and how that is shared out."""
+
+    threads: int
+    direct_io: bool
+    disk_buffer_bytes: int
+    huge_pages: bool
+    paced: bool  # whether `threads` was chosen, and is a tighter bound than the machine's
+
+    @classmethod
+    def checked(
+        cls,
+        threads: int | None = None,
+        direct_io: bool = False,
+        disk_buffer: int | str = "256MiB",
+        huge_pages: bool = True,
+    ) -> Self:
+        if isinstance(disk_buffer, str):
+            size = checks.size_bytes("disk_buffer", disk_buffer)
+        else:
+            size = checks.integer("disk_buffer", disk_buffer)
+        if not 1 << 20 <= size <= 1 << 42:
+            raise ValueError(f"disk_buffer must be from 1MiB to 4TiB, not {disk_buffer!r}")
+        direct_io, huge_pages = (
+            checks.flag("direct_io", direct_io),
+            checks.flag("huge_pages", huge_pages),
+        )
+        if threads is None:
+            return cls(min(_available_cores(), 8), direct_io, size, huge_pages, paced=False)
+        threads = checks.integer("threads", threads, 1, 1024)
+        return cls(threads, direct_io, size, huge_pages, paced=threads < _available_cores())
+
+    @property
+    def write_bytes(self) -> int:
+        """For demoted records on their way to disk."""
+        return self.disk_buffer_bytes * 3 // 8
+
+    @property
+    def prefetch_bytes(self) -> int:
+        """For announced ids, and their records on the way from disk."""
+        return self.disk_buffer_bytes // 8
+
+    @property
+    def index_bytes(self) -> int:
+        """For what the disk tier holds in order to find a record with one read."""
+        return self.disk_buffer_bytes * 15 // 32
+
+    @property
+    def block_cache_bytes(self) -> int:
+        """For the disk tier's scans and merges."""
+        return self.disk_buffer_bytes // 32
+
+    @property
+    def readers(self) -> int:
+        if not self.direct_io:
+            return self.threads
+        # A direct read spends most of its time waiting, and an SSD needs many at once.
+        return min((4 if aio.is_available() else 16) * self.threads, 128)
+
+
+class Change:
+    """A `with` block that leaves the store inconsistent unless it runs to its end.
+
+    Ctrl-C waits for that end.
+    """
+
+    def __init__(self, health: "Health") -> None:
+        self._health = health
+        self.unfinished: list[None] = []  # a count that threads can share without a lock
+
+    def __enter__(self) -> None:
+        deferred.__enter__()
+        self.unfinished.append(None)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            self.unfinished.pop()
+        else:
+            self._health.fail(f"a call was cut short halfway by {error!r}", error)
+        deferred.__exit__()
+
+
+class Health:
+    """Whether what a store holds in memory can still be trusted."""
+
+    def __init__(self) -> None:
+        self.fault: str | None = None
+        self._met_damage = False
+        self.changing = Change(self)
+
+    def fail(self, fault: str, cause: BaseException | None = None) -> None:
+        if not self.fault:
+            self._met_damage, self.fault = isinstance(cause, CorruptionError), fault
+
+    def check(self) -> None:
+        if self.fault and self._met_damage:
+            raise CorruptionError(
+                f"the store refuses further calls, because {self.fault}. Reopen it or roll it "
+                "back; `emberstore verify` says whether its commits are damaged too"
+            )
+        if self.fault:
+            raise StorageError(
+                f"the store refuses further calls, because {self.fault}. Its last commit is "
+                "intact: reopen the store, or roll it back"
+            )
+
+    def require_whole(self) -> None:
+        """As `check`, for a caller who has sole use of the tables and is about to save them."""
+        if self.changing.unfinished:  # a second signal can keep a change from recording the first
+            self.fail("a call was cut short halfway")
+        self.check()
+
+
+class Share:
+    """Memory that all of a store's tables draw on. Each says what it holds, by its family."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self._held: dict[str, int] = {}
+
+    def hold(self, family: str, size_bytes: int) -> None:
+        if size_bytes:
+            self._held[family] = size_bytes
+        else:
+            self._held.pop(family, None)
+
+    def allowed(self, family: str) -> int:
+        """What the others leave to this table."""
+        held = self._held.copy()
+        return self.limit_bytes - sum(held.values()) + held.get(family, 0)
+
+
+class Runtime:
+    """A rollback or a refresh makes a new one. Its threads start when they are first needed."""
+
+    def __init__(self, resources: Resources) -> None:
+        self.resources = resources
+        self.health = Health()
+        self.closed = False
+        self.workers = Workers(resources.threads, "emberstore-worker")
+        self._readers = Workers(resources.readers, "emberstore-reader")
+        self._prefetchers = Workers(resources.readers, "emberstore-prefetcher")
+        self._planner = Workers(1, "emberstore-planner")
+        self._scheduled: set[str] = set()
+        self.unplanned = Share(resources.prefetch_bytes // 4)  # ids as they were announced
+        self.in_flight = Share(resources.prefetch_bytes // 4)  # those that are not cached
+        self.fetched = Share(resources.prefetch_bytes // 2)  # their records, until they land
+        # The disk tier sets these two, to say how many threads it keeps busy.
+        self.writing = False
+        self.count_merges: Callable[[], int] = lambda: 0
+        self._prefetching: set[int] = set()  # the threads that are in a read
+
+    def claim_threads(self) -> None:
+        """Wait for a free thread, and keep the call that follows to those that are free."""
+        if self.resources.paced:
+            free = self.workers.threads = self.wait_for_threads()
+            self._readers.threads = self.resources.readers * free // self.resources.threads
+
+    def wait_for_threads(self, *, as_writer: bool = False) -> int:
+        """Wait until a thread may run, and return how many may."""
+        threads = self.resources.threads
+        while self.resources.paced and not (self.closed or self.health.fault):
+            busy = self.count_merges() + (self.writing and not as_writer)
+            busy += len(self._prefetching) * threads // self.resources.readers
+            if busy < threads:
+                return threads - busy
+            time.sleep(_POLL_SECS)
+        return threads
+
+    def read_in_parts(self, read: Callable[[Ints], Result], ids: Ints) -> list[Result]:
+        """Share a read between this thread and others. The results are in any order."""
+        size = self._ids_per_read(len(ids), self._readers.threads)
+        return self._readers.split(lambda start, stop: read(ids[start:stop]), len(ids), size)
+
+    def read_ahead(
+        self, read: Callable[[Ints], Result], ids: Ints, then: Callable[[], None]
+    ) -> Job[Result]:
+        """Start a read in the background. `then` is called if it ends before a caller needs it."""
+
+        def part(start: int, stop: int) -> Result:
+            # A caller who takes over a part has claimed its thread already.
+            with self._counted_as_busy() if on_own_thread() else contextlib.nullcontext():
+                self.check_running()
+                return read(ids[start:stop])
+
+        job = Job(part, len(ids), self._ids_per_read(len(ids), self._prefetchers.threads))
+        job.when_helped = then
+        self._prefetchers.start(job)
+        return job
+
+    def schedule(self, family: str, task: Callable[[], None]) -> None:
+        """Run a table's task on the planner's thread. Requests that pile up count as one."""
+
+        def run(*_: int) -> None:
+            self._scheduled.discard(family)
+            task()
+
+        if family not in self._scheduled:
+            self._scheduled.add(family)
+            self._planner.start(Job(run, 1, 1))
+
+    def forget(self, family: str) -> None:
+        """Give back the memory that a dropped table held."""
+        for share in (self.unplanned, self.in_flight, self.fetched):
+            share.hold(family, 0)
+
+    def check_running(self) -> None:
+        if self.closed:
+            raise ClosedError("the store was closed")
+
+    def close(self) -> None:
+        self.closed, self.count_merges = True, lambda: 0
+        self._prefetchers.close(wait=True)
+        # The planner is not waited for, since it may want a lock that the caller holds.
+        for threads in (self._planner, self.workers, self._readers):
+            threads.close()
+
+    def _ids_per_read(self, ids: int, readers: int) -> int:
+        # For fewer, waking a thread costs more than the reads that it takes over.
+        fewest = 4 if self.resources.direct_io else 64
+        return max(fewest, min(-(-ids // readers), _MAX_IDS_PER_READ))
+
+    @contextlib.contextmanager
+    def _counted_as_busy(self) -> Iterator[None]:
+        """A read ahead counts as one thread, or with direct I/O as a share of one."""
+        self.wait_for_threads()
+        try:
+            self._prefetching.add(threading.get_ident())
+            yield
+        finally:
+            self._prefetching.discard(threading.get_ident())
