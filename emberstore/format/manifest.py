@@ -179,7 +179,7 @@ def small_file(data: dict[str, Any]) -> FileEntry:
 
 
 def _checkpoint_file(data: dict[str, Any]) -> FileEntry:
-    if data["crc32"] is None:
+    if data["crc32"] is None and "footer_crc32" in data:
         return FooterEntry(**fields_of(FooterEntry, data))
     return small_file(data)
 

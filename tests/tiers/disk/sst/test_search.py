@@ -5,11 +5,11 @@ import random
 
 import numpy as np
 import pytest
-from emberstore.tiers._disk._catalog import Catalog
 
 import emberstore as es
 from emberstore._base.record import HEADER
 from emberstore.tiers.disk import rocks
+from emberstore.tiers.disk.catalog import Catalog
 from emberstore.tiers.disk.keys import Entries, Space
 from emberstore.tiers.disk.rocks import Database
 from emberstore.tiers.disk.sst.file import SstFile
