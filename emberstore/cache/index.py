@@ -16,7 +16,7 @@ from emberstore._base.record import Ints
 from emberstore.cache import simd
 from emberstore.random import mix
 
-Entries: TypeAlias = NDArray[np.uint32]
+Buckets: TypeAlias = NDArray[np.uint32]
 Words: TypeAlias = NDArray[np.int64]
 
 ENTRY_BYTES = 8
@@ -30,17 +30,17 @@ def _tag_of(row_id: Any) -> Any:
 
 
 @inline
-def _home(entries: Entries, tag: Any) -> Any:
+def _home(entries: Buckets, tag: Any) -> Any:
     return np.int64((np.uint64(tag) * np.uint64(len(entries))) >> np.uint64(32))
 
 
 @inline
-def _next(entries: Entries, position: Any) -> Any:
+def _next(entries: Buckets, position: Any) -> Any:
     return position + 1 if position + 1 < len(entries) else 0
 
 
 @inline
-def _probe(entries: Entries, arena: Words, row_id: Any, trust_tag: bool) -> Any:
+def _probe(entries: Buckets, arena: Words, row_id: Any, trust_tag: bool) -> Any:
     """The position of the id's entry, or of the empty one where the search ends."""
     tag = _tag_of(row_id)
     position = _home(entries, tag)
@@ -54,12 +54,12 @@ def _probe(entries: Entries, arena: Words, row_id: Any, trust_tag: bool) -> Any:
 
 
 @inline
-def _prefetch_home(entries: Entries, row_id: Any) -> None:
+def _prefetch_home(entries: Buckets, row_id: Any) -> None:
     prefetch(address(entries, _home(entries, _tag_of(row_id))))
 
 
 @kernel
-def find(entries: Entries, arena: Words, ids: Ints, slots: Ints) -> int:
+def find(entries: Buckets, arena: Words, ids: Ints, slots: Ints) -> int:
     """Write each id's slot, or -1. Returns how many are missing."""
     # Two passes, so that each waits on one kind of memory, which it can prefetch.
     for i in range(len(ids)):
@@ -77,7 +77,7 @@ def find(entries: Entries, arena: Words, ids: Ints, slots: Ints) -> int:
 
 
 @inline
-def _enter(entries: Entries, arena: Words, slot: Any) -> None:
+def _enter(entries: Buckets, arena: Words, slot: Any) -> None:
     row_id = header(arena, slot).id
     position = _probe(entries, arena, row_id, False)
     entries[position, _TAG] = _tag_of(row_id)
@@ -85,7 +85,7 @@ def _enter(entries: Entries, arena: Words, slot: Any) -> None:
 
 
 @kernel
-def insert(entries: Entries, arena: Words, start: int, stop: int) -> None:
+def insert(entries: Buckets, arena: Words, start: int, stop: int) -> None:
     """Index the records in a range of slots, none of whose ids is indexed yet."""
     for slot in range(start, stop):
         if slot + 2 * AHEAD < stop:
@@ -95,12 +95,12 @@ def insert(entries: Entries, arena: Words, start: int, stop: int) -> None:
 
 
 @inline
-def _distance(entries: Entries, start: Any, position: Any) -> Any:
+def _distance(entries: Buckets, start: Any, position: Any) -> Any:
     return position - start if position >= start else position - start + len(entries)
 
 
 @inline
-def _erase(entries: Entries, hole: Any) -> None:
+def _erase(entries: Buckets, hole: Any) -> None:
     """Empty an entry, shifting later ones back so that no tombstones slow the probes."""
     position = _next(entries, hole)
     while entries[position, _SLOT]:
@@ -114,7 +114,7 @@ def _erase(entries: Entries, hole: Any) -> None:
 
 
 @kernel
-def remove(entries: Entries, arena: Words, marks: Any, size: int, ascending: Ints) -> None:
+def remove(entries: Buckets, arena: Words, marks: Any, size: int, ascending: Ints) -> None:
     """Remove records, filling each one's slot with the last record so that none stays empty."""
     for i in range(len(ascending) - 1, -1, -1):
         if i >= AHEAD:
@@ -130,7 +130,7 @@ def remove(entries: Entries, arena: Words, marks: Any, size: int, ascending: Int
 
 
 @kernel
-def replace(entries: Entries, arena: Words, slots: Ints, records: Words) -> None:
+def replace(entries: Buckets, arena: Words, slots: Ints, records: Words) -> None:
     """Overwrite slots with records, none of whose ids is indexed yet."""
     for i in range(len(slots)):
         if i + AHEAD < len(slots):

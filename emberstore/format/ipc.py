@@ -21,13 +21,13 @@ _HEADER_TYPE, _HEADER, _BODY_LENGTH = 1, 2, 3
 _DICTIONARY_DATA, _BUFFERS, _COMPRESSION = 1, 2, 3
 
 
-class Message(NamedTuple):
+class MessageSizes(NamedTuple):
     stored_bytes: int
     unpacked_bytes: int | None  # None if it is not compressed
     end: int
 
 
-def messages(read: Read, size: int) -> Iterator[Message]:
+def messages(read: Read, size: int) -> Iterator[MessageSizes]:
     """Those that Arrow would read: the ones that a file's footer lists, or all of a stream's."""
     try:
         if read(0, len(_MAGIC)) == _MAGIC:
@@ -41,12 +41,12 @@ def messages(read: Read, size: int) -> Iterator[Message]:
         raise ValueError("a message points outside itself") from None
 
 
-def _listed_messages(read: Read, size: int) -> Iterator[Message]:
+def _listed_messages(read: Read, size: int) -> Iterator[MessageSizes]:
     footer_end = size - len(_MAGIC) - 4
     (length,) = struct.unpack("<i", read(max(0, footer_end), 4))
     if not 0 < length <= min(footer_end, _MAX_METADATA_BYTES):
         raise ValueError("it does not end in a footer")
-    footer = _Table.root(bytes(read(footer_end - length, length)))
+    footer = _Flatbuffer.root(bytes(read(footer_end - length, length)))
     listed_bytes = 0
     for field in (_FOOTER_DICTIONARIES, _FOOTER_BATCHES):
         for offset, metadata_bytes, body_bytes in footer.structs(field, "<qi4xq"):
@@ -59,7 +59,7 @@ def _listed_messages(read: Read, size: int) -> Iterator[Message]:
             yield message
 
 
-def _message(read: Read, at: int, size: int) -> Message | None:
+def _message(read: Read, at: int, size: int) -> MessageSizes | None:
     """None at the mark that ends a stream."""
     (length,), at = struct.unpack("<i", read(at, 4)), at + 4
     if length == -1:  # before Arrow 0.15 the length came first
@@ -68,7 +68,7 @@ def _message(read: Read, at: int, size: int) -> Message | None:
         return None
     if not 0 < length <= min(size - at, _MAX_METADATA_BYTES):
         raise ValueError(f"a message declares a header of {length} bytes")
-    message, body = _Table.root(bytes(read(at, length))), at + length
+    message, body = _Flatbuffer.root(bytes(read(at, length))), at + length
     stored_bytes = message.number(_BODY_LENGTH, "<q")
     if not 0 <= stored_bytes <= size - body:
         raise ValueError(f"a message declares {stored_bytes} bytes, and {size - body} are left")
@@ -84,15 +84,15 @@ def _message(read: Read, at: int, size: int) -> Message | None:
                 if not 0 <= offset <= stored_bytes - buffer_bytes <= stored_bytes:
                     raise ValueError("a buffer lies outside its message")
                 unpacked_bytes += max(0, struct.unpack("<q", read(body + offset, 8))[0])
-    return Message(stored_bytes, unpacked_bytes, body + stored_bytes)
+    return MessageSizes(stored_bytes, unpacked_bytes, body + stored_bytes)
 
 
-class _Table(NamedTuple):
+class _Flatbuffer(NamedTuple):
     data: bytes
     at: int
 
     @classmethod
-    def root(cls, data: bytes) -> "_Table":
+    def root(cls, data: bytes) -> "_Flatbuffer":
         return cls(data, struct.unpack_from("<I", data)[0])
 
     def place(self, field: int) -> int:
@@ -106,8 +106,10 @@ class _Table(NamedTuple):
     def number(self, field: int, code: str) -> int:
         return self._read(code, at) if (at := self.place(field)) else 0
 
-    def table(self, field: int) -> "_Table | None":
-        return _Table(self.data, at + self._read("<I", at)) if (at := self.place(field)) else None
+    def table(self, field: int) -> "_Flatbuffer | None":
+        return (
+            _Flatbuffer(self.data, at + self._read("<I", at)) if (at := self.place(field)) else None
+        )
 
     def structs(self, field: int, code: str) -> Iterator[tuple[int, ...]]:
         if vector := self.table(field):

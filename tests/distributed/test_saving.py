@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import emberstore as es
 from emberstore import tools
-from emberstore.distributed import ShardedStore, _saving
+from emberstore.distributed import ShardedStore, _coordinator
 from emberstore.format.snapshot.reader import Snapshot
 from emberstore.tiers.store_folder import StoreFolder
 from tests.distributed.ranks import group_of, on_ranks
@@ -61,7 +61,7 @@ def once(group, action):
 def test_commits_are_kept_rolled_back_and_reopened(group, folder):
     extra = {"dense": np.random.default_rng(0).bytes(2500)}
     with started(folder, group) as store, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_saving, "_EXTRA_BYTES_PER_ROUND", 1000)
+        patch.setattr(_coordinator, "_EXTRA_BYTES_PER_ROUND", 1000)
         store.commit(1, None if group.rank() else extra, keep="best")
         first = local_state(store["t"])
         train(store, 1)
