@@ -8,7 +8,6 @@ A rule returns 1 for yes, 0 for no or when it has nothing to say, and a negative
 
 import ctypes
 import functools
-import hashlib
 import inspect
 from collections.abc import Iterable
 from types import FunctionType
@@ -165,11 +164,7 @@ def _compile_wrapper(function: Any, arguments: tuple[_Argument, ...], built_in: 
     as_c = functools.partial(numba.cfunc, types.int32(types.voidptr))
     if not built_in:
         return compile_uncached(as_c, _specialized(_guarded, compile_for_user(function), arguments))
-    wrapper = _specialized(_run, inline(function), arguments)
-    # A name for each variant gives each a cache file of its own.
-    variant = f"{function.__module__}.{function.__qualname__}{arguments}"
-    wrapper.__qualname__ = f"rule_{hashlib.sha256(variant.encode()).hexdigest()[:16]}"
-    return compile_cached(as_c, wrapper)
+    return compile_cached(as_c, _specialized(_run, inline(function), arguments))
 
 
 def _specialized(template: Any, function: Any, arguments: tuple[_Argument, ...]) -> FunctionType:
