@@ -6,12 +6,12 @@ import functools
 import re
 import zlib
 from collections.abc import Callable, Mapping
-from types import FunctionType, MappingProxyType
+from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 from numba import types
 
-from emberstore._base import checks
+from emberstore._base import checks, jit
 from emberstore._base.record import HEADER
 from emberstore._rules import user_code
 from emberstore._rules.base import INPUTS, Rule, setting
@@ -57,13 +57,36 @@ def named(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Mapping[str,
     return check_all
 
 
+class _LambdaName(str):
+    """A lambda's name, `lambda_<checksum>_<fingerprint>`.
+
+    Release 0.1.0 stored only `lambda_<checksum>`. The name equals that short form too, so giving
+    such a table its lambda again changes no setting. The next commit stores the whole name.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and str(other) in (str(self), self.rpartition("_")[0])
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.rpartition("_")[0])
+
+
+def _checked_name(argument: str, value: Any) -> Any:
+    name = value and checks.name(argument, value)
+    is_of_lambda = name and re.fullmatch(r"lambda_[0-9a-f]{8}_[0-9a-f]{16}", name)
+    return _LambdaName(name) if is_of_lambda else name
+
+
 @dataclasses.dataclass
 class CustomRule(Rule):
     """`function` is None in a rule that was read from disk."""
 
     function: Any = setting(lambda name, value: value and checked_function(name, value))
     _: dataclasses.KW_ONLY
-    name: str = setting(lambda argument, value: value and checks.name(argument, value), "")
+    name: str = setting(_checked_name, "")
     params: Mapping[str, float] = dataclasses.field(
         default_factory=dict, metadata={"check": named(checks.real)}
     )
@@ -92,11 +115,32 @@ class CustomRule(Rule):
 
 def _name_of(function: Any) -> str:
     name = getattr(function, "__name__", "rule")
-    if name == "<lambda>":  # or any lambda could stand in for any other
-        code = function.__code__
-        constants = [c for c in code.co_consts if isinstance(c, int | float)]
-        return f"lambda_{zlib.crc32(code.co_code + repr(constants).encode()):08x}"
-    return re.sub(r"[^0-9A-Za-z_]", "_", name)[:128]
+    if name != "<lambda>":
+        return re.sub(r"[^0-9A-Za-z_]", "_", name)[:128]
+    # Stores of release 0.1.0 hold this checksum, so the way to compute it must not change.
+    numbers = [c for c in function.__code__.co_consts if isinstance(c, int | float)]
+    checksum = zlib.crc32(function.__code__.co_code + repr(numbers).encode())
+    return _LambdaName(f"lambda_{checksum:08x}_{jit.fingerprint(_code_in(function))}")
+
+
+def _code_in(value: Any, callers: tuple[Any, ...] = ()) -> Any:
+    """Describe a function and those that it calls, or give None for data.
+
+    Data is left out because it may differ between runs and ranks. A library's function counts by
+    its name alone, so that an upgrade renames no rule.
+    """
+    value = getattr(value, "py_func", value)
+    if isinstance(value, tuple):
+        return [code for item in value if (code := _code_in(item, callers))] or None
+    if not (callable(value) or isinstance(value, ModuleType)):
+        return None
+    name = getattr(value, "__name__", type(value).__name__)
+    if (package := jit.package_of(value)) in jit.LIBRARIES or package == "emberstore":
+        return package, name
+    if not isinstance(value, FunctionType) or value in callers:
+        return name
+    called = [_code_in(read, (*callers, value)) for read in jit.values_read_by(value)]
+    return jit.describe_code(value.__code__), called
 
 
 @functools.lru_cache(maxsize=256)

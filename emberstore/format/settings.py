@@ -68,8 +68,10 @@ class TableSettings:
             ours, theirs = getattr(self, key), getattr(other, key)
             both_custom = isinstance(ours, CustomRule) and isinstance(theirs, CustomRule)
             if both_custom and ours.name == theirs.name and ours.function is None:
-                with contextlib.suppress(TypeError):  # it takes other arguments now
-                    found[key] = dataclasses.replace(ours, function=theirs.function)
+                # A lambda's name also equals its older, shorter form, which says less about it.
+                name = max(ours.name, theirs.name, key=len)
+                with contextlib.suppress(TypeError):  # The function may take other arguments now.
+                    found[key] = dataclasses.replace(ours, function=theirs.function, name=name)
         return dataclasses.replace(self, **found)
 
     def to_data(self) -> dict[str, Any]:

@@ -1,8 +1,11 @@
 """Users' own rules and transforms."""
 
 import inspect
+import math
+import os
 import shutil
 import types
+import zlib
 
 import numba
 import numpy as np
@@ -11,7 +14,7 @@ import pytest
 import emberstore as es
 from benchmarks.rules import adagrad, as_rule, build_in_c
 from emberstore import tools
-from tests.support import ROOT, column, contents, files_in
+from tests.support import ROOT, column, contents, files_in, run_python
 
 
 @pytest.fixture(scope="module")
@@ -315,6 +318,108 @@ def test_one_lambda_does_not_stand_in_for_another(store):
     store.rollback()
     with pytest.raises(ValueError, match="needs the function 'lambda_"):
         table.lookup([1])
+
+
+def is_odd(number):
+    return number % 2 == 1
+
+
+def is_even(number):
+    return number % 2 == 0
+
+
+def calling(helper):
+    return lambda id: helper(id) > 0
+
+
+def wrapping(helper):
+    def wrapper(number):
+        return helper(number)
+
+    return wrapper
+
+
+def calling_member(module):
+    return lambda id: module.test(id)
+
+
+def module_with(test):
+    module = types.ModuleType("helpers")
+    module.test = test
+    return module
+
+
+LOOKALIKES = {
+    "global": (lambda id: is_odd(id), lambda id: is_even(id)),
+    "attribute": (lambda id: np.sin(id) > 0, lambda id: np.cos(id) > 0),
+    "argument": (lambda id: id > 1, lambda count: count > 1),
+    "nested code": (lambda id: (lambda x: x > 1)(id), lambda id: (lambda x: x < 1)(id)),
+    "string": (lambda id: str(id) == "1", lambda id: str(id) == "2"),
+    "tuple": (lambda id: id in (1, 2), lambda id: id in (1, 3)),
+    "captured function": (calling(is_odd), calling(is_even)),
+    "captured library function": (calling(math.sin), calling(math.cos)),
+    "captured lambda": (calling(lambda x: x + 1), calling(lambda x: x - 1)),
+    "captured closure": (calling(wrapping(is_odd)), calling(wrapping(is_even))),
+    "captured module": [calling_member(module_with(numba.njit(f))) for f in (is_odd, is_even)],
+}
+
+
+@pytest.mark.parametrize("difference", LOOKALIKES)
+def test_lambdas_with_the_same_bytecode_are_told_apart(store, difference):
+    first, second = LOOKALIKES[difference]
+    assert first.__code__.co_code == second.__code__.co_code
+    table = store.table("t", 1, admission=es.admit.Custom(first))
+    store.commit()
+    store.table("t", admission=es.admit.Custom(second))
+    assert store.changed_since_commit
+    store.rollback()
+    with pytest.raises(ValueError, match="needs the function 'lambda_"):
+        table.lookup([1])
+
+
+def test_a_lambda_has_the_same_name_in_every_process():
+    script = """
+        import os, sys, emberstore as es
+        from emberstore._rules.custom import _name_of, checked_function
+        if sys.argv[1] == "2":  # These globals only share their names with attributes below.
+            import random
+            from random import uniform
+        LIMIT = os.getpid()
+        def helper(word):
+            return word in {"a", "b", "c", "d"}
+        rule = lambda key: helper("a") and es.random.uniform(key, 0) < LIMIT
+        print(_name_of(checked_function("rule", rule)))  # Compiling a set would take seconds.
+    """
+    names = {run_python(script, seed, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12"}
+    assert len(names) == 1
+
+
+def released_name(function):
+    """The name that release 0.1.0 gave to a lambda."""
+    numbers = [c for c in function.__code__.co_consts if isinstance(c, int | float)]
+    return f"lambda_{zlib.crc32(function.__code__.co_code + repr(numbers).encode()):08x}"
+
+
+def test_a_lambda_still_trains_a_table_that_holds_its_released_name(path, tmp_path):
+    odd, even = LOOKALIKES["global"]
+    with es.Store(path) as store:
+        store.table("t", 1, admission=es.admit.Custom(odd, name=released_name(odd)))
+        store.commit()
+        store.snapshot(tmp_path / "s")
+    with es.Store(path, read_only=True) as store:
+        store.table("t", admission=es.admit.Custom(odd))
+    with es.Store(path) as store:
+        table = store.table("t", admission=es.admit.Custom(odd))
+        assert not store.changed_since_commit
+        for go_back in (store.rollback, lambda: store.restore(tmp_path / "s")):
+            go_back()
+            table.lookup([1, 2])
+            assert list(contents(table)) == [1]
+        store.commit()  # From here on the store knows which lambda it is.
+        store.table("t", admission=es.admit.Custom(even))
+        store.rollback()
+        with pytest.raises(ValueError, match="needs the function 'lambda_"):
+            table.lookup([1])
 
 
 def test_a_function_may_suit_one_dtype_only(store):
