@@ -72,4 +72,4 @@ class Constant(Initializer):
 
 @dataclass
 class Custom(CustomRule, Initializer):
-    """Your own function, which fills `vector`. It starts as zeros."""
+    """Your own function, which fills `vector`. The vector starts as zeros."""

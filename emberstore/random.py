@@ -14,7 +14,7 @@ __all__ = ["bits", "normal", "uniform"]
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
-# Marsaglia and Tsang's ziggurat: layers of equal area under the bell curve.
+# `normal` uses Marsaglia and Tsang's ziggurat, which covers the bell curve in layers of equal area.
 _LAYERS = 256
 _TAIL_START = 3.6541528853610088
 _LAYER_AREA = 4.92867323399e-3

@@ -61,7 +61,7 @@ def as_reals(values: Any, argument: str, dtype: np.dtype[Any]) -> Floats:
 
 
 def require_finite(vectors: Floats, argument: str, ids: Ints | None) -> None:
-    """Without `ids`, the vectors belong to bags."""
+    """Refuse NaN and infinity. The error names the id, or the bag if `ids` is None."""
     finite = np.isfinite(vectors)
     if not finite.all():
         row, column = np.unravel_index(finite.argmin(), finite.shape)
@@ -97,16 +97,18 @@ def _from_arrow(array: Any, argument: str) -> Any:
 
 
 def _from_python_integers(ids: Any, argument: str) -> Ints:
-    """For lists that NumPy turns into floats or objects: empty, or with both signs and 2**63."""
+    """Convert ids one by one. NumPy finds no integer type for `[]` or for `[-1, 2**63]`."""
     objects = np.asarray(ids, dtype=object)
     numbers = [checks.row_id(f"each of {argument}", item) for item in objects.flat]
     return np.array(numbers, np.int64).reshape(objects.shape)
 
 
 class Ragged(NamedTuple):
+    """Bags of ids. Bag `i` is `ids[offsets[i] : offsets[i + 1]]`."""
+
     ids: Ints
     offsets: Ints
-    weights: Any  # as given, or None
+    weights: Any  # These are unchecked until the table's dtype is known, and may be None.
 
     def weights_in(self, dtype: np.dtype[Any]) -> Floats:
         """One finite weight for each id, or an empty array if there are none."""
@@ -141,14 +143,14 @@ def as_bags(ids: Any, offsets: Any, weights: Any) -> Ragged:
                 raise ValueError("weights must have lists of the same lengths as those of ids")
     elif offsets is None:
         raise TypeError("offsets is needed, unless ids is an Arrow list array")
-    return _checked(ids, offsets, weights, "ids", "offsets")
+    return _checked_bags(ids, offsets, weights, "ids", "offsets")
 
 
 def matrix_as_bags(sparse: Any) -> Ragged:
     """A matrix's rows as bags. Duplicate entries stay apart, so each counts as a sighting."""
     if isinstance(sparse, tuple) and len(sparse) == 3:
         indptr, indices, values = sparse
-        return _checked(indices, indptr, values, "indices", "indptr")
+        return _checked_bags(indices, indptr, values, "indices", "indptr")
     if not hasattr(sparse, "tocoo"):
         raise TypeError(
             "sparse must be a SciPy sparse matrix or a tuple (indptr, indices, values), "
@@ -167,16 +169,16 @@ def matrix_as_bags(sparse: Any) -> Ragged:
 
 
 def _unnest(lists: Any) -> tuple[pa.Array, Ints]:
-    """A null list is an empty one."""
+    """The values and offsets of Arrow lists. A null list counts as an empty one."""
     lists = lists.combine_chunks() if isinstance(lists, pa.ChunkedArray) else lists
     lengths = lists.value_lengths().fill_null(0).to_numpy()
     values = lists.flatten()
-    if pa.types.is_null(values.type):  # how Arrow types lists that are all empty
+    if pa.types.is_null(values.type):  # Arrow gives this type when every list is empty.
         values = values.cast(pa.int64())
     return values, np.concatenate([[0], lengths.cumsum(dtype=np.int64)])
 
 
-def _checked(ids: Any, offsets: Any, weights: Any, ids_name: str, name: str) -> Ragged:
+def _checked_bags(ids: Any, offsets: Any, weights: Any, ids_name: str, name: str) -> Ragged:
     (flat, ids_shape), (ends, shape) = as_ids(ids, ids_name), as_ids(offsets, name)
     if len(ids_shape) != 1:
         raise ValueError(f"{ids_name} must be flat, not of shape {ids_shape}")

@@ -27,7 +27,7 @@ class FileEntry:
 
     name: str
     size: int
-    crc32: int | None  # None for RocksDB's tables, which have a checksum on each block
+    crc32: int | None  # RocksDB's tables have None, since each block has its own checksum.
 
     def __post_init__(self) -> None:
         if not _PLAIN_NAME.fullmatch(self.name):
@@ -52,7 +52,7 @@ class FileEntry:
 
     def read(self, folder: Path) -> memoryview:
         self.check_size(folder)
-        data = np.empty(self.size, np.uint8).data  # NumPy asks for huge pages: far fewer faults
+        data = np.empty(self.size, np.uint8).data  # NumPy's huge pages save many page faults.
         with (folder / self.name).open("rb") as file:
             data = data[: file.readinto(data)]
         if zlib.crc32(data) != self.crc32:
@@ -67,7 +67,7 @@ class FileEntry:
 
 
 def drop_from_page_cache(file: BinaryIO) -> None:
-    """Of a file that is synced, where the system can."""
+    """Free a file's cached pages, where the system can. Only pages that are synced are freed."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -89,7 +89,7 @@ def sync(path: Path) -> None:
 
 
 def _sync_descriptor(descriptor: int) -> None:
-    if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync leaves the data in the drive's cache
+    if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves the data in the drive's cache.
         try:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return
@@ -119,7 +119,7 @@ def sync_way_to(path: Path) -> None:
     for folder in path.parent.resolve().parents:
         try:
             sync(folder)
-        except OSError as error:  # one that is not ours to read, or is on a read-only filesystem
+        except OSError as error:  # A folder may be unreadable, or on a read-only filesystem.
             if error.errno not in (errno.EACCES, errno.EPERM, errno.EINVAL, errno.EROFS):
                 raise
 
@@ -134,6 +134,7 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 @contextlib.contextmanager
 def storage_errors(doing: str, *, but: tuple[type[OSError], ...] = ()) -> Iterator[None]:
+    """Turn an OSError into a StorageError that says what was being done, except those in `but`."""
     try:
         yield
     except EmberstoreError:

@@ -21,14 +21,14 @@ from pathlib import Path
 
 from emberstore._base.files import new_id, remove_tree, storage_errors
 
-_ALL: "weakref.WeakSet[FolderLock]" = weakref.WeakSet()
-_no_forks = threading.RLock()  # between opening a folder and noting that in `_ALL`
-_STALE_SECS = 86_400  # without a write, after which another machine's draft counts as abandoned
+_LOCKS: "weakref.WeakSet[FolderLock]" = weakref.WeakSet()
+_no_forks = threading.RLock()  # A child must find each descriptor that it inherits in `_LOCKS`.
+_STALE_SECS = 86_400  # Another machine's draft is abandoned after this long without a write.
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
 
 
 class FolderLock:
-    """The system frees the lock when its process ends, however it ends."""
+    """A lock on a folder. The system frees it when its process ends, however it ends."""
 
     _descriptor: int | None = None
 
@@ -36,12 +36,12 @@ class FolderLock:
         self._descriptor = descriptor
 
     def __del__(self) -> None:
-        self.abandon()  # Ctrl-C can come between taking a lock and arranging its release
+        self.abandon()  # Ctrl-C can come between taking a lock and arranging its release.
 
     @classmethod
     def try_take(cls, folder: Path, *, shared: bool = False) -> "FolderLock | None":
         with _no_forks:
-            _ALL.add(lock := cls(descriptor := os.open(folder, os.O_RDONLY | os.O_DIRECTORY)))
+            _LOCKS.add(lock := cls(descriptor := os.open(folder, os.O_RDONLY | os.O_DIRECTORY)))
         try:
             fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except OSError as error:
@@ -53,11 +53,11 @@ class FolderLock:
 
     def release(self) -> None:
         if self._descriptor is not None:
-            fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # even if a child has just been forked
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # A new child may still hold a copy open.
         self.abandon()
 
     def abandon(self) -> None:
-        """In a forked child: let go without unlocking, so the lock ends with the parent."""
+        """Close without unlocking, as a forked child must so that its parent keeps the lock."""
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             os.close(descriptor)
@@ -65,7 +65,7 @@ class FolderLock:
 
 def _abandon_all() -> None:
     _no_forks.release()
-    for lock in list(_ALL):
+    for lock in list(_LOCKS):
         lock.abandon()
 
 
@@ -76,7 +76,7 @@ os.register_at_fork(
 
 @contextlib.contextmanager
 def draft_folder(parent: Path, prefix: str, suffix: str) -> Iterator[Path]:
-    """For files that are written without a pause. It is removed at the end, unless renamed."""
+    """A draft for files that are written without a pause. Unless renamed, it is then removed."""
     _remove_abandoned(parent, prefix, suffix, stale_before=time.time() - _STALE_SECS)
     draft, lock = _new_draft(parent, prefix, suffix, 0o777)
     try:
@@ -109,9 +109,9 @@ def _new_draft(parent: Path, prefix: str, suffix: str, mode: int) -> tuple[Path,
             if (lock := FolderLock.try_take(draft)) and draft.exists():
                 return draft, lock
         except FileNotFoundError:
-            pass  # until it is locked, another process may take it for abandoned
+            pass  # Another process took it for abandoned before it was locked, so try again.
         except OSError as error:
-            if error.errno in _NO_LOCKS:  # so nobody can take it for abandoned either
+            if error.errno in _NO_LOCKS:  # Without locks, nobody can remove it as abandoned.
                 return draft, FolderLock(None)
             draft.rmdir()
             raise
@@ -123,7 +123,7 @@ def _remove_abandoned(parent: Path, prefix: str, suffix: str, stale_before: floa
             ours = draft.name.startswith(prefix + _machine_tag())
             stale = not ours and stale_before is not None and _last_write(draft) < stale_before
             if (ours or stale) and (lock := FolderLock.try_take(draft)):
-                # Renamed first, so that an owner who lives after all cannot publish a part.
+                # It is renamed first, so an owner that is still alive cannot publish half of it.
                 doomed = draft.rename(parent / _new_name(prefix, suffix))
                 remove_tree(doomed, ignore_errors=True)
                 lock.release()
@@ -140,7 +140,7 @@ class Scratch:
         with storage_errors("make a scratch store"):
             parent = (parent or Path(tempfile.gettempdir())).absolute()
             self._draft, self._lock = private_folder(parent, "emberstore-scratch-")
-        self.folder = self._draft / "store"  # which its writer locks in turn
+        self.folder = self._draft / "store"  # The store's writer needs a folder of its own to lock.
 
     def remove(self) -> None:
         remove_tree(self._draft, ignore_errors=True)

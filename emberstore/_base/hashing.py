@@ -36,7 +36,7 @@ def hash_ids(values: Any, salt: int | str = 0) -> Ints:
         data = np.frombuffer(data_buffer or b"", np.uint8)
         offsets = np.frombuffer(offset_buffer, np.int64, len(array) + 1, 8 * array.offset)
     ids = np.empty(len(offsets) - 1, np.int64)
-    data.flags.writeable = offsets.flags.writeable = False  # one compiled form serves all inputs
+    data.flags.writeable = offsets.flags.writeable = False  # This saves a second compilation.
     _hash_each(data, offsets, seed, ids)
     return ids.reshape(shape)
 
@@ -48,7 +48,7 @@ def _as_text(values: Any) -> tuple[pa.Array, tuple[int, ...]] | None:
         if pa.types.is_dictionary(array.type):
             array = array.cast(array.type.value_type)
     else:
-        # A list stays objects: NumPy's own strings drop trailing NULs, and swallow numbers.
+        # A list stays objects, as NumPy's strings drop trailing NULs and turn numbers into text.
         flat = np.asarray(values, None if hasattr(values, "dtype") else object)
         if flat.dtype.kind not in "OSTU" or flat.size == 0:
             return None if flat.dtype.kind not in "OSTU" else (_NO_TEXT, flat.shape)
@@ -87,7 +87,7 @@ def _round(accumulator: Any, word: Any) -> Any:
 
 @inline
 def xxh64(at: Any, end: Any, seed: Any) -> Any:
-    """Of the bytes from one address up to another."""
+    """The XXH64 hash of the bytes from one address up to another."""
     zero, length = np.uint64(0), np.uint64(end - at)
     h = seed + _P5
     if end - at >= 32:

@@ -2,7 +2,7 @@
 
 SIGINT's handler is replaced only for the length of the block, so that asyncio, Jupyter and the
 user's own code always find the one that they set. Every training call pays for that, so the usual
-way through calls no other Python function.
+way through calls no other Python function, and `_signal` spares it the enums of `signal`.
 """
 
 import contextlib
@@ -10,24 +10,24 @@ import os
 import sys
 import threading
 import time
-from _signal import SIGINT, getsignal, signal  # type: ignore[import-not-found]  # without enums
+from _signal import SIGINT, getsignal, signal  # type: ignore[import-not-found]
 from _thread import get_ident
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-# Another Ctrl-C ends a wait of this length. Sooner ones are a key that repeats, or a launcher
-# that passes on the signal that its workers have had from the terminal too.
+# A second Ctrl-C this long after the first is handled at once. A sooner one may be a key that
+# repeats, or a launcher passing on a signal that its workers also had from the terminal.
 PATIENCE_SECS = 1.0
 
 
 class _Deferral:
-    _handler: Callable[[int, FrameType | None], object]  # the one that was replaced
+    _handler: Callable[[int, FrameType | None], object]  # It is put back after the block.
 
     def __init__(self) -> None:
-        self._main_thread = threading.main_thread().ident  # the only one that handles signals
-        self._depth = 0  # of blocks, counted only while the handler is replaced
+        self._main_thread = threading.main_thread().ident  # No other thread handles signals.
+        self._depth = 0  # Nested blocks are counted only while the handler is replaced.
         self._pending_since: float | None = None
-        self._stand_in = self._note
+        self._stand_in = self._note_signal
 
     def __enter__(self) -> None:
         if get_ident() != self._main_thread:
@@ -36,12 +36,12 @@ class _Deferral:
             self._depth += 1
         elif callable(handler := getsignal(SIGINT)):
             self._pending_since = None
-            if handler is not self._stand_in:  # it is if another signal cut an exit short
+            if handler is not self._stand_in:  # Another signal may have cut `__exit__` short.
                 self._handler = handler
             try:
                 signal(SIGINT, self._stand_in)
                 self._depth = 1
-            except ValueError:  # an embedded Python may have another main thread, or none
+            except ValueError:  # An embedded Python may have another main thread, or none.
                 self._main_thread = None
 
     def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
@@ -49,12 +49,12 @@ class _Deferral:
             self._depth -= 1
             if not self._depth:
                 if (replaced := signal(SIGINT, self._handler)) is not self._stand_in:
-                    signal(SIGINT, replaced)  # someone chose a new handler meanwhile
+                    signal(SIGINT, replaced)  # A handler that was set inside the block stays.
                 if self._pending_since is not None:
                     self._handler(SIGINT, sys._getframe(1))
 
     def deliver(self) -> None:
-        """Handle a Ctrl-C that waits, and go on putting off others: for a block that cleans up."""
+        """Handle a waiting Ctrl-C now. Later ones are still put off, so the block can clean up."""
         if (
             self._depth == 1
             and self._pending_since is not None
@@ -63,7 +63,7 @@ class _Deferral:
             self._pending_since = None
             self._handler(SIGINT, sys._getframe(1))
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _note_signal(self, number: int, frame: FrameType | None) -> None:
         now = time.monotonic()
         if self._pending_since is None:
             self._pending_since = now
@@ -94,8 +94,8 @@ def undoing(undo: Callable[[], None]) -> Iterator[None]:
                 yield
                 deferred.deliver()
             except BaseException:
-                undo()  # here, where a key that repeats cannot cut it short
+                undo()  # Inside the block, a key that repeats cannot cut it short.
                 raise
-    except BaseException:  # Ctrl-C can also come in the last moment
+    except BaseException:  # Ctrl-C can also come after `deliver`, as the block ends.
         undo()
         raise

@@ -37,7 +37,7 @@ _SCALARS = {
     "item_bytes": types.int64,
 }
 _POINTERS = ("vector", "state", "grad", "parameters")
-FRAME = np.dtype(  # C rules declare this struct, so fields may only be added at its end
+FRAME = np.dtype(  # C rules declare this struct, so fields may only be added at its end.
     [(name, str(kind)) for name, kind in _SCALARS.items()]
     + [(name, "int64") for name in _POINTERS]
     + [("failed", "int64")]
@@ -62,7 +62,7 @@ class RuleCall(NamedTuple):
     table_key: int
 
     def copy(self) -> "RuleCall":
-        """For another thread."""
+        """A call with its own frame, since threads cannot share one."""
         frame = self.frame.view(np.int64).copy().view(FRAME)
         return RuleCall(self.function, frame, self.parameters, self.table_key)
 
@@ -120,9 +120,9 @@ class _Argument(NamedTuple):
     """Where an argument of a rule's function is in the frame."""
 
     field: str
-    kind: Any = None  # the type of an array's elements, or of a parameter
-    offset: int = 0  # in elements, from where the field points
-    length: int = 0  # of an array
+    kind: Any = None  # Arrays have their elements' type here, parameters their own, scalars None.
+    offset: int = 0  # It counts elements from where the field points.
+    length: int = 0  # It is 0 unless the argument is an array.
 
 
 def _arguments_of(compiled: Compiled) -> tuple[_Argument, ...]:
@@ -146,14 +146,14 @@ def _arguments_of(compiled: Compiled) -> tuple[_Argument, ...]:
 def _wrapper_for(compiled: Compiled, parameters: Any) -> Any:
     function, arguments = compiled.function, _arguments_of(compiled)
     if not compiled.built_in:
-        user_code.rehearse(function, [_made_up(argument, parameters) for argument in arguments])
+        user_code.rehearse(function, [_sample(argument, parameters) for argument in arguments])
     try:
         return _compile_wrapper(function, arguments, compiled.built_in)
     except user_code.COMPILE_ERRORS as error:
         raise user_code.explained(function, error) from error
 
 
-def _made_up(argument: _Argument, parameters: Any) -> Any:
+def _sample(argument: _Argument, parameters: Any) -> Any:
     if argument.length:
         return np.ones(argument.length, str(argument.kind))
     return parameters[argument.offset] if argument.kind else 1
@@ -173,6 +173,7 @@ def _specialized(template: Any, function: Any, arguments: tuple[_Argument, ...])
     return FunctionType(template.__code__, globals() | names)
 
 
+# `_specialized` gives each copy of `_run` and `_guarded` its own values for these two.
 _function: Any = None
 _arguments: Any = None
 

@@ -14,7 +14,7 @@ from emberstore._base import checks
 from emberstore.errors import VersionError
 
 _ALL_KINDS = ("init", "admit", "optim", "transform")
-INPUTS = {  # and the kinds of rule that get each
+INPUTS = {  # Each argument that a rule may name is listed with the kinds of rule that get it.
     "vector": ("init", "optim", "transform"),
     "grad": ("optim",),
     "step": ("optim",),

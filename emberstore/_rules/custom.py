@@ -16,7 +16,7 @@ from emberstore._base.record import HEADER
 from emberstore._rules import user_code
 from emberstore._rules.base import INPUTS, Rule, setting
 
-DELETE = 2  # what a transform returns to delete a row; neither False nor True, which could be slips
+DELETE = 2  # A transform returns this to delete a row. False and True could be returned by mistake.
 
 _ANSWERS = {
     "init": (types.NoneType, "nothing, and write `vector` in place"),
@@ -31,7 +31,7 @@ def is_c_function(function: object) -> bool:
 
 
 def checked_function(argument: str, function: Any) -> Any:
-    function = getattr(function, "py_func", function)  # one that is already decorated for numba
+    function = getattr(function, "py_func", function)  # It may already be decorated for numba.
     if not (isinstance(function, FunctionType) or is_c_function(function)):
         raise TypeError(
             f"{argument} must be a plain Python function, or a C function from ctypes.CDLL, "
@@ -82,7 +82,7 @@ def _checked_name(argument: str, value: Any) -> Any:
 
 @dataclasses.dataclass
 class CustomRule(Rule):
-    """`function` is None in a rule that was read from disk."""
+    """A rule with a user's function. `function` is None if the rule was read from disk."""
 
     function: Any = setting(lambda name, value: value and checked_function(name, value))
     _: dataclasses.KW_ONLY
@@ -98,7 +98,7 @@ class CustomRule(Rule):
             check_compiles(self.function, self._kind, *self._own_arguments())
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) and name != "lr":  # the rest was checked against the function
+        if name in vars(self) and name != "lr":  # The rest was checked against the function.
             raise AttributeError(f"a custom rule's {name} is fixed; give the table a new rule")
         super().__setattr__(name, value)
 
@@ -157,7 +157,7 @@ def _check_python(
 
     try:
         answer = user_code.return_type(function, offered(types.float32))
-    except TypeError as error:  # the table's dtype is not known yet, and may be the other
+    except TypeError as error:  # The table's dtype is not known yet, so either one will do.
         try:
             answer = user_code.return_type(function, offered(types.float64))
         except TypeError:

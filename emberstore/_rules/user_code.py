@@ -1,4 +1,4 @@
-"""Users' Python functions, made safe to compile and checked for the slips that numba lets pass."""
+"""Users' Python functions, made safe to compile and checked for mistakes that numba allows."""
 
 import dis
 import inspect
@@ -22,9 +22,9 @@ _FROZEN: dict[Any, FunctionType] = {}
 
 
 def frozen(function: FunctionType, callers: tuple[FunctionType, ...] = ()) -> FunctionType:
-    """A copy that holds today's globals, and whose helpers have their indexes checked too.
+    """A copy of a function with its globals as they are now, and with its helpers' indexes checked.
 
-    Numba bakes globals in. Compiled code is found by this copy, so a new value compiles anew.
+    Numba compiles globals as constants. Code is found by this copy, so a new value compiles anew.
     """
     if vars(function).get("_frozen"):
         return function
@@ -129,18 +129,18 @@ def _refuse_rebinding(function: FunctionType, arrays: set[str]) -> None:
 
 
 def rehearse(function: FunctionType, arguments: list[Any]) -> None:
-    """Run it once under NumPy, which checks the lengths in `a += b`, as numba does not."""
+    """Run a function once under NumPy, which checks the lengths in `a += b`. Numba does not."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         try:
             function(*arguments)
-        except Exception as error:  # anything else may be due to the made-up row
+        except Exception as error:  # Other errors may be due to the sample row, so they pass.
             if isinstance(error, ValueError) and "broadcast" in str(error):
                 raise ValueError(f"{place_of(function)} mixes lengths: {error}") from error
 
 
 def explained(function: FunctionType, error: Exception) -> TypeError:
-    """Numba's first sentence, at the last line of the user's file that it mentions."""
+    """A short error with numba's first sentence and the last line of the user's that it names."""
     text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
     file, line = function.__code__.co_filename, function.__code__.co_firstlineno
     location = getattr(error, "loc", None)

@@ -62,7 +62,7 @@ class TableSettings:
         return tuple(self.optimizer._state_lengths(self.dim).items()) if self.optimizer else ()
 
     def with_functions_of(self, other: "TableSettings") -> Self:
-        """These settings, with any function that they only name taken from the other's rules."""
+        """A copy whose custom rules take missing functions from `other`, where names match."""
         found: dict[str, Any] = {}
         for key in RULE_TYPES:
             ours, theirs = getattr(self, key), getattr(other, key)
@@ -80,14 +80,14 @@ class TableSettings:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        if data["dtype"] not in _DTYPES:  # NumPy would parse any description of a record
+        if data["dtype"] not in _DTYPES:  # NumPy would parse any description of a record.
             raise ValueError(f"dtype is {checks.show(data['dtype'])}")
         try:
             rules: dict[str, Any] = {
                 name: base._from_data(data[name]) for name, base in RULE_TYPES.items() if data[name]
             }
             settings = cls(**fields_of(cls, data) | rules)
-        except OverflowError as error:  # JSON's integers have no bound
+        except OverflowError as error:  # JSON's integers have no bound.
             raise ValueError(str(error)) from None
         if settings.optimizer and settings.optimizer_state != settings.state:
             raise ValueError("the optimizer does not match the state that rows hold")
