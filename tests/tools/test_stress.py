@@ -19,32 +19,31 @@ import emberstore as es
 from emberstore import tools
 from emberstore.tools import StressOptions, display
 from emberstore.tools.cli import main
-from emberstore.tools.stressing import expected, folder, gauges, history, traffic
-from emberstore.tools.stressing.derived import Derived
+from emberstore.tools.stressing import checking, gauges, workload
 from emberstore.tools.stressing.options import TRAFFICS
 from emberstore.tools.stressing.reference import OPTIMIZERS
-from emberstore.tools.stressing.sampling import shuffled, zipf_ranks
-from emberstore.tools.stressing.traffic import Traffic
+from emberstore.tools.stressing.run import needed_bytes
+from emberstore.tools.stressing.workload import BatchSampler, SyntheticRows, shuffled, zipf_ranks
 from tests.support import ROOT
 
 SMALL = {"rows": 3000, "dim": 5, "capacity": 200, "steps": 12, "batch": 300, "commit_every": 5}
 FLAGS = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in SMALL.items())
-IDS = Derived(3000, 5, seed=0).ids(np.arange(3000))
-BATCHES = [Traffic(StressOptions(**SMALL)).batch(step) for step in range(1, 13)]
+IDS = SyntheticRows(3000, 5, seed=0).ids(np.arange(3000))
+BATCHES = [BatchSampler(StressOptions(**SMALL)).batch(step) for step in range(1, 13)]
 UNTRAINED = np.delete(IDS, np.concatenate(BATCHES))
 KEY = np.uint64(7)
 
 
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
-    """The temporary folder. Parts and buffers are made small, so that a run has many."""
+    """The temporary folder. Partitions and buffers are made small, so that a run has many."""
     (tmp_path / "scratch").mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
-    monkeypatch.setattr(expected, "_PART_BYTES", 30_000)
-    monkeypatch.setattr(expected, "_REPLAY_BYTES", 5_000)
-    monkeypatch.setattr(history, "_BUFFER_EVENTS", 1000)
-    monkeypatch.setattr(traffic, "_MAX_BUILD_BATCH", 700)
+    monkeypatch.setattr(checking, "_PARTITION_BYTES", 30_000)
+    monkeypatch.setattr(checking, "_REPLAY_BYTES", 5_000)
+    monkeypatch.setattr(checking, "_BUFFER_EVENTS", 1000)
+    monkeypatch.setattr(workload, "_MAX_BUILD_BATCH", 700)
     return tmp_path / "scratch"
 
 
@@ -121,7 +120,7 @@ def test_only_the_stores_calls_are_timed(monkeypatch, prefetch):
         monkeypatch.setattr(owner, name, slow)
 
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    for owner, name in [(Traffic, "batch"), (Derived, "grads"), (Derived, "ids")]:
+    for owner, name in [(BatchSampler, "batch"), (SyntheticRows, "grads"), (SyntheticRows, "ids")]:
         takes(owner, name, 1000)
     for name, secs in {"lookup": 1, "update": 2, "prefetch": 4, "assign": 8}.items():
         takes(es.Table, name, secs)
@@ -134,17 +133,17 @@ def test_only_the_stores_calls_are_timed(monkeypatch, prefetch):
 
 
 def test_the_tools_own_memory_does_not_follow_the_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(history, "_BUFFER_EVENTS", 300)
+    monkeypatch.setattr(checking, "_BUFFER_EVENTS", 300)
 
     def peak_bytes(rows):
         options = StressOptions(**SMALL | {"rows": rows, "traffic": "drift", "steps": 2})
         (tmp_path / str(rows)).mkdir()
         tracemalloc.start()
         try:
-            next(Traffic(options).build_batches())
-            derivation = expected.Expected(options, tmp_path / str(rows))
-            derivation.redraw_traffic(lambda *_: None)
-            next(derivation.parts())
+            next(BatchSampler(options).build_batches())
+            expected = checking.Expected(options, tmp_path / str(rows))
+            expected.log_traffic(lambda *_: None)
+            next(expected.partitions())
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -291,7 +290,7 @@ def test_the_text_report_says_what_was_wrong(before_last_commit, command):
 
 @pytest.mark.parametrize("line", ["", "--path new/store"])
 def test_too_little_free_disk_is_refused(monkeypatch, command, scratch, tmp_path, line):
-    free = folder.needed_bytes(StressOptions(**SMALL)) - 1
+    free = needed_bytes(StressOptions(**SMALL)) - 1
     usage = shutil.disk_usage(tmp_path)._replace(free=free)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     error = command(line, status=1).err
@@ -404,17 +403,17 @@ def test_a_hard_link_counts_once(scratch):
 
 
 def test_the_peak_of_disk_outlives_the_file_and_the_thinning_of_samples(scratch, monkeypatch):
-    watcher, ticks = gauges.Watcher(scratch), iter(range(10**6))
-    monkeypatch.setattr(gauges.Watcher, "secs", property(lambda _: next(ticks)))
-    watcher.sample()
+    monitor, ticks = gauges.Monitor(scratch), iter(range(10**6))
+    monkeypatch.setattr(gauges.Monitor, "secs", property(lambda _: next(ticks)))
+    monitor.sample()
     (scratch / "a").write_bytes(os.urandom(1 << 20))
-    peak = watcher.sample().disk_bytes
+    peak = monitor.sample().disk_bytes
     (scratch / "a").unlink()
     for _ in range(3000):
-        watcher.sample()
-    assert len(watcher.samples) < 1100
-    assert max(sample.disk_bytes for sample in watcher.samples) == peak >= 1 << 20
-    assert [watcher.take_peak_disk_bytes(), watcher.take_peak_disk_bytes()] == [peak, 0]
+        monitor.sample()
+    assert len(monitor.samples) < 1100
+    assert max(sample.disk_bytes for sample in monitor.samples) == peak >= 1 << 20
+    assert [monitor.take_peak_disk_bytes(), monitor.take_peak_disk_bytes()] == [peak, 0]
 
 
 def test_write_amplification_is_the_systems_bytes_over_the_rows(monkeypatch):
@@ -458,14 +457,14 @@ def test_a_shuffle_scatters_neighbours():
 
 
 def test_ids_are_distinct_and_use_all_64_bits():
-    ids = Derived(20_000, 1, seed=0).ids(np.arange(20_000))
+    ids = SyntheticRows(20_000, 1, seed=0).ids(np.arange(20_000))
     assert (ids[1:] > ids[:-1]).all()
     assert np.abs(np.unpackbits(ids.view(np.uint8)).reshape(-1, 64).mean(0) - 0.5).max() < 0.02
-    assert not np.isin(Derived(20_000, 1, seed=1).ids(np.arange(20_000)), ids).any()
+    assert not np.isin(SyntheticRows(20_000, 1, seed=1).ids(np.arange(20_000)), ids).any()
 
 
 def batches_of(kind, steps, **options):
-    source = Traffic(StressOptions(rows=100_000, batch=20_000, traffic=kind, **options))
+    source = BatchSampler(StressOptions(rows=100_000, batch=20_000, traffic=kind, **options))
     return [source.batch(step) for step in steps]
 
 

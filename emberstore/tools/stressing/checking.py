@@ -1,73 +1,166 @@
-"""A table against what it must hold."""
+"""Compares a trained table, bit for bit, with contents that are computed without the store.
+
+The table may not fit in memory, so the check takes one partition of consecutive rows at a time:
+
+1. `Expected.log_traffic` draws the batches again, and splits them into a file for each partition.
+2. `Expected.partitions` replays each file with the reference optimizer.
+3. `check_rows` compares each partition with a scan, and `check_lookups` each step's checksum.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from emberstore._base.record import Bools, Ints
+from emberstore._base.jit import kernel
+from emberstore._base.record import Bools, Ints, Records
 from emberstore.format.layout import values_of
 from emberstore.format.streams import Progress
 from emberstore.store.table import Table
-from emberstore.tools.stressing.expected import Expected, Part
+from emberstore.tools.stressing import reference
+from emberstore.tools.stressing.options import StressOptions
+from emberstore.tools.stressing.report import MAX_EXAMPLES, Findings
+from emberstore.tools.stressing.workload import BatchSampler, SyntheticRows, checksums
 
-_EXAMPLES = 3  # of each kind of fault
+# An event is one row in one step. Its position counts from the first row of its partition.
+EVENT = np.dtype([("position", "<u4"), ("step", "<u4"), ("sightings", "<u4")])
+
+_BUFFER_EVENTS = 1 << 20
+_PARTITION_BYTES = 16 << 20
+_REPLAY_BYTES = 4 << 20
 _LOOKUP_EVERY = 251
 
 
-@dataclass
-class Findings:
-    rows: int = 0  # found by the scan and compared
-    wrong_rows: int = 0
-    missing_rows: int = 0
-    extra_rows: int = 0
-    sampled_rows: int = 0  # looked up after the reopen
-    wrong_samples: int = 0
-    steps: int = 0  # whose lookups were compared, every vector of them
-    wrong_steps: int = 0
-    problems: list[str] = field(default_factory=list)  # the first few of each kind
+class _EventLog:
+    """The events of all steps, in a file for each partition."""
 
-    def _note(self, kind: str, subjects: Ints, message: str) -> None:
-        """Count faults in the field `kind`. `message` has {} for an id or a step."""
-        before = getattr(self, kind)
-        self.problems += map(message.format, subjects[: max(0, _EXAMPLES - before)].tolist())
-        setattr(self, kind, before + len(subjects))
+    def __init__(self, folder: Path, partition_rows: int) -> None:
+        self._folder, self._partition_rows = folder, partition_rows
+        self._events = np.empty(_BUFFER_EVENTS, EVENT)
+        self._partitions = np.empty(_BUFFER_EVENTS, np.int64)
+        self._buffered = 0
 
-    def _require(self, what: str, found: object, wanted: object) -> None:
-        if found != wanted:
-            self.problems.append(f"{what} is {found}, not {wanted}")
+    def add(self, step: int, batch: Ints) -> None:
+        """Add the steps in order, and call `flush` after the last."""
+        rows, sightings = np.unique(batch, return_counts=True)
+        if self._buffered + len(rows) > len(self._events):
+            self.flush()
+        room = slice(self._buffered, self._buffered + len(rows))
+        self._partitions[room], self._events["position"][room] = np.divmod(
+            rows, self._partition_rows
+        )
+        self._events["step"][room], self._events["sightings"][room] = step, sightings
+        self._buffered = room.stop
+
+    def flush(self) -> None:
+        order = self._partitions[: self._buffered].argsort(kind="stable")
+        partitions, starts = np.unique(self._partitions[order], return_index=True)
+        groups = np.split(self._events[order], starts)[1:]
+        for partition, events in zip(partitions, groups, strict=True):
+            with self._file(partition).open("ab") as file:
+                file.write(events.tobytes())
+        self._buffered = 0
+
+    def read(self, partition: int, limit: int) -> Iterator[Records]:
+        """A partition's events in the order of their steps, at most `limit` at a time."""
+        if self._file(partition).exists():
+            with self._file(partition).open("rb") as file:
+                while data := file.read(limit * EVENT.itemsize):
+                    yield np.frombuffer(data, EVENT)
+
+    def _file(self, partition: int) -> Path:
+        return self._folder / f"{partition}.events"
+
+
+class _Partition(NamedTuple):
+    ids: Ints  # ascending
+    columns: dict[str, Any]  # under the names that a scan gives them
+
+
+class Expected:
+    """`lookup_checksums` and `changed_rows` are complete only once `partitions` is exhausted."""
+
+    def __init__(self, options: StressOptions, folder: Path) -> None:
+        self._options = options
+        self._synthetic = SyntheticRows(options.rows, options.dim, options.seed)
+        self._partition_rows = max(1, _PARTITION_BYTES // options._record_bytes)
+        self._log = _EventLog(folder, self._partition_rows)
+        self.lookup_checksums = np.zeros(options.steps, np.uint64)
+        self.changed_rows = np.zeros(-(-options.steps // options._steps_per_commit), np.int64)
+
+    def log_traffic(self, progress: Progress) -> None:
+        sampler, steps = BatchSampler(self._options), self._options.steps
+        for step in range(1, steps + 1):
+            self._log.add(step, sampler.batch(step))
+            progress(step, steps)
+        self._log.flush()
+
+    def partitions(self) -> Iterator[_Partition]:
+        total, size = self._options.rows, self._partition_rows
+        for number, start in enumerate(range(0, total, size)):
+            yield self._partition(number, np.arange(start, min(start + size, total)))
+
+    def _partition(self, number: int, rows: Ints) -> _Partition:
+        options, lengths = self._options, self._options._lengths
+        values = np.zeros((len(rows), sum(lengths.values())), np.float32)
+        values[:, : options.dim] = self._synthetic.initial_vectors(rows)
+        counts, last_steps = np.zeros((2, len(rows)), np.int64)
+        for events in self._log.read(number, _REPLAY_BYTES // options._record_bytes):
+            positions, steps, sightings = (
+                events[name].astype(np.int64) for name in ("position", "step", "sightings")
+            )
+            grads = self._synthetic.grads(rows[positions], steps)
+            grads *= sightings.astype(np.float32)[:, None]
+            updates = reference.Updates(positions, steps, grads)
+            looked_up = reference.replay(options.optimizer, values, updates)
+            sums = checksums(rows[positions], looked_up) * sightings.view(np.uint64)
+            np.add.at(self.lookup_checksums, steps - 1, sums)
+            np.add.at(counts, positions, sightings)
+            _count_changes(updates, options._steps_per_commit, last_steps, self.changed_rows)
+        arrays = np.split(values, np.cumsum([*lengths.values()])[:-1], axis=1)
+        columns = dict(zip(lengths, arrays, strict=True), count=counts, last_seen=last_steps)
+        return _Partition(self._synthetic.ids(rows), columns)
+
+
+@kernel
+def _count_changes(updates: reference.Updates, interval: int, last_steps: Ints, rows: Ints) -> None:
+    """Add to `rows` how many distinct rows each commit covers, and advance `last_steps`."""
+    for i in range(len(updates.steps)):
+        position, commit = updates.positions[i], (updates.steps[i] - 1) // interval
+        rows[commit] += last_steps[position] <= commit * interval
+        last_steps[position] = updates.steps[i]
 
 
 def check_rows(table: Table, expected: Expected, findings: Findings, progress: Progress) -> None:
-    """Walk the scan and the expected parts side by side: both come in the order of the ids."""
-    scan, total, done = _Scan(iter(table.scan())), len(table), 0
-    for part in expected.parts():
-        found = np.zeros(len(part.ids), np.bool_)
-        for batch in scan.through(part.ids[-1]):
-            _compare(batch, part, found, findings)
-        findings._note("missing_rows", part.ids[~found], "the row of id {} is missing")
-        _look_up_sample(table, part, findings)
-        done += len(part.ids)
+    """Merge-join a scan with the expected partitions, since both are in the order of the ids."""
+    scan, total, done = _ScanCursor(iter(table.scan())), len(table), 0
+    for partition in expected.partitions():
+        found = np.zeros(len(partition.ids), np.bool_)
+        for batch in scan.through(partition.ids[-1]):
+            _compare(batch, partition, found, findings)
+        findings._record("missing_rows", partition.ids[~found], "the row of id {} is missing")
+        _look_up_sample(table, partition, findings)
+        done += len(partition.ids)
         progress(min(done, total), total)
     for batch in scan.through(np.iinfo(np.int64).max):
-        _note_extra(values_of(batch["id"]), findings)
+        _record_extra(values_of(batch["id"]), findings)
 
 
-def check_lookups(prints: Any, expected: Expected, findings: Findings) -> None:
-    findings.steps = len(prints)
-    wrong = np.flatnonzero(prints != expected.lookup_prints) + 1
-    findings._note("wrong_steps", wrong, "the lookup of step {} returned a wrong vector")
+def check_lookups(lookup_checksums: Any, expected: Expected, findings: Findings) -> None:
+    findings.steps = len(lookup_checksums)
+    wrong = np.flatnonzero(lookup_checksums != expected.lookup_checksums) + 1
+    findings._record("wrong_steps", wrong, "the lookup of step {} returned a wrong vector")
 
 
-class _Scan:
+class _ScanCursor:
     def __init__(self, batches: Iterator[pa.RecordBatch]) -> None:
         self._batches = batches
         self._next = next(batches, None)
 
     def through(self, last_id: int) -> Iterator[pa.RecordBatch]:
-        """The rows that come before the first with a higher id."""
+        """Consume the scan up to the first row whose id is above `last_id`."""
         while (batch := self._next) is not None:
             beyond = np.flatnonzero(values_of(batch["id"]) > last_id)
             if len(beyond):
@@ -78,44 +171,49 @@ class _Scan:
             self._next = next(self._batches, None)
 
 
-def _compare(batch: pa.RecordBatch, part: Part, found: Bools, findings: Findings) -> None:
+def _compare(
+    batch: pa.RecordBatch, partition: _Partition, found: Bools, findings: Findings
+) -> None:
     ids = values_of(batch["id"])
-    positions = part.ids.searchsorted(ids)
-    genuine = (part.ids[positions] == ids) & ~found[positions]
+    positions = partition.ids.searchsorted(ids)
+    genuine = (partition.ids[positions] == ids) & ~found[positions]
     genuine[1:] &= ids[1:] > np.maximum.accumulate(ids)[:-1]
     if not genuine.all():
-        _note_extra(ids[~genuine], findings)
+        _record_extra(ids[~genuine], findings)
         batch, ids, positions = batch.filter(genuine), ids[genuine], positions[genuine]
     found[positions] = True
     findings.rows += len(ids)
     differing = {
         name: _differ(values_of(batch[name]), values[positions])
-        for name, values in part.columns.items()
+        for name, values in partition.columns.items()
     }
     wrong = np.flatnonzero(np.logical_or.reduce([*differing.values()]))
-    for at in wrong[:_EXAMPLES]:
+    for at in wrong[:MAX_EXAMPLES]:
         names = ", ".join(name for name, rows in differing.items() if rows[at])
-        findings._note("wrong_rows", ids[at : at + 1], f"the row of id {{}} has a wrong {names}")
-    findings.wrong_rows += len(wrong[_EXAMPLES:])
+        findings._record("wrong_rows", ids[at : at + 1], f"the row of id {{}} has a wrong {names}")
+    findings.wrong_rows += len(wrong[MAX_EXAMPLES:])
 
 
-def _note_extra(ids: Ints, findings: Findings) -> None:
-    findings._note("extra_rows", ids, "the row of id {} is extra, repeated or out of order")
+def _record_extra(ids: Ints, findings: Findings) -> None:
+    findings._record("extra_rows", ids, "the row of id {} is extra, repeated or out of order")
 
 
-def _look_up_sample(table: Table, part: Part, findings: Findings) -> None:
-    """A scan passes by the filters and indexes that lookups depend on."""
-    ids, vectors = part.ids[::_LOOKUP_EVERY].copy(), part.columns["vector"][::_LOOKUP_EVERY]
+def _look_up_sample(table: Table, partition: _Partition, findings: Findings) -> None:
+    """Look some rows up too, since a scan bypasses the filters and indexes that lookups use."""
+    ids, vectors = (
+        partition.ids[::_LOOKUP_EVERY].copy(),
+        partition.columns["vector"][::_LOOKUP_EVERY],
+    )
     wrong = _differ(table.lookup(ids, train=False), vectors)
     findings.sampled_rows += len(ids)
-    findings._note("wrong_samples", ids[wrong], "after the reopen, id {} looks up a wrong vector")
+    findings._record("wrong_samples", ids[wrong], "after the reopen, id {} looks up a wrong vector")
 
 
 def _differ(found: Any, wanted: Any) -> Bools:
-    """For each row, whether any bit does."""
+    """Whether each row differs in any bit."""
     as_bits = f"u{found.itemsize}"
     differing = found.view(as_bits) != wanted.view(as_bits)
-    if not differing.any():  # far quicker than asking row by row
+    if not differing.any():  # This test is far quicker than the one for each row.
         return np.zeros(len(found), np.bool_)
     rows: Bools = differing.reshape(len(found), -1).any(axis=1)
     return rows

@@ -1,4 +1,4 @@
-"""What the system says of this process and its files. A figure that it lacks is None."""
+"""Memory, disk and write figures from the operating system. One that it lacks is None."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 _PROC = Path("/proc/self")
 _SAMPLE_SECS = 0.1
-_REST_PER_WALK = 100  # so that watching a store of many files takes a hundredth of a core
+_SLEEP_RATIO = 100  # Sampling a store of many files then takes only a hundredth of a core.
 _MAX_SAMPLES = 1000
 
 
@@ -36,7 +36,7 @@ def peak_memory_bytes() -> int:
 
 
 def written_bytes() -> int | None:
-    """What all threads have sent towards a block device, so nothing on a tmpfs."""
+    """The bytes that this process has sent to block devices. Writes to a tmpfs do not count."""
     return _proc_field("io", "write_bytes")
 
 
@@ -49,11 +49,11 @@ def _proc_field(file: str, name: str) -> int | None:
 
 
 def disk_bytes(folder: Path, *, without: Path | None = None) -> int:
-    """The blocks of all files below a folder. Commits share files, which count once."""
+    """The space that a folder's files take. Commits share files by hard links, which count once."""
     blocks: dict[int, int] = {}
     for entry in _files(str(folder), str(without)):
         if entry.inode() not in blocks:
-            with contextlib.suppress(FileNotFoundError):  # compaction has just removed it
+            with contextlib.suppress(FileNotFoundError):  # Compaction may have just removed it.
                 blocks[entry.inode()] = entry.stat(follow_symlinks=False).st_blocks
     return 512 * sum(blocks.values())
 
@@ -67,18 +67,18 @@ def _files(folder: str, without: str) -> Iterator[os.DirEntry[str]]:
                 yield from _files(entry.path, without)
 
 
-class Watcher:
+class Monitor:
     """Samples memory and disk from a thread, since compaction has its peaks between calls."""
 
     def __init__(self, folder: Path) -> None:
         self.samples: list[Sample] = []
         self._folder = folder
-        self._without: Path | None = None
+        self._excluded: Path | None = None
         self._start = time.perf_counter()
-        self._peak_bytes = 0  # since it was last taken
+        self._peak_bytes = 0  # since the last `take_peak_disk_bytes`
         self._spacing_secs = _SAMPLE_SECS / 10
         self._lock, self._stopped = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="emberstore-stress", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="emberstore-stress", daemon=True)
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -92,27 +92,27 @@ class Watcher:
     def secs(self) -> float:
         return time.perf_counter() - self._start
 
-    def leave_out(self, folder: Path) -> None:
+    def exclude(self, folder: Path) -> None:
         with self._lock:
-            self._without = folder
+            self._excluded = folder
 
     def sample(self) -> Sample:
         with self._lock:
-            size_bytes = disk_bytes(self._folder, without=self._without)
+            size_bytes = disk_bytes(self._folder, without=self._excluded)
             sample = Sample(self.secs, memory_bytes(), size_bytes)
             self._peak_bytes = max(self._peak_bytes, size_bytes)
             self._keep(sample)
         return sample
 
     def take_peak_disk_bytes(self) -> int:
-        """The most since the last call."""
+        """The peak disk use since the last call."""
         self.sample()
         with self._lock:
             peak, self._peak_bytes = self._peak_bytes, 0
         return peak
 
     def _keep(self, sample: Sample) -> None:
-        """Of the samples in each stretch of time, the one with the most on disk."""
+        """Keep each interval's sample with the most on disk, and widen the intervals when full."""
         if len(self.samples) > _MAX_SAMPLES:
             samples, self.samples = self.samples, []
             self._spacing_secs = 2 * sample.secs / _MAX_SAMPLES
@@ -124,9 +124,9 @@ class Watcher:
         elif sample.disk_bytes > self.samples[-1].disk_bytes:
             self.samples[-1] = sample
 
-    def _watch(self) -> None:
-        rest_secs = _SAMPLE_SECS
-        while not self._stopped.wait(rest_secs):
+    def _run(self) -> None:
+        sleep_secs = _SAMPLE_SECS
+        while not self._stopped.wait(sleep_secs):
             start = time.thread_time()
             self.sample()
-            rest_secs = max(_SAMPLE_SECS, _REST_PER_WALK * (time.thread_time() - start))
+            sleep_secs = max(_SAMPLE_SECS, _SLEEP_RATIO * (time.thread_time() - start))

@@ -1,4 +1,4 @@
-"""What a stress run is asked to do."""
+"""The options of a stress run, checked, and the sizes that follow from them."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _RANGES = {
     "rows": (1, 2**40),
     "dim": (1, 8192),
     "steps": (1, 10**8),
-    "batch": (1, 2**20),  # beyond that, a sum of gradients could be rounded
+    "batch": (1, 2**20),  # In a larger batch, a sum of gradients could be rounded.
     "drift_steps": (1, 10**8),
     "prefetch": (0, 1024),
     "commit_every": (0, 10**8),
@@ -39,7 +39,7 @@ class StressOptions:
     steps: int = 200
     warmup: int | None = None  # first steps that speed and hit rate leave out; by default a tenth
     batch: int = 53_248
-    prefetch: int = 0  # batches announced ahead
+    prefetch: int = 0  # how many batches ahead to prefetch
     commit_every: int = 50  # steps; with 0, only after the last
     threads: int | None = None
     direct_io: bool = False
@@ -70,12 +70,12 @@ class StressOptions:
 
     @cached_property
     def _lengths(self) -> dict[str, int]:
-        """The arrays of a row: the vector, then the optimizer's state."""
+        """The length of each array of a row: the vector, then the optimizer's state."""
         return {"vector": self.dim, **self._rule._state_lengths(self.dim)}
 
     @property
     def _row_bytes(self) -> int:
-        """What the model needs of a row: its vector and its state, without id or count."""
+        """The bytes of a row's vector and optimizer state, without its id or count."""
         return 4 * sum(self._lengths.values())
 
     @property

@@ -31,11 +31,11 @@ class Updates(NamedTuple):
 
     positions: Ints
     steps: Ints  # from 1
-    grads: Floats  # summed over the row's sightings
+    grads: Floats  # summed over the row's repeats in the batch
 
 
 def replay(optimizer: str, values: Floats, updates: Updates) -> Floats:
-    """Step `values`, whose rows are a vector and then state. Gives each vector as it was before."""
+    """Update `values`, whose rows are a vector and then state. Return what each lookup saw."""
     before = np.empty_like(updates.grads)
     _replay(list(OPTIMIZERS).index(optimizer), values, updates, before)
     return before

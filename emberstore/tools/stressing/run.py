@@ -1,35 +1,57 @@
-"""A stress run from start to end: build, train, close, reopen, check."""
+"""A stress run from start to end: build, train, close, reopen, check.
+
+`stress` finds a folder that is safe to write in. `_Run` opens the store, measures each phase and
+makes the report. `_Trainer` makes the calls that load the store, and times those and nothing else.
+"""
 
 import contextlib
 import dataclasses
 import os
+import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from emberstore._base import checks
 from emberstore._base.files import storage_errors
+from emberstore._base.folders import Scratch
+from emberstore._base.record import Ints
+from emberstore.errors import StorageError
 from emberstore.format.streams import Progress
+from emberstore.store.lookahead import prefetched
 from emberstore.store.store import Store
 from emberstore.store.table import Table
 from emberstore.tools.plots import PlotFile
-from emberstore.tools.stressing import gauges, picture
-from emberstore.tools.stressing.checking import Findings, check_lookups, check_rows
-from emberstore.tools.stressing.expected import Expected
-from emberstore.tools.stressing.folder import scratch_folder, store_folder
+from emberstore.tools.stressing import gauges
+from emberstore.tools.stressing.checking import EVENT, Expected, check_lookups, check_rows
 from emberstore.tools.stressing.options import StressOptions
-from emberstore.tools.stressing.report import Commit, Phase, Speed, StressReport
-from emberstore.tools.stressing.training import StepClock, Trainer
+from emberstore.tools.stressing.report import (
+    CommitReport,
+    Findings,
+    Phase,
+    Speed,
+    StressReport,
+    draw,
+)
+from emberstore.tools.stressing.workload import BatchSampler, SyntheticRows, checksums
 
-TABLE = "stress"
+_TABLE = "stress"
+_TIMELINE_INTERVALS = 100
+
+_KEY_BYTES = 24  # with RocksDB's framing, index and filter
+_COPIES = 3  # the table, a compaction's output, and the last commit's files
+_SLACK_BYTES = 64 << 20
 
 
 def _ignore(*_: object) -> None:
     pass
 
 
-class _Listeners(NamedTuple):
+class _Callbacks(NamedTuple):
     progress: Progress = _ignore
     status: Callable[[str], object] = _ignore
 
@@ -52,56 +74,224 @@ def stress(
     chosen = StressOptions(**options)
     kept = None if path is None else checks.path("path", path)
     plot_file = None if plot is None else PlotFile.checked(plot, force=force)
-    listeners = _Listeners(progress or _ignore, status or _ignore)
-    with store_folder(kept, chosen) as folder:
-        listeners.status("Compiling")
-        _rehearse(folder, chosen)
-        run = _Run(folder, chosen, listeners)
-        report = dataclasses.replace(run.go(), path=None if kept is None else str(kept))
+    callbacks = _Callbacks(progress or _ignore, status or _ignore)
+    with _store_folder(kept, chosen) as folder:
+        callbacks.status("Compiling")
+        _compile_kernels(folder, chosen)
+        run = _Run(folder, chosen, callbacks)
+        report = dataclasses.replace(run.run_all(), path=None if kept is None else str(kept))
     if plot_file:
-        picture.draw(plot_file, report, run.watcher.samples)
+        draw(plot_file, report, run.monitor.samples)
     return report
 
 
-def _rehearse(folder: Path, options: StressOptions) -> None:
+def _compile_kernels(folder: Path, options: StressOptions) -> None:
     """Train a tiny table of the same shape, so that no timed call waits for the compiler."""
     tiny = dataclasses.replace(options, rows=64, capacity=8, batch=16, steps=4, warmup=0)
-    with scratch_folder(folder) as scratch:
-        _Run(scratch, tiny, _Listeners()).train()
+    with _scratch_folder(folder) as scratch:
+        _Run(scratch, tiny, _Callbacks()).train()
         # A capacity too small for one row is refused here, which leaves the folder empty.
         with Store(scratch, threads=options.threads) as store:
-            store.table(TABLE, capacity=options.capacity)
+            store.table(_TABLE, capacity=options.capacity)
+
+
+def needed_bytes(options: StressOptions) -> int:
+    """An estimate of a run's peak disk use. An updated row may be stored in two versions."""
+    updates = options.steps * min(options.batch, options.rows)
+    records = _COPIES * options.rows + min(options.rows, updates)
+    return records * (options._record_bytes + _KEY_BYTES) + updates * EVENT.itemsize + _SLACK_BYTES
+
+
+@contextlib.contextmanager
+def _store_folder(path: Path | None, options: StressOptions) -> Iterator[Path]:
+    """`path`, which is kept, or else a scratch folder. Either must be empty, with room enough."""
+    if path is None:
+        # Free space is measured second, since making the folder removes what a killed run left.
+        with _scratch_folder() as folder:
+            _require_room(Path(tempfile.gettempdir()), needed_bytes(options))
+            yield folder
+        return
+    if path.exists() and not (path.is_dir() and _is_empty(path)):
+        raise ValueError(f"path must be a new or empty folder, and {path} is not; it is untouched")
+    _require_room(next(p for p in (path, *path.parents) if p.exists()), needed_bytes(options))
+    with storage_errors(f"make {path}"):
+        path.mkdir(parents=True, exist_ok=True)
+    yield path
+
+
+@contextlib.contextmanager
+def _scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    scratch = Scratch(parent)
+    try:
+        with storage_errors(f"make {scratch.folder}"):
+            scratch.folder.mkdir()
+        yield scratch.folder
+    finally:
+        scratch.remove()
+
+
+def _is_empty(folder: Path) -> bool:
+    return all(entry.name == "lost+found" for entry in folder.iterdir())
+
+
+def _require_room(folder: Path, needed: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise StorageError(
+            f"this run may need {needed / 2**30:,.2f} GiB of disk, and {folder} has "
+            f"{free / 2**30:,.2f} GiB free; ask for fewer rows or steps, or choose another path"
+        )
+
+
+class _StepClock:
+    """The store's time is the number of the step, so that `last_seen` can be checked too."""
+
+    step = 0
+
+    def __call__(self) -> float:
+        return self.step
+
+
+class _TimedCommit(NamedTuple):
+    step: int
+    secs: float
+    rows_written: int
+
+
+class _StepInput(NamedTuple):
+    step: int
+    rows: Ints
+    ids: Ints
+
+
+class _Counters(NamedTuple):
+    hits: int
+    misses: int
+    disk_reads: int
+
+
+class _Trainer:
+    def __init__(self, store: Store, table: Table, clock: _StepClock, options: StressOptions):
+        self._store, self._table, self._clock, self._options = store, table, clock, options
+        self._sampler = BatchSampler(options)
+        self._synthetic = SyntheticRows(options.rows, options.dim, options.seed)
+        self._sampling_secs = 0.0
+        self._counters: dict[int, _Counters] = {}  # by the step after which they were read
+        self.build_secs = 0.0
+        self.step_secs = np.zeros(options.steps)
+        self.lookup_checksums = np.zeros(options.steps, np.uint64)
+        self.commits: list[_TimedCommit] = []
+        self.timeline: list[Speed] = []
+
+    def build(self, progress: Progress) -> None:
+        done = 0
+        for rows in self._sampler.build_batches():
+            ids, vectors = self._synthetic.ids(rows), self._synthetic.initial_vectors(rows)
+            start = time.perf_counter()
+            self._table.assign(ids, vectors)
+            self.build_secs += time.perf_counter() - start
+            done += len(rows)
+            progress(done, self._options.rows)
+        self._commit(0)
+        self.build_secs += self.commits[0].secs
+
+    def train(self, progress: Progress, on_interval: Callable[[Speed], object]) -> None:
+        options, table = self._options, self._table
+        batches = self._batches()
+        if options.prefetch:
+            batches = prefetched(batches, lambda batch: (table, batch.ids), options.prefetch)
+        interval, interval_start = -(-options.steps // _TIMELINE_INTERVALS), 0
+        self._save_counters(0)
+        for step in range(1, options.steps + 1):
+            self._step(batches)
+            if step == options.warmup:
+                self._save_counters(step)
+            if step % interval == 0 or step == options.steps:
+                self._save_counters(step)
+                self.timeline.append(self.speed(interval_start, step))
+                on_interval(self.timeline[-1])
+                interval_start = step
+            if step % options._steps_per_commit == 0 or step == options.steps:
+                self._commit(step)
+            progress(step, options.steps)
+
+    def speed(self, after_step: int, last_step: int) -> Speed:
+        secs = self.step_secs[after_step:last_step]
+        delta = _Counters(
+            *np.subtract(self._counters[last_step], self._counters[after_step]).tolist()
+        )
+        p50, p99 = np.percentile(secs, [50, 99]).tolist()
+        return Speed(
+            last_step=last_step,
+            ids_per_sec=self._options.batch / float(secs.mean()),
+            p50_step_secs=p50,
+            p99_step_secs=p99,
+            max_step_secs=float(secs.max()),
+            hit_rate=delta.hits / (delta.hits + delta.misses),
+            disk_read_rate=delta.disk_reads / (delta.hits + delta.misses),
+        )
+
+    def _batches(self) -> Iterator[_StepInput]:
+        for step in range(1, self._options.steps + 1):
+            start = time.perf_counter()
+            rows = self._sampler.batch(step)
+            batch = _StepInput(step, rows, self._synthetic.ids(rows))
+            self._sampling_secs += time.perf_counter() - start
+            yield batch
+
+    def _step(self, batches: Iterator[_StepInput]) -> None:
+        self._sampling_secs, start = 0.0, time.perf_counter()
+        step, rows, ids = next(batches)  # This is timed, since it prefetches later batches.
+        self._clock.step = step
+        vectors = self._table.lookup(ids)
+        secs = time.perf_counter() - start - self._sampling_secs
+
+        self.lookup_checksums[step - 1] = checksums(rows, vectors).sum()
+        grads = self._synthetic.grads(rows, np.full_like(rows, step))
+
+        start = time.perf_counter()
+        self._table.update(ids, grads)
+        self.step_secs[step - 1] = secs + time.perf_counter() - start
+
+    def _commit(self, step: int) -> None:
+        written, start = self._table.stats().disk_writes, time.perf_counter()
+        self._store.commit(step)
+        secs = time.perf_counter() - start
+        self.commits.append(_TimedCommit(step, secs, self._table.stats().disk_writes - written))
+
+    def _save_counters(self, step: int) -> None:
+        stats = self._table.stats()
+        self._counters[step] = _Counters(stats.hits, stats.misses, stats.disk_reads)
 
 
 class _Run:
-    def __init__(self, folder: Path, options: StressOptions, listeners: _Listeners) -> None:
-        self._folder, self._options, self._listeners = folder, options, listeners
-        self._clock = StepClock()
+    def __init__(self, folder: Path, options: StressOptions, callbacks: _Callbacks) -> None:
+        self._folder, self._options, self._callbacks = folder, options, callbacks
+        self._clock = _StepClock()
         self._phases: dict[str, Phase] = {}
         self._findings = Findings()
         self._base_memory_bytes = gauges.memory_bytes()
-        self.watcher = gauges.Watcher(folder)
+        self.monitor = gauges.Monitor(folder)
 
-    def go(self) -> StressReport:
-        with self.watcher:
+    def run_all(self) -> StressReport:
+        with self.monitor:
             trainer = self.train()
-            with self._phase("check", None), scratch_folder(self._folder) as scratch:
-                self.watcher.leave_out(scratch)
+            with self._phase("check", None), _scratch_folder(self._folder) as scratch:
+                self.monitor.exclude(scratch)
                 expected = Expected(self._options, scratch)
                 self._check(trainer, expected)
         return self._report(trainer, expected)
 
-    def train(self) -> Trainer:
-        options, (progress, status) = self._options, self._listeners
+    def train(self) -> _Trainer:
+        options, (progress, status) = self._options, self._callbacks
 
         def show(speed: Speed) -> None:
             status(f"Training: {speed.ids_per_sec:,.0f} ids/s, {speed.hit_rate:.1%} hits")
 
         with self._opened(create=True) as store:
             table = store.table(
-                TABLE, options.dim, capacity=options.capacity, optimizer=options._rule
+                _TABLE, options.dim, capacity=options.capacity, optimizer=options._rule
             )
-            trainer = Trainer(store, table, self._clock, options)
+            trainer = _Trainer(store, table, self._clock, options)
             with self._phase("build", table):
                 status("Building")
                 trainer.build(progress)
@@ -111,18 +301,18 @@ class _Run:
             self._stats = table.stats()
         return trainer
 
-    def _check(self, trainer: Trainer, expected: Expected) -> None:
-        options, findings, (progress, status) = self._options, self._findings, self._listeners
+    def _check(self, trainer: _Trainer, expected: Expected) -> None:
+        options, findings, (progress, status) = self._options, self._findings, self._callbacks
         status("Drawing the traffic again")
         with storage_errors(f"write in {self._folder}"):
-            expected.redraw_traffic(progress)
+            expected.log_traffic(progress)
         status("Checking")
         start = time.perf_counter()
         with self._opened(create=False) as store:
-            table = store[TABLE]
+            table = store[_TABLE]
             self._reopen_secs = time.perf_counter() - start
             check_rows(table, expected, findings, progress)
-            check_lookups(trainer.lookup_prints, expected, findings)
+            check_lookups(trainer.lookup_checksums, expected, findings)
             findings._require("the table's length", len(table), options.rows)
             findings._require("the table's number of updates", table.updates, options.steps)
             findings._require("the store's step", store.step, options.steps)
@@ -140,19 +330,19 @@ class _Run:
         try:
             yield store
         finally:
-            store.close(commit=False)  # so the check sees what the timed commits made durable
+            store.close(commit=False)  # The check must see only what the timed commits saved.
 
     @contextlib.contextmanager
     def _phase(self, name: str, writing: Table | None) -> Iterator[None]:
         def writes() -> tuple[int, int]:
             return (writing.stats().disk_writes, gauges.written_bytes() or 0) if writing else (0, 0)
 
-        start, before = self.watcher.secs, writes()
+        start, before = self.monitor.secs, writes()
         yield
         rows, size_bytes = (now - then for now, then in zip(writes(), before, strict=True))
         self._phases[name] = Phase(
-            wall_secs=self.watcher.secs - start,
-            peak_disk_bytes=self.watcher.take_peak_disk_bytes(),
+            wall_secs=self.monitor.secs - start,
+            peak_disk_bytes=self.monitor.take_peak_disk_bytes(),
             peak_memory_bytes=gauges.peak_memory_bytes(),
             rows_written=rows,
             written_bytes=size_bytes or None,
@@ -162,11 +352,11 @@ class _Run:
     def _amplification(self, size_bytes: int, rows: int) -> float | None:
         return size_bytes / (rows * self._options._row_bytes) if size_bytes and rows else None
 
-    def _report(self, trainer: Trainer, expected: Expected) -> StressReport:
+    def _report(self, trainer: _Trainer, expected: Expected) -> StressReport:
         options, phases, warmup = self._options, self._phases.values(), self._options.warmup or 0
         changed = [options.rows, *expected.changed_rows.tolist()]
         commits = tuple(
-            Commit(**commit._asdict(), changed_rows=rows)
+            CommitReport(**commit._asdict(), changed_rows=rows)
             for commit, rows in zip(trainer.commits, changed, strict=True)
         )
 
