@@ -5,8 +5,7 @@ from emberstore.tools.exporting import export_table
 from emberstore.tools.importing import Imported, import_table
 from emberstore.tools.inspecting import Inspection, TableReport, inspect
 from emberstore.tools.merging import merge
-from emberstore.tools.planning.report import CapacityReport, Plan
-from emberstore.tools.planning.run import plan
+from emberstore.tools.planning import CapacityReport, Plan, plan
 from emberstore.tools.stressing.options import StressOptions
 from emberstore.tools.stressing.report import StressReport
 from emberstore.tools.stressing.run import stress

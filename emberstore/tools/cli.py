@@ -16,9 +16,9 @@ import emberstore
 from emberstore import tools
 from emberstore.format.vectors import FORMATS, WRITABLE_FORMATS
 from emberstore.tools import display
-from emberstore.tools.counts import to_count
+from emberstore.tools.counts import format_bytes, to_count
 from emberstore.tools.display import progress_bar, say
-from emberstore.tools.planning.command import plan_command
+from emberstore.tools.planning import BATCH, DIM, MAX_IDS
 from emberstore.tools.stressing.options import BUILD_ORDERS, TRAFFICS
 from emberstore.tools.stressing.reference import OPTIMIZERS
 
@@ -126,7 +126,7 @@ def _export(
     if as_json:
         display.show_json({"path": str(out), "rows": rows, "size_bytes": out.stat().st_size})
     else:
-        say(f"wrote {rows:,} rows to {out} ({display.size(out.stat().st_size)})")
+        say(f"wrote {rows:,} rows to {out} ({format_bytes(out.stat().st_size)})")
 
 
 @app.command("import")
@@ -186,7 +186,7 @@ def _merge(
     if as_json:
         display.show_json(report)
     else:
-        say(f"wrote {out} ({display.size(report.size_bytes)})")
+        say(f"wrote {out} ({format_bytes(report.size_bytes)})")
 
 
 @app.command("stress")
@@ -244,7 +244,51 @@ def _stress(
     raise typer.Exit(0 if report.ok else 1)
 
 
-app.command("plan")(plan_command)
+@app.command("plan")
+def _plan(
+    context: typer.Context,
+    trace: Annotated[
+        Path, Argument(help="Text, Parquet, Arrow or .npy: an example a row, in training order.")
+    ],
+    columns: Annotated[
+        list[str] | None,
+        Option(help="Those with ids: a name, a number from 1 or a range, 15-40; may be repeated."),
+    ] = None,
+    batch: Annotated[int, Option(help="Rows of the file in each lookup.")] = BATCH,
+    capacities: Annotated[
+        list[str] | None,
+        Option(
+            "--capacity",
+            help="Rows, 250k, or a size, 4GiB; may be repeated. By default 1% to all of the ids.",
+        ),
+    ] = None,
+    dim: Annotated[int, Option(help="The length of a vector.")] = DIM,
+    optimizer: Annotated[str, Option(help=f"One of {', '.join(OPTIMIZERS)} or none.")] = "adagrad",
+    dtype: Annotated[str, Option(help="float32 or float64.")] = "float32",
+    shared_ids: Annotated[
+        bool, Option("--shared-ids", help="Equal values in different columns are one id.")
+    ] = False,
+    keys: Annotated[str, Option(help="How text is read: auto, integer or word.")] = "auto",
+    delimiter: Annotated[str | None, Option(help=r"One character, \t or ::.")] = None,
+    header: Annotated[bool | None, Option(help="Whether a text file has one.")] = None,
+    quoted: Annotated[bool, Option(help="Whether quotes enclose cells.")] = True,
+    skip_lines: Annotated[int, Option(min=0, help="Lines to pass over at the top.")] = 0,
+    max_ids: Annotated[int, Option(help="Sample a trace with more distinct ids.")] = MAX_IDS,
+    plot: Plot = None,
+    force: ForcePlot = False,
+    as_json: AsJson = False,
+) -> None:
+    """Replay a log of ids, and show the hit rate and memory of a range of capacities."""
+    arguments = {name: value for name, value in context.params.items() if name != "as_json"}
+    arguments["columns"] = columns or ()
+    arguments["capacities"] = [to_count(text) for text in capacities or ()]
+    arguments["delimiter"] = "\t" if delimiter == r"\t" else delimiter
+    with progress_bar("Replaying") as progress:
+        report = tools.plan(**arguments, progress=progress)
+    if as_json:
+        display.show_json(report, best_hit_rate=report.best_hit_rate)
+    else:
+        display.show_plan(report)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,4 +1,4 @@
-"""Counts as people type them."""
+"""Counts and sizes as people type and read them."""
 
 import re
 from fractions import Fraction
@@ -13,3 +13,11 @@ def to_count(text: str) -> int | str:
         if value.denominator == 1:
             return int(value)
     return text
+
+
+def format_bytes(size_bytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size_bytes < 1024:
+            return f"{size_bytes:,.{0 if unit == 'B' else 1}f} {unit}"
+        size_bytes /= 1024
+    return f"{size_bytes:,.1f} TiB"

@@ -14,7 +14,9 @@ import rich.progress
 from rich.console import Console
 
 from emberstore.format.streams import Progress
+from emberstore.tools.counts import format_bytes
 from emberstore.tools.inspecting import Inspection
+from emberstore.tools.planning import Plan
 from emberstore.tools.stressing.report import StressReport
 
 _OPTIONS = (
@@ -95,19 +97,11 @@ class Stages:
             say(f"{self._status} ({done:,} of {total:,})", error=True)
 
 
-def size(size_bytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size_bytes < 1024:
-            return f"{size_bytes:,.{0 if unit == 'B' else 1}f} {unit}"
-        size_bytes /= 1024
-    return f"{size_bytes:,.1f} TiB"
-
-
 def show_inspection(report: Inspection) -> None:
     say(f"{report.kind} {report.path}")
     _field("id", report.id)
     _field("step", report.step)
-    _field("size", size(report.size_bytes))
+    _field("size", format_bytes(report.size_bytes))
     for base in report.bases:
         _field("base", base)
     _field("dropped", ", ".join(report.dropped) or None)
@@ -118,7 +112,7 @@ def show_inspection(report: Inspection) -> None:
         _field("rows", f"{table.rows:,}")
         for label in ("waiting", "words", "updates"):
             _field(label, f"{getattr(table, label):,}" if getattr(table, label) else None)
-        _field("size", size(table.size_bytes))
+        _field("size", format_bytes(table.size_bytes))
         for label, value in table.settings.items():
             _field(label, _setting(value))
         for title, buckets in (("count", table.counts), ("idle", table.idle)):
@@ -128,11 +122,43 @@ def show_inspection(report: Inspection) -> None:
                     _field(f"{title} {label}", f"{rows:>13,} {rows / table.rows:6.1%} {bar}")
 
 
+def show_plan(plan: Plan) -> None:
+    say(
+        f"{plan.lookups:,} lookups in {plan.batches:,} batches of {plan.batch:,}, "
+        f"from column{'s' * (len(plan.columns) > 1)} {', '.join(plan.columns)}"
+    )
+    say(
+        f"{plan.distinct_ids:,} distinct ids: their first sightings are "
+        f"{1 - plan.best_hit_rate:.1%} of the lookups, and miss at any capacity"
+    )
+    optimizer = plan.optimizer or "no optimizer"
+    say(f"{plan.row_bytes:,} bytes a cached row: dim {plan.dim}, {plan.dtype}, {optimizer}")
+    say("")
+    lines = [("capacity", "of ids", "memory", "hit rate", "on repeats", "re-reads", "a batch")]
+    lines += [
+        (
+            f"{point.rows:,}",
+            f"{min(point.rows / plan.distinct_ids, 1):.1%}",
+            format_bytes(point.cache_bytes),
+            f"{point.hit_rate:.1%}",
+            f"{point.repeat_hit_rate:.1%}",
+            f"{point.rereads:,}",
+            f"{point.rereads / plan.batches:,.1f}",
+        )
+        for point in plan.capacities
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        say("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
+    for note in plan.notes:
+        say(f"note: {note}", error=True)
+
+
 def show_stress(report: StressReport) -> None:
     options, speed, phases, check = report.options, report.speed, report.phases, report.check
     say(
         f"{options.rows:,} rows of dim {options.dim} with {options.optimizer} "
-        f"({size(report.table_bytes)}), room for {report.capacity_rows:,} in the cache"
+        f"({format_bytes(report.table_bytes)}), room for {report.capacity_rows:,} in the cache"
     )
     say(f"{options.steps:,} steps of {options.batch:,} ids, {options.traffic} traffic")
     rate = options.rows / report.build_secs
@@ -144,14 +170,17 @@ def show_stress(report: StressReport) -> None:
     _field("hit rate", f"{speed.hit_rate:.1%}; {speed.disk_read_rate:.2f} disk reads for each id")
     _field("commits", _commits(report))
     _field("training", f"{_time(report.train_secs)} of {_time(phases['train'].wall_secs)} in store")
-    base, trained = report.base_memory_bytes, size(phases["train"].peak_memory_bytes)
-    before = f", {size(base)} before the store opened" if base else ""
-    _field("peak memory", f"{size(report.peak_memory_bytes)}; {trained} before the check{before}")
-    _field("disk", f"{size(report.disk_bytes)}, {report.disk_ratio:.2f} times the rows")
+    base, trained = report.base_memory_bytes, format_bytes(phases["train"].peak_memory_bytes)
+    before = f", {format_bytes(base)} before the store opened" if base else ""
+    _field(
+        "peak memory",
+        f"{format_bytes(report.peak_memory_bytes)}; {trained} before the check{before}",
+    )
+    _field("disk", f"{format_bytes(report.disk_bytes)}, {report.disk_ratio:.2f} times the rows")
     peaks = ", ".join(
         f"{name} {phase.peak_disk_bytes / report.table_bytes:.2f}" for name, phase in phases.items()
     )
-    peak = size(report.peak_disk_bytes)
+    peak = format_bytes(report.peak_disk_bytes)
     _field("peak disk", f"{peak}, {report.peak_disk_ratio:.2f} times the rows; {peaks}")
     overall, build, train = (
         "unknown" if part.write_amplification is None else f"{part.write_amplification:.2f}"

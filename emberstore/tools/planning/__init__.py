@@ -1,1 +1,0 @@
-"""`emberstore plan`: what each capacity would give on a trace of ids."""
