@@ -16,7 +16,7 @@ import emberstore
 from emberstore import tools
 from emberstore.format.vectors import FORMATS, WRITABLE_FORMATS
 from emberstore.tools import display
-from emberstore.tools.counts import format_bytes, to_count
+from emberstore.tools.counts import counted, format_bytes, to_count
 from emberstore.tools.display import progress_bar, say
 from emberstore.tools.planning import BATCH, DIM, MAX_IDS
 from emberstore.tools.stressing.options import BUILD_ORDERS, TRAFFICS
@@ -86,7 +86,7 @@ def _verify(path: StoreOrSnapshot, as_json: AsJson = False) -> None:
     if as_json:
         display.show_json(report, ok=report.ok)
     elif report.ok:
-        say(f"{path} is whole: {report.rows:,} rows read")
+        say(f"{path} is whole: {counted(report.rows, 'row')} read")
     for problem in () if as_json else report.problems:
         say(f"damaged: {problem}", error=True)
     raise typer.Exit(0 if report.ok else 1)
@@ -126,7 +126,7 @@ def _export(
     if as_json:
         display.show_json({"path": str(out), "rows": rows, "size_bytes": out.stat().st_size})
     else:
-        say(f"wrote {rows:,} rows to {out} ({format_bytes(out.stat().st_size)})")
+        say(f"wrote {counted(rows, 'row')} to {out} ({format_bytes(out.stat().st_size)})")
 
 
 @app.command("import")
@@ -169,8 +169,8 @@ def _import(
         return
     for note in report.notes:
         say(f"note: {display.with_flags(note)}", error=True)
-    keyed = "words" if report.words else "integers"
-    say(f"imported {report.rows:,} rows of dim {report.dim}, keyed by {keyed}, into {table!r}")
+    rows, keyed = counted(report.rows, "row"), "words" if report.words else "integers"
+    say(f"imported {rows} of dim {report.dim}, keyed by {keyed}, into {table!r}")
 
 
 @app.command("merge")
@@ -288,7 +288,7 @@ def _plan(
     if as_json:
         display.show_json(report, best_hit_rate=report.best_hit_rate)
     else:
-        display.show_plan(report)
+        display.show_plan(report, columns_chosen=bool(columns))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

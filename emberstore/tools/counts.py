@@ -21,3 +21,8 @@ def format_bytes(size_bytes: float) -> str:
             return f"{size_bytes:,.{0 if unit == 'B' else 1}f} {unit}"
         size_bytes /= 1024
     return f"{size_bytes:,.1f} TiB"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """Such as "1 row" or "2,000 rows"."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

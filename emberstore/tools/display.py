@@ -14,9 +14,9 @@ import rich.progress
 from rich.console import Console
 
 from emberstore.format.streams import Progress
-from emberstore.tools.counts import format_bytes
+from emberstore.tools.counts import counted, format_bytes
 from emberstore.tools.inspecting import Inspection
-from emberstore.tools.planning import Plan
+from emberstore.tools.planning import Plan, describe_columns
 from emberstore.tools.stressing.report import StressReport
 
 _OPTIONS = (
@@ -122,14 +122,16 @@ def show_inspection(report: Inspection) -> None:
                     _field(f"{title} {label}", f"{rows:>13,} {rows / table.rows:6.1%} {bar}")
 
 
-def show_plan(plan: Plan) -> None:
+def show_plan(plan: Plan, *, columns_chosen: bool) -> None:
     say(
-        f"{plan.lookups:,} lookups in {plan.batches:,} batches of {plan.batch:,}, "
-        f"from column{'s' * (len(plan.columns) > 1)} {', '.join(plan.columns)}"
+        f"{counted(plan.lookups, 'lookup')} in {counted(plan.batches, 'batch', 'batches')} "
+        f"of {plan.batch:,}, from {describe_columns(plan.columns, chosen=columns_chosen)}"
     )
+    sightings = "its first sighting is" if plan.distinct_ids == 1 else "their first sightings are"
+    miss = "misses" if plan.distinct_ids == 1 else "miss"
     say(
-        f"{plan.distinct_ids:,} distinct ids: their first sightings are "
-        f"{1 - plan.best_hit_rate:.1%} of the lookups, and miss at any capacity"
+        f"{counted(plan.distinct_ids, 'distinct id')}: {sightings} "
+        f"{1 - plan.best_hit_rate:.1%} of the lookups, and {miss} at any capacity"
     )
     optimizer = plan.optimizer or "no optimizer"
     say(f"{plan.row_bytes:,} bytes a cached row: dim {plan.dim}, {plan.dtype}, {optimizer}")
@@ -157,10 +159,11 @@ def show_plan(plan: Plan) -> None:
 def show_stress(report: StressReport) -> None:
     options, speed, phases, check = report.options, report.speed, report.phases, report.check
     say(
-        f"{options.rows:,} rows of dim {options.dim} with {options.optimizer} "
+        f"{counted(options.rows, 'row')} of dim {options.dim} with {options.optimizer} "
         f"({format_bytes(report.table_bytes)}), room for {report.capacity_rows:,} in the cache"
     )
-    say(f"{options.steps:,} steps of {options.batch:,} ids, {options.traffic} traffic")
+    steps, ids = counted(options.steps, "step"), counted(options.batch, "id")
+    say(f"{steps} of {ids}, {options.traffic} traffic")
     rate = options.rows / report.build_secs
     _field("build", f"{_time(report.build_secs)}, {rate:,.0f} rows/s, {options.build_order}")
     with_commits = report.ids_per_sec_with_commits
@@ -190,7 +193,7 @@ def show_stress(report: StressReport) -> None:
     _field("check", f"{_time(phases['check'].wall_secs)}; reopen {_time(report.reopen_secs)}")
     _field("store", report.path)
     if report.ok:
-        say(f"right: all {check.rows:,} rows, and every lookup of {check.steps:,} steps")
+        say(f"right: all {counted(check.rows, 'row')}, and every lookup of {steps}")
     else:
         say(
             f"FAILED: rows wrong {check.wrong_rows:,}, missing {check.missing_rows:,}, "

@@ -112,7 +112,8 @@ def plan(
 
     sample = _IdSample((ids for ids, _ in reader.ids(_pass_progress(progress, 0))), max_ids)
     if not len(sample):
-        raise VectorFileError(f"{path}: there is no id in column {', '.join(reader.columns)}")
+        where = describe_columns(reader.columns, chosen=bool(names))
+        raise VectorFileError(f"{path}: there is no id in {where}")
     shares = {math.ceil(len(sample) * sample.one_in * percent / 100) for percent in _PERCENTS}
     rereads = dict.fromkeys(sorted(wanted or shares), 0)
     sampled = {rows: max(1, round(rows / sample.one_in)) for rows in rereads}
@@ -157,6 +158,13 @@ def plan(
     if plot_file:
         _draw(report, plot_file)
     return report
+
+
+def describe_columns(columns: Sequence[str], *, chosen: bool) -> str:
+    """The reader calls an array's columns "all" if none were chosen, which is not a name."""
+    if not chosen and list(columns) == ["all"]:
+        return "the whole file"
+    return f"column{'s' * (len(columns) > 1)} {', '.join(columns)}"
 
 
 def _as_iterable(value: str | int | Iterable[str | int]) -> Iterable[str | int]:

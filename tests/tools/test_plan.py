@@ -169,7 +169,7 @@ def test_a_fault_past_the_first_piece_names_its_row(tmp_path, monkeypatch):
         ({"a": [True]}, {}, "holds bool"),
         (np.array([{}]), {}, "pickled"),
         (np.zeros((1, 1, 1), int), {}, r"shape \(1, 1, 1\)"),
-        (np.zeros(0, int), {}, "no id"),
+        (np.zeros(0, int), {}, "no id in the whole file"),
         (gzip.compress(b"1\n2\n" * 9999, mtime=0)[:-9], {}, "cut short"),
         (b"PAR1\x15 and no more", {}, "cut short"),
         (b"PK\x03\x04", {}, "not text, Parquet"),
@@ -207,6 +207,21 @@ def test_the_command(tmp_path, capsys):
     assert "below 3 rows the largest batch does not fit" in err
     assert main(line[:2]) == 1
     assert "say with --columns" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "expected"),
+    [
+        ("5\n", "", "1 lookup in 1 batch of 2, from column 1\n1 distinct id: its first"),
+        (np.arange(3), "", "3 lookups in 2 batches of 2, from the whole file\n3 distinct ids"),
+        (np.eye(2, dtype=int), "--columns 1-2", "4 lookups in 1 batch of 2, from columns 1, 2\n"),
+        ("all,b\n1,2\n", "--columns all", "1 lookup in 1 batch of 2, from column all\n"),
+    ],
+)
+def test_the_summary_words_its_counts_and_columns(content, flags, expected, tmp_path, capsys):
+    path = saved(tmp_path / "trace", content)
+    assert main(["plan", str(path), "--batch", "2", *flags.split()]) == 0
+    assert capsys.readouterr().out.startswith(expected)
 
 
 def test_a_plot(tmp_path):

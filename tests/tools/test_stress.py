@@ -84,6 +84,12 @@ def test_odd_runs_are_right_too(options):
     assert tools.stress(**SMALL | options).check.problems == []
 
 
+def test_a_count_of_one_is_singular(command):
+    out = command("--rows 1 --steps 1 --batch 1").out
+    assert out.startswith("1 row of dim 5")
+    assert "\n1 step of 1 id, " in out
+
+
 def test_the_report_agrees_with_the_store_that_is_kept(path):
     stages = []
     report = tools.stress(path, **SMALL, status=stages.append)
