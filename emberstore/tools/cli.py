@@ -39,12 +39,12 @@ _STRESS = tools.StressOptions
 
 
 @contextlib.contextmanager
-def _terminating_like_ctrl_c() -> Iterator[None]:
-    """So that `kill` and `timeout` leave no scratch folder either."""
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Treat SIGTERM as Ctrl-C, so that `kill` and `timeout` leave no scratch folder behind."""
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            former = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            stack.callback(signal.signal, signal.SIGTERM, former)
+            previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, previous)
         yield
 
 
@@ -233,7 +233,7 @@ def _stress(
     arguments = {name: value for name, value in context.params.items() if name != "as_json"}
     arguments |= {"rows": to_count(rows), "capacity": capacity and to_count(capacity)}
     arguments["disk_buffer"] = int(disk_buffer) if disk_buffer.isdecimal() else disk_buffer
-    with _terminating_like_ctrl_c(), display.Stages() as stages:
+    with _sigterm_as_interrupt(), display.Stages() as stages:
         report = tools.stress(**arguments, progress=stages.progress, status=stages.status)
     if as_json:
         display.show_json(report, ok=report.ok)
@@ -298,7 +298,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return int(app(arguments or ["--help"], "emberstore", standalone_mode=False) or 0)
     except (KeyboardInterrupt, typer.Abort):
         return 130
-    except BrokenPipeError:  # as in `emberstore inspect | head`
+    except BrokenPipeError:  # The reader has exited, as in `emberstore inspect | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except _FAILURES as error:
@@ -308,7 +308,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"error: {display.with_flags(cause)}", error=True)
         return 1
     except Exception as error:
-        if not hasattr(error, "format_message"):  # typer does not export its usage errors
+        if not hasattr(error, "format_message"):  # Typer does not export its usage errors.
             raise
         say(f"error: {error.format_message().rstrip('.')}. See --help.", error=True)
         return 2

@@ -7,7 +7,7 @@ _COUNT = re.compile(r"([0-9][0-9_]{0,30}(?:\.[0-9]{1,12})?)([kKMG]?)")
 
 
 def to_count(text: str) -> int | str:
-    """A number such as 250000, 250k or 1.5M. Other text is left for the function to judge."""
+    """Parse 250000, 250k or 1.5M. Other text, such as a size, is returned for later checks."""
     if match := _COUNT.fullmatch(text):
         value = Fraction(match[1].replace("_", "")) * 1000 ** " KMG".index(match[2].upper() or " ")
         if value.denominator == 1:

@@ -28,7 +28,7 @@ _LOG_EVERY_SECS = 30
 
 
 def say(text: str, *, error: bool = False) -> None:
-    """One line. Names and words come from files, so nothing in them may steer the terminal."""
+    """Print a line. Control characters are escaped, since names and words come from files."""
     stream = sys.stderr if error else sys.stdout
     safe = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
     encoding = stream.encoding or "utf-8"
@@ -41,7 +41,7 @@ def show_json(report: Any, **more: Any) -> None:
 
 
 def with_flags(message: str) -> str:
-    """The library's messages give the way out as Python arguments."""
+    """Rewrite the Python arguments that a message suggests, such as `force=True`, as flags."""
 
     def flag(match: re.Match[str]) -> str:
         name, value = match[1].replace("_", "-"), match[2]
@@ -54,9 +54,9 @@ def with_flags(message: str) -> str:
 
 @contextlib.contextmanager
 def progress_bar(title: str) -> Iterator[Progress]:
-    """On standard error, and only on a terminal."""
+    """Show a bar on standard error, if that is a terminal."""
     console = Console(stderr=True)
-    if not console.is_terminal:  # in some releases of rich, a disabled bar prints an empty line
+    if not console.is_terminal:  # In some releases of rich, a disabled bar prints an empty line.
         yield lambda done, total: None
         return
     with rich.progress.Progress(console=console, transient=True) as bar:
@@ -80,11 +80,11 @@ class Stages:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:  # some releases of rich would print an empty line
+        if not self._bar.disable:  # Some releases of rich would print an empty line.
             self._bar.stop()
 
     def status(self, text: str) -> None:
-        """What comes before a colon names the stage."""
+        """The text before a colon names the stage, and a new stage resets the bar."""
         if text.partition(":")[0] != self._status.partition(":")[0]:
             self._bar.reset(self._task, description=text)
         self._status = text

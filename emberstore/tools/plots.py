@@ -1,4 +1,4 @@
-"""Pictures as files. matplotlib is optional, is imported only to draw, and opens no window."""
+"""Plots as files. matplotlib is optional, is imported only to draw, and opens no window."""
 
 import contextlib
 import errno
@@ -21,7 +21,7 @@ _DOTS_PER_INCH = 120
 
 @dataclass(frozen=True)
 class PlotFile:
-    """Where a picture goes. Get one from `checked` before the work that it is to show."""
+    """A plot's destination. Call `checked` before long work, so that a bad path fails early."""
 
     path: Path
     force: bool
@@ -31,7 +31,7 @@ class PlotFile:
         path, force = checks.path("plot", plot), checks.flag("force", force)
         if path.suffix.lower() not in SUFFIXES:
             raise ValueError(f"plot must end in one of {', '.join(SUFFIXES)}, not {path.name!r}")
-        # Not an import, which would add to the memory of a run that is being measured.
+        # Importing it here would add to the memory of a run that is being measured.
         if importlib.util.find_spec("matplotlib") is None:
             raise ModuleNotFoundError(
                 'a plot needs matplotlib. In a clone of emberstore, run: pip install ".[plot]"',
@@ -49,8 +49,8 @@ class PlotFile:
 
     @contextlib.contextmanager
     def figure(self, width_inches: float, height_inches: float) -> Iterator["Figure"]:
-        """An empty figure, which is saved if the block ends well."""
-        from matplotlib.figure import Figure  # without pyplot, no back end for a screen is loaded
+        """An empty figure, which is saved unless the block raises."""
+        from matplotlib.figure import Figure  # Unlike pyplot, this loads no GUI back end.
 
         figure = Figure((width_inches, height_inches), _DOTS_PER_INCH, layout="constrained")
         yield figure
