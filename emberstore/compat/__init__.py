@@ -1,4 +1,4 @@
-"""Fronts for programs written for mxrec or for Paddle's sparse tables. See docs/migration.md.
+"""The interfaces of mxrec and of Paddle's sparse tables, over a store. See docs/migration.md.
 
 This package imports no framework; `mxrec` and `paddle` each import their own.
 """

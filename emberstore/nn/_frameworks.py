@@ -4,11 +4,11 @@ import importlib
 
 
 def require(framework: str) -> None:
-    """Import a framework, whose module has the name of our extra and of our back end."""
+    """Import a framework, or name the extra that installs it, which has the same name."""
     try:
         importlib.import_module(framework)
     except ModuleNotFoundError as error:
-        if error.name != framework:  # it is there but broken, and its own error says more
+        if error.name != framework:  # It is installed but broken, and its own error says more.
             raise
         raise ModuleNotFoundError(
             f"emberstore.nn.{framework} needs {framework}, which is not installed. "

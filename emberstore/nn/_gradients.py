@@ -1,4 +1,4 @@
-"""The arithmetic of gradients: joining those of several uses, summing by id, and for weights."""
+"""Gradient arithmetic: concatenating gradients, summing by id, and differentiating bag weights."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,11 +7,11 @@ import numpy as np
 
 from emberstore._base.jit import kernel
 from emberstore._base.record import Floats, Ints
-from emberstore.nn._request import Request
+from emberstore.nn._request import IdRequest
 
 
 class Gradient(NamedTuple):
-    request: Request
+    request: IdRequest
     values: Floats  # a contiguous row for each vector of the request's result
 
     @property
@@ -21,17 +21,17 @@ class Gradient(NamedTuple):
 
 
 def joined(gradients: Sequence[Gradient], padding_id: int | None) -> Gradient:
-    """Several as one, for a single update. A lone one is not copied."""
+    """Concatenate gradients for a single update. A lone gradient is not copied."""
     if len(gradients) == 1:
         return gradients[0]
     requests = [gradient.request for gradient in gradients]
     if len({request.mode for request in requests}) > 1:
         requests = [_as_sums(request, padding_id) for request in requests]
-    return Gradient(Request.joined(requests), np.concatenate([g.values for g in gradients]))
+    return Gradient(IdRequest.joined(requests), np.concatenate([g.values for g in gradients]))
 
 
 def summed(gradients: Sequence[Gradient], padding_id: int | None) -> Gradient:
-    """The same step in new arrays, with one row for each distinct id but padding."""
+    """Sum gradients into new arrays, with one row for each distinct id other than padding."""
     every_id = np.concatenate([gradient.request.ids for gradient in gradients])
     ids, groups = np.unique(every_id, return_inverse=True)
     totals = np.zeros((len(ids), gradients[0].values.shape[1]), gradients[0].values.dtype)
@@ -43,7 +43,7 @@ def summed(gradients: Sequence[Gradient], padding_id: int | None) -> Gradient:
         start += len(factors)
     if padding_id is not None and padding_id in ids:
         ids, totals = ids[ids != padding_id], totals[ids != padding_id]
-    return Gradient(Request(ids, ids.shape), totals)
+    return Gradient(IdRequest(ids, ids.shape), totals)
 
 
 def for_weights(gradient: Gradient, vectors: Floats, padding_id: int | None) -> Floats:
@@ -54,7 +54,7 @@ def for_weights(gradient: Gradient, vectors: Floats, padding_id: int | None) -> 
     if request.mode != "sum":
         # A weight is also in its bag's divisor d: (g·v - g·pooled * d') / d.
         weights, inverses = request.weights_or_ones, _inverse_divisors(request, padding_id)
-        with np.errstate(invalid="ignore", over="ignore"):  # a scaled loss may overflow
+        with np.errstate(invalid="ignore", over="ignore"):  # A scaled loss may overflow.
             along_pooled = np.bincount(bags, result * weights * inverses, request.size)[bags]
             slopes = 1.0 if request.mode == "mean" else weights * inverses
             result = (result - along_pooled * slopes) * inverses
@@ -64,14 +64,14 @@ def for_weights(gradient: Gradient, vectors: Floats, padding_id: int | None) -> 
         return result.astype(vectors.dtype)
 
 
-def _as_sums(request: Request, padding_id: int | None) -> Request:
+def _as_sums(request: IdRequest, padding_id: int | None) -> IdRequest:
     if request.mode == "sum":
         return request
     weights = request.weights_or_ones * _inverse_divisors(request, padding_id)
     return request._replace(weights=weights, mode="sum")
 
 
-def _inverse_divisors(request: Request, padding_id: int | None) -> Floats:
+def _inverse_divisors(request: IdRequest, padding_id: int | None) -> Floats:
     """For each entry, one over its bag's divisor; 0 for padding, and where the divisor is 0."""
     counted = np.ones(len(request.ids), bool) if padding_id is None else request.ids != padding_id
     weights, bags = request.weights_or_ones * counted, request.bag_numbers

@@ -1,4 +1,4 @@
-"""A table as layers use it: reads on the way forward, and gradients held until the step.
+"""A table as layers use it: reads in the forward pass, and gradients accumulated until the step.
 
 All layers over one table share one `Link`, as tied layers share a parameter. A read leaves nothing
 behind, so a forward pass with no backward cannot leak.
@@ -16,7 +16,7 @@ from emberstore._base.arrays import as_vectors
 from emberstore._base.record import Floats
 from emberstore.nn import _gradients, _sharded
 from emberstore.nn._gradients import Gradient
-from emberstore.nn._request import Request
+from emberstore.nn._request import IdRequest
 from emberstore.store.table import Table
 
 MAX_MICRO_BATCHES = 32
@@ -44,7 +44,7 @@ class Use(enum.Enum):
 
 
 class Limits(NamedTuple):
-    """How far a loop may go without a step."""
+    """How much a training loop may accumulate without a step."""
 
     micro_batches: int  # before a warning
     gradient_bytes: int  # before an error
@@ -57,41 +57,41 @@ class Limits(NamedTuple):
         )
 
 
-_UNCLAIMED = Limits.checked(_PASSES_WITHOUT_OPTIMIZER, MAX_GRADIENT_MEMORY)
+_LIMITS_WITHOUT_OPTIMIZER = Limits.checked(_PASSES_WITHOUT_OPTIMIZER, MAX_GRADIENT_MEMORY)
 _LINKS: "weakref.WeakValueDictionary[int, Link]" = weakref.WeakValueDictionary()
 _LINKS_LOCK = threading.Lock()
 
 
 class Link:
-    """Get one from `Link.of`. Its methods are safe from several threads."""
+    """A table and its accumulated gradients. Get one from `Link.of`. It is thread-safe."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
         self.dim, self.dtype, self.read_only = table.dim, table.dtype, table.read_only
-        self.limits = _UNCLAIMED
+        self.limits = _LIMITS_WITHOUT_OPTIMIZER
         self.lock = threading.RLock()
         self._parts: list[Gradient] = []
         self._guards: list[Callable[[], None]] = []
         self._bytes = self._summed_bytes = 0
         self._is_summed = self._is_averaged = False
-        self._passes = 0  # backward passes since the last step, each known by the read after it
+        self._passes = 0  # backward passes since the last step, each counted at the next read
         self._in_backward = False
-        self._expecting = False
-        self._idle_steps = 0  # those that expected a gradient, since the last one came
+        self._expects_gradient = False
+        self._idle_steps = 0  # consecutive steps that expected a gradient and had none
 
     @classmethod
     def of(cls, table: Table) -> "Link":
-        # Not only a Table: whatever stands for one has these methods.
+        # This is duck-typed, since a sharded table is accepted too.
         if not all(hasattr(table, name) for name in ("lookup", "pool", "update")):
             raise TypeError(f"table must come from Store.table, not be {checks.show(table)}")
         with _LINKS_LOCK:
-            link = _LINKS.get(id(table))  # a link keeps its table alive, and so its id
+            link = _LINKS.get(id(table))  # A link keeps its table alive, so the id is not reused.
             if link is None:
                 link = _LINKS[id(table)] = cls(table)
             return link
 
     def require_table(self) -> None:
-        """Before a call by name, which would reach a new table in place of a dropped one."""
+        """Raise if the table was dropped, since a call by name could reach its replacement."""
         _ = self.table.dim
 
     def use(self, *, training: bool, trainable: bool) -> Use:
@@ -102,10 +102,10 @@ class Link:
 
     def expect_gradient(self) -> None:
         """Note a read by a layer that is not frozen, with gradients on, whatever its mode."""
-        self._expecting = not self.read_only
+        self._expects_gradient = not self.read_only
 
-    def read(self, request: Request, use: Use) -> Floats:
-        """A new array of `request.shape + (dim,)`."""
+    def read(self, request: IdRequest, use: Use) -> Floats:
+        """Look up or pool the ids, into a new array of shape `request.shape + (dim,)`."""
         table, train = self.table, use is Use.TRAIN
         if train:
             self.begin_pass()
@@ -123,16 +123,18 @@ class Link:
             table.touch(request.ids)
         return vectors.reshape(*request.shape, self.dim)
 
-    def entries(self, request: Request) -> Floats:
-        """Each entry's own vector, for `weight_grads`. Take it just after the read."""
+    def entries(self, request: IdRequest) -> Floats:
+        """The unpooled vector of each id, for `weight_grads`. Call it just after the read."""
         return self.table.lookup(request.ids, train=False)
 
-    def weight_grads(self, request: Request, entries: Floats, grads: Any) -> Floats:
+    def weight_grads(self, request: IdRequest, entries: Floats, grads: Any) -> Floats:
         """The flat gradient of the request's weights, given that of its result."""
         gradient = self._gradient(request, grads)
         return _gradients.for_weights(gradient, entries, self.table.padding_id)
 
-    def gather(self, request: Request, grads: Any, guard: Callable[[], None] | None = None) -> None:
+    def gather(
+        self, request: IdRequest, grads: Any, guard: Callable[[], None] | None = None
+    ) -> None:
         """Hold the gradient of a read's result until the step.
 
         `grads` is not copied. If its memory may be written meanwhile, pass a copy, or a `guard`
@@ -145,14 +147,14 @@ class Link:
             if large or len(self._parts) >= _MAX_PARTS:
                 self.summed()
             self._parts.append(gradient)
-            self._expecting, self._idle_steps = False, 0
+            self._expects_gradient, self._idle_steps = False, 0
             if guard:
                 self._guards.append(guard)
             self._bytes += gradient.nbytes
             self._in_backward, self._is_summed, self._is_averaged = True, False, False
 
     def pending(self) -> Gradient | None:
-        """All that was gathered, as one update."""
+        """All the accumulated gradients, as one update."""
         with self.lock:
             parts = self._intact_parts()
             return _gradients.joined(parts, self.table.padding_id) if parts else None
@@ -169,7 +171,7 @@ class Link:
     def averaged(self) -> Gradient | None:
         """As `summed`, but for a sharded table it is collective, and gives all ranks their mean.
 
-        So all clip or skip alike. The step averages again, which equal gradients survive.
+        All ranks then clip or skip alike. The step averages again, which leaves the mean as it is.
         """
         with self.lock:
             store = self.table.store
@@ -191,18 +193,18 @@ class Link:
             self._bytes = self._summed_bytes = 0
 
     def begin_pass(self) -> None:
-        """Before a training read: tell a loop that does not step, and stop it from growing."""
+        """Call before a training read, to warn a loop that never steps and to bound its memory."""
         with self.lock:
-            self._is_averaged = False  # on every rank, whether or not a gradient follows here
+            self._is_averaged = False  # Ranks must agree on this, even if one gets no gradient.
             if self._in_backward:
                 with _sharded.sharing_refusal([self.table.store]):
-                    self._require_room()
+                    self._require_within_limit()
                 self._in_backward = False
                 self._passes += 1
                 if self._passes == self.limits.micro_batches:
                     warnings.warn(self._not_stepped(), stacklevel=2)
 
-    def _require_room(self) -> None:
+    def _require_within_limit(self) -> None:
         if self._bytes > self.limits.gradient_bytes:
             self.summed()
         if self._bytes > self.limits.gradient_bytes:
@@ -213,8 +215,8 @@ class Link:
             )
 
     def begin_step(self) -> None:
-        """Tell a loop whose steps keep finding nothing, though it reads the table."""
-        expecting, self._expecting = self._expecting, False
+        """Warn a loop that reads the table, but whose steps keep finding no gradient."""
+        expecting, self._expects_gradient = self._expects_gradient, False
         if expecting and not self._parts:
             self._idle_steps += 1
             if self._idle_steps == self.limits.micro_batches:
@@ -229,7 +231,7 @@ class Link:
         advice = (
             "The framework's own optimizers do not train a table: make a TableOptimizer(model) "
             "and call its step(), or freeze the layer"
-            if self.limits is _UNCLAIMED
+            if self.limits is _LIMITS_WITHOUT_OPTIMIZER
             else "Call TableOptimizer.step() after the backward pass and before any zero_grad(); "
             "to gather more passes on purpose, raise its max_micro_batches"
         )
@@ -238,7 +240,7 @@ class Link:
             f"is not learning. {advice}"
         )
 
-    def _gradient(self, request: Request, grads: Any) -> Gradient:
+    def _gradient(self, request: IdRequest, grads: Any) -> Gradient:
         return Gradient(request, as_vectors(grads, "grads", request.shape, self.dim, self.dtype))
 
     def _intact_parts(self) -> list[Gradient]:

@@ -1,14 +1,14 @@
-"""Several reads at once, in as few calls of their stores as can be."""
+"""Batches the reads of many layers into as few multi-table lookups as possible."""
 
 from collections.abc import Sequence
 
 from emberstore._base.record import Floats
 from emberstore.nn._link import Link, Use
-from emberstore.nn._request import Request
+from emberstore.nn._request import IdRequest
 
 
-def read_all(reads: Sequence[tuple[Link, Request, Use]]) -> list[Floats]:
-    """What `Link.read` gives for each. Joined reads are counted together before any admission."""
+def read_all(reads: Sequence[tuple[Link, IdRequest, Use]]) -> list[Floats]:
+    """Return `Link.read` of each. Reads that share a lookup are all counted before admission."""
     if len(reads) == 1:
         link, request, use = reads[0]
         return [link.read(request, use)]
@@ -18,8 +18,8 @@ def read_all(reads: Sequence[tuple[Link, Request, Use]]) -> list[Floats]:
         call.setdefault(link, []).append(position)
     results: dict[int, Floats] = {}
     for (_, use, _), call in calls.items():
-        joined = {link: Request.joined([reads[p][1] for p in call[link]]) for link in call}
-        for link, vectors in _read_together(joined, use).items():
+        joined = {link: IdRequest.joined([reads[p][1] for p in call[link]]) for link in call}
+        for link, vectors in _read_multi_table(joined, use).items():
             start = 0
             for position in call[link]:
                 request = reads[position][1]
@@ -29,8 +29,8 @@ def read_all(reads: Sequence[tuple[Link, Request, Use]]) -> list[Floats]:
     return [results[position] for position in range(len(reads))]
 
 
-def _read_together(requests: dict[Link, Request], use: Use) -> dict[Link, Floats]:
-    """Of tables in one store."""
+def _read_multi_table(requests: dict[Link, IdRequest], use: Use) -> dict[Link, Floats]:
+    """Make one lookup. The tables must be in the same store."""
     for link in requests:
         link.require_table()
         if use is Use.TRAIN:

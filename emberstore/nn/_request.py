@@ -19,7 +19,7 @@ def checked_mode(mode: object) -> str:
     return mode
 
 
-class Request(NamedTuple):
+class IdRequest(NamedTuple):
     """Ids, alone or in bags. It owns its arrays, so the caller may reuse those it was made from.
 
     The result has the shape `shape + (dim,)`.
@@ -92,7 +92,7 @@ class Request(NamedTuple):
 
     @classmethod
     def joined(cls, requests: Sequence[Self]) -> Self:
-        """One flat request for several of one mode. Among bags, a lone id is a bag of one."""
+        """Concatenate requests of one mode. Among bags, a lone id becomes a bag of one."""
         if len(requests) == 1:
             return requests[0]._replace(shape=(requests[0].size,))
         ids, size = np.concatenate([r.ids for r in requests]), sum(r.size for r in requests)
@@ -105,7 +105,7 @@ class Request(NamedTuple):
         return cls(ids, (size,), offsets, weights, requests[0].mode)
 
     def for_store(self) -> Ints | Bags:
-        """As `Store.lookup` and `Store.update` take it."""
+        """The request in the form that `Store.lookup` and `Store.update` take."""
         if self.offsets is None:
             return self.ids
         return Bags(self.ids, self.offsets, self.mode, self.weights)

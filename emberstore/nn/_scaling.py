@@ -9,7 +9,7 @@ from emberstore.nn._stepper import Stepper
 
 
 def step(stepper: Stepper, loss_scale: float | None) -> bool:
-    """Whether the step was taken. With a scale, an overflow is expected and only skips it."""
+    """Unscale and step, or return False if the scaled gradients overflowed, which is no error."""
     if loss_scale is not None:
         if not 0 < (scale := checks.real("loss_scale", loss_scale)) < math.inf:
             raise ValueError(f"loss_scale must be above 0 and finite, not {loss_scale}")
@@ -22,7 +22,7 @@ def step(stepper: Stepper, loss_scale: float | None) -> bool:
 
 
 def overflowed(stepper: Stepper) -> bool:
-    totals = [link.averaged() for link in stepper.links]  # so that all ranks skip alike
+    totals = [link.averaged() for link in stepper.links]  # All ranks must skip alike.
     return not all(np.isfinite(total.values).all() for total in totals if total)
 
 

@@ -1,6 +1,6 @@
 """What layers do differently over a sharded store: the ranks' gradients are averaged.
 
-A sharded store is known by its methods, since importing its package would import PyTorch.
+A sharded store is recognized by its methods, since importing its package would import PyTorch.
 """
 
 import contextlib
@@ -9,11 +9,11 @@ from typing import Any, Protocol, TypeGuard
 
 from emberstore._base.record import Floats, Ints
 from emberstore.nn._gradients import Gradient
-from emberstore.nn._request import Request
+from emberstore.nn._request import IdRequest
 
 
 class Sharded(Protocol):
-    """All three are collective. None stands for a rank that has no gradient for a table."""
+    """All three methods are collective. None stands for a rank that has no gradient for a table."""
 
     def _update_with_mean(self, updates: Mapping[str, tuple[Any, Any] | None]) -> None: ...
 
@@ -34,7 +34,7 @@ def update(store: Sharded, gradients: Mapping[str, Gradient | None]) -> None:
 
 def mean(store: Sharded, name: str, gradient: Gradient | None) -> Gradient | None:
     found = store._mean_gradient(name, _pair(gradient))
-    return found and Gradient(Request(found[0], found[0].shape), found[1])
+    return found and Gradient(IdRequest(found[0], found[0].shape), found[1])
 
 
 def sharing_errors(stores: Iterable[object]) -> contextlib.AbstractContextManager[object]:
@@ -45,9 +45,9 @@ def sharing_errors(stores: Iterable[object]) -> contextlib.AbstractContextManage
 
 @contextlib.contextmanager
 def sharing_refusal(stores: Iterable[object]) -> Iterator[None]:
-    """The same at no cost, for a block that makes no collective call and is followed by one.
+    """Like `sharing_errors`, but with no communication unless the block raises.
 
-    Its error takes the place of that call, which is where the other ranks are waiting.
+    The block must make no collective call, and be followed by one, where other ranks get its error.
     """
     try:
         yield

@@ -34,7 +34,7 @@ class Stepper:
         self._stores = [link.table.store for link in self.links if not link.read_only]
 
     def sharing_refusal(self) -> contextlib.AbstractContextManager[None]:
-        """For what a back end checks just before `step`."""
+        """Wrap a back end's checks just before `step`, so that all ranks raise if one does."""
         return _sharded.sharing_refusal(self._stores)
 
     def step(self) -> None:
@@ -45,15 +45,15 @@ class Stepper:
         for link in self.links:
             link.begin_step()
         with contextlib.ExitStack() as locks:
-            for link in sorted(self.links, key=id):  # one order, for steppers that overlap
+            for link in sorted(self.links, key=id):  # A fixed lock order avoids deadlock.
                 locks.enter_context(link.lock)
-            # With gradients or not, since ranks that differ in that must make the same calls.
+            # A store with no gradients is listed too, since all ranks must make the same calls.
             stores: dict[object, dict[Link, Gradient]] = {store: {} for store in self._stores}
             with self.sharing_refusal():
                 for link in self.links:
                     if gradient := link.pending():
                         stores.setdefault(link.table.store, {})[link] = gradient
-            if len(stores) > 1:  # a store refuses only for its own tables
+            if len(stores) > 1:  # Each store checks only its own tables, but none may change.
                 with _sharded.sharing_errors(stores):
                     for pending in stores.values():
                         _require_finite(pending)
@@ -69,13 +69,13 @@ class Stepper:
                         if pending:
                             _update(pending)
                 except ValueError:
-                    _require_finite(pending)  # to say it in a layer's terms
+                    _require_finite(pending)  # Its message suits a layer's user better.
                     raise
                 for link in links:
                     link.discard(stepped=True)
 
     def skip(self) -> None:
-        """A step that applies nothing, on purpose: after a scaled loss has overflowed, say."""
+        """Discard the gradients but count a step, as after a scaled loss has overflowed."""
         for link in self.links:
             link.discard(stepped=True)
 

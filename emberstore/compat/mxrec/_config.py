@@ -1,4 +1,4 @@
-"""mxrec's TOML file. Programs keep sections of their own in it, so unknown ones are let be."""
+"""mxrec's TOML file. Programs keep sections of their own in it, so unknown ones are ignored."""
 
 import difflib
 from pathlib import Path
@@ -10,12 +10,12 @@ from emberstore.store.config import STORE_KEYS, parse_toml, store_arguments
 _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 
 
-class Config(NamedTuple):
+class MxrecConfig(NamedTuple):
     log_level: str | None
     store: dict[str, Any]
 
 
-def read_config(file: Path) -> Config:
+def read_config(file: Path) -> MxrecConfig:
     data, section = file.read_bytes(), "the file"
     try:
         document = parse_toml(data)
@@ -26,13 +26,13 @@ def read_config(file: Path) -> Config:
         section = "[mxrec]"
         log_level = _log_level(document.get("mxrec", {}))
         section = "[emberstore]"
-        return Config(log_level, store_arguments(document.get("emberstore", {}), file.parent))
+        return MxrecConfig(log_level, store_arguments(document.get("emberstore", {}), file.parent))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{file}, in {section}: {error}") from None
 
 
 def _log_level(section: Any) -> str | None:
-    """Checks the rest of the section too, though it describes a cluster that is not used."""
+    """The log level. The rest of the section, about a cluster, is checked but not used."""
     if not isinstance(section, dict) or not isinstance(section.get("cm-node-info", {}), dict):
         raise ValueError("mxrec and mxrec.cm-node-info must be sections of keys")
     for key in [*section, *section.get("cm-node-info", {})]:
@@ -47,7 +47,7 @@ def _log_level(section: Any) -> str | None:
 
 
 def _refuse_stray_section(key: str) -> None:
-    """Passing over it would train into a scratch store."""
+    """Refuse a misspelt [emberstore], since ignoring it would train into a scratch store."""
     if difflib.get_close_matches(key.lower(), ["emberstore"], cutoff=0.85):
         raise ValueError(
             f"found {checks.show(key)}, but the store's section must be headed [emberstore]"

@@ -49,7 +49,7 @@ def get_init_hashtable_op() -> list[tf.Operation]:
 
 
 def lookups_in(graph: tf.Graph) -> dict[str, Lookup]:
-    """By their tensors' names. Not a collection, which `tf.train.Saver` would try to write."""
+    """A graph's lookups by tensor name. `tf.train.Saver` would try to write a graph collection."""
     if not hasattr(graph, "_emberstore_lookups"):
         graph._emberstore_lookups = {}
     lookups: dict[str, Lookup] = graph._emberstore_lookups

@@ -9,7 +9,7 @@ from emberstore.optim import AdamW
 from emberstore.store.store import Store
 
 
-class Step(NamedTuple):
+class TrainStep(NamedTuple):
     rule: AdamW
     updates: dict[str, tuple[Ints, Floats]]  # by table; the arrays are the step's own
 
@@ -22,13 +22,13 @@ class Operations:
     def lookup(self, name: str, ids: Ints) -> Floats:
         return self.store.lookup({name: ids})[name]
 
-    def step(self, number: int, step: Step) -> None:
+    def step(self, number: int, step: TrainStep) -> None:
         """`number` tells the train ops of a program apart."""
         with self._lock:
             self._apply(step)
 
-    def _apply(self, step: Step) -> None:
-        # Only now, since the settings may be tensors and a load replaces a table's rule.
+    def _apply(self, step: TrainStep) -> None:
+        # The rule is set at each step, since its settings may be tensors and a load replaces it.
         for name in sorted(step.updates):
             table = self.store[name]
             rule = table.optimizer

@@ -1,4 +1,4 @@
-"""The train op."""
+"""mxrec's optimizer, whose train op steps the tables."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ import tensorflow as tf
 from emberstore._base import checks
 from emberstore.compat.mxrec import _runtime
 from emberstore.compat.mxrec._lookup import Lookup, get_sparse_embedding, lookups_in
-from emberstore.compat.mxrec._operations import Step
+from emberstore.compat.mxrec._operations import TrainStep
 from emberstore.compat.mxrec._tables import checked_table
 from emberstore.errors import ReadOnlyError
 from emberstore.optim import AdamW
@@ -82,7 +82,7 @@ class AdamWOptimizer:
                 flat = np.ravel(ids), grads.reshape(-1, table.dim)
                 parts.setdefault(table.name, []).append(flat)
             updates = {table: _joined(each) for table, each in parts.items()}
-            runtime.operations.step(number, Step(_rule(settings), updates))
+            runtime.operations.step(number, TrainStep(_rule(settings), updates))
             return True
 
         with pairs[0][1].vectors.graph.as_default(), tf.name_scope(name or self._name):
@@ -126,7 +126,7 @@ def _lookup_of(embedding: Any) -> Lookup:
 
 
 def _dense(grads: Any, lookup: Lookup) -> tf.Tensor:
-    if isinstance(grads, tf.IndexedSlices):  # from a gather further on
+    if isinstance(grads, tf.IndexedSlices):  # A later `tf.gather` gives these.
         rows = tf.shape(lookup.vectors)[0]
         grads = tf.math.unsorted_segment_sum(grads.values, grads.indices, rows)
     grads = tf.cast(grads, tf.float32)

@@ -31,7 +31,7 @@ class EmbeddingTableSaver:
     ) -> None:
         """Delete the cold ids, write the snapshot, and commit a store that has a path."""
         folder, store = _folder(sess, save_path, global_step), self._runtime.store
-        if folder.is_dir() and any(folder.iterdir()):  # before any id is deleted
+        if folder.is_dir() and any(folder.iterdir()):  # This must come before any id is deleted.
             raise FileExistsError(errno.EEXIST, "A saved step is never overwritten", str(folder))
         if not store.read_only:
             for table in self.emb_tables:
@@ -48,7 +48,7 @@ class EmbeddingTableSaver:
         self._require_saved(folder)
         self._runtime.store.restore(folder, tables=[table.name for table in self.emb_tables])
         for table in self.emb_tables:
-            table._declare()  # the program's settings win over the snapshot's
+            table._declare()  # The program's settings win over the snapshot's.
 
     def _require_saved(self, folder: Path) -> None:
         if not folder.exists():
@@ -71,7 +71,7 @@ class EmbeddingTableSaver:
 
 
 def _folder(sess: object, save_path: object, global_step: object) -> Path:
-    if not callable(getattr(sess, "run", None)):  # a MonitoredSession is no Session
+    if not callable(getattr(sess, "run", None)):  # A MonitoredSession is not a Session.
         raise TypeError(f"sess must be a TensorFlow session, not {checks.show(sess)}")
     step = checks.integer("global_step", global_step, 0, 2**32 - 1)
     return checks.path("save_path", save_path) / f"{_PREFIX}{step}"

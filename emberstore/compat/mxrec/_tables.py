@@ -28,7 +28,7 @@ class BaseEmbeddingTable:
     ) -> None:
         self.name, self.dim, self.dev_vocab_size = name, settings["dim"], dev_vocab_size
         self._runtime, self._settings = runtime, settings
-        if runtime.store.read_only:  # a reader serves the stored rules
+        if runtime.store.read_only:  # A read-only store keeps its stored rules.
             self._settings = {key: settings[key] for key in ("dim", "dtype", "capacity")}
         self._declare()
 
@@ -96,7 +96,7 @@ def get_embedding_table(
 
 
 def get_existing_tables() -> list[StaticEmbTable]:
-    """Those that `get_embedding_table` has given since `init`, in order of creation."""
+    """The tables that `get_embedding_table` has given since `init`, in order of creation."""
     return list(_runtime.current().tables.values())
 
 

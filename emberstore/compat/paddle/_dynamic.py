@@ -35,7 +35,7 @@ class _Rows(paddle.autograd.PyLayer):
     def backward(ctx: Any, grads: Tensor) -> Tensor:
         lookup = ctx.lookup
         values = lookup.gather(ctx.ids, to_numpy(grads).copy())
-        if not np.isfinite(values).all():  # the step would tell, but from behind a SystemError
+        if not np.isfinite(values).all():  # Paddle would wrap the step's error in a SystemError.
             lookup.runtime.discard()
             raise ValueError(
                 f"the gradients of table {lookup.link.table.name!r} must be finite. No table was "

@@ -46,7 +46,7 @@ def sparse_embedding(
             f"{checks.show(table_class)}"
         )
     attr = _attr(param_attr)
-    wanted = _runtime.Wanted(
+    spec = _runtime.TableSpec(
         name=_name(attr, dynamic=dynamic),
         rows=rows,
         dim=dim,
@@ -57,7 +57,7 @@ def sparse_embedding(
         is_test=is_test,
     )
     runtime = _runtime.current(training=attr.trainable and not is_test)
-    link = runtime.link(wanted)
+    link = runtime.link(spec)
     use = link.use(training=not is_test, trainable=attr.trainable)
     return (_dynamic if dynamic else _static).read(Lookup(runtime, link, padding, use), input)
 

@@ -11,17 +11,17 @@ from emberstore import init, random
 from emberstore._base import checks
 from emberstore._base.record import Floats
 
-_NEVER_REACHED = 8  # standard deviations
+_NEGLIGIBLE_TAIL = 8  # standard deviations
 _MIN_KEPT = 0.01  # the share of draws between the bounds, below which drawing again takes too long
 
 
-class Start(NamedTuple):
+class Initialization(NamedTuple):
     rule: init.Initializer
     seed: int = 0
     pretrained: Any = None  # rows 0 to n - 1
 
 
-def translate(initializer: Any, rows: int, dim: int) -> Start:
+def translate(initializer: Any, rows: int, dim: int) -> Initialization:
     """Fans come from `rows` and `dim`, as those of a dense parameter of that shape would."""
     default = paddle.nn.initializer.XavierUniform()
     given = initializer or paddle.base.initializer._global_weight_initializer() or default
@@ -31,8 +31,8 @@ def translate(initializer: Any, rows: int, dim: int) -> Start:
             raise ValueError(
                 f"a pretrained matrix must have {dim} columns, not the shape {matrix.shape}"
             )
-        return Start(_rule(default, rows, dim), pretrained=matrix)
-    return Start(_rule(given, rows, dim), getattr(given, "_seed", 0))
+        return Initialization(_rule(default, rows, dim), pretrained=matrix)
+    return Initialization(_rule(given, rows, dim), getattr(given, "_seed", 0))
 
 
 def _rule(given: Any, rows: int, dim: int) -> init.Initializer:
@@ -66,7 +66,7 @@ def _centred(std: float, *, uniform: bool) -> init.Initializer:
 
 def _truncated(mean: float, std: float, low: float, high: float) -> init.Initializer:
     """Paddle's bounds are values, not multiples of `std`."""
-    if min(mean - low, high - mean) >= _NEVER_REACHED * std:
+    if min(mean - low, high - mean) >= _NEGLIGIBLE_TAIL * std:
         return init.Normal(mean, std)
     if math.isclose(mean - low, 2 * std) and math.isclose(high - mean, 2 * std):
         return init.TruncatedNormal(mean, std)

@@ -18,7 +18,7 @@ from emberstore.optim import Adagrad, Optimizer
 from emberstore.store.store import Store
 
 
-class Wanted(NamedTuple):
+class TableSpec(NamedTuple):
     """What one call of `sparse_embedding` says of its table."""
 
     name: str
@@ -32,7 +32,7 @@ class Wanted(NamedTuple):
 
 
 @dataclass
-class _Named:
+class _Declared:
     link: Link
     spills: bool
     admission: Admission | None
@@ -43,66 +43,66 @@ class Runtime:
         self.store, self.configured = store, False
         self.capacity: int | str = "1GiB"
         self.optimizer: Optimizer | None = None
-        self.tables: dict[str, _Named] = {}
-        self._due: dict[Link, None] = {}
+        self.tables: dict[str, _Declared] = {}
+        self._pending: dict[Link, None] = {}
 
-    def link(self, wanted: Wanted) -> Link:
+    def link(self, spec: TableSpec) -> Link:
         """The first call with a name declares its table. Later ones may add an entry, or spill."""
         with _LOCK:
-            if wanted.name not in self.tables:
-                self.tables[wanted.name] = self._declare(wanted)
-            named = self.tables[wanted.name]
-            _require_agreement(named, wanted)
-            if wanted.admission and not named.admission and not self.store.read_only:
-                self.store.table(wanted.name, admission=wanted.admission)
-                named.admission = wanted.admission
-            if wanted.spills and not named.spills:
-                self.store.table(wanted.name, capacity=self.capacity)
-                named.spills = True
-            return named.link
+            if spec.name not in self.tables:
+                self.tables[spec.name] = self._declare(spec)
+            declared = self.tables[spec.name]
+            _require_agreement(declared, spec)
+            if spec.admission and not declared.admission and not self.store.read_only:
+                self.store.table(spec.name, admission=spec.admission)
+                declared.admission = spec.admission
+            if spec.spills and not declared.spills:
+                self.store.table(spec.name, capacity=self.capacity)
+                declared.spills = True
+            return declared.link
 
     def note_gradient(self, link: Link) -> None:
         with _LOCK:
-            self._due[link] = None
+            self._pending[link] = None
 
     def discard(self) -> None:
         with _LOCK:
-            for link in self._due:
+            for link in self._pending:
                 link.discard(stepped=True)
-            self._due = {}
+            self._pending = {}
 
     def step(self) -> None:
-        """At the end of a backward pass: one summed step for each table that it reached."""
+        """After a backward pass, give one summed step to each table that it reached."""
         with _LOCK:
-            if not (links := list(self._due)):
+            if not (links := list(self._pending)):
                 return
             try:
                 for link in links:
-                    if link.table.optimizer is None:  # new, or restored without one
+                    if link.table.optimizer is None:  # It is new, or was restored without one.
                         link.table.optimizer = self.optimizer or _default_optimizer()
                 Stepper([(link, True) for link in links]).step()
-            finally:  # the program has no way to clear them, and they would refuse later steps
+            finally:  # The program cannot clear bad gradients, which would fail every later step.
                 self.discard()
 
-    def _declare(self, wanted: Wanted) -> _Named:
-        store, name, is_new = self.store, wanted.name, wanted.name not in self.store
-        settings: dict[str, Any] = {"dim": wanted.dim, "dtype": wanted.dtype}
-        settings["capacity"] = self.capacity if wanted.spills else None
-        start = _initializers.translate(wanted.initializer, wanted.rows, wanted.dim)
+    def _declare(self, spec: TableSpec) -> _Declared:
+        store, name, is_new = self.store, spec.name, spec.name not in self.store
+        settings: dict[str, Any] = {"dim": spec.dim, "dtype": spec.dtype}
+        settings["capacity"] = self.capacity if spec.spills else None
+        start = _initializers.translate(spec.initializer, spec.rows, spec.dim)
         if not store.read_only:
             settings |= {"initializer": start.rule, "seed": start.seed}
-            if wanted.admission or not wanted.is_test:
-                settings["admission"] = wanted.admission
+            if spec.admission or not spec.is_test:
+                settings["admission"] = spec.admission
             if self.optimizer or is_new:
                 settings["optimizer"] = self.optimizer or _default_optimizer()
         table = store.table(name, **settings)
         if is_new and start.pretrained is not None:
             try:
                 table.assign(np.arange(len(start.pretrained)), start.pretrained)
-            except BaseException:  # or the next call would find the table, and leave it empty
+            except BaseException:  # The next call would find the table and leave it empty.
                 store.drop(name)
                 raise
-        return _Named(Link.of(table), wanted.spills, wanted.admission)
+        return _Declared(Link.of(table), spec.spills, spec.admission)
 
 
 _LOCK = threading.RLock()
@@ -124,10 +124,10 @@ def configure(
     checked = TableSettings(1, capacity=capacity, optimizer=optimizer)
     with _LOCK:
         runtime = _runtime = _with_store(store)
-        for name, named in runtime.tables.items():
+        for name, declared in runtime.tables.items():
             if checked.optimizer and not runtime.store.read_only:
                 runtime.store.table(name, optimizer=checked.optimizer)
-            if checked.capacity and named.spills:
+            if checked.capacity and declared.spills:
                 runtime.store.table(name, capacity=checked.capacity)
         runtime.capacity = checked.capacity or runtime.capacity
         runtime.optimizer = checked.optimizer or runtime.optimizer
@@ -139,7 +139,7 @@ def current(*, training: bool) -> Runtime:
     global _runtime
     with _LOCK:
         _runtime = _runtime or Runtime(Store())
-        if _runtime.store.closed:  # a new one would quietly start from empty tables
+        if _runtime.store.closed:  # A new store would quietly start from empty tables.
             raise RuntimeError("the tables' store is closed; call configure to open another")
         if training and not _runtime.configured:
             _runtime.configured = True
@@ -153,16 +153,16 @@ def current(*, training: bool) -> Runtime:
 
 
 def _with_store(store: Store | str | os.PathLike[str] | None) -> Runtime:
-    wanted = store if store is None or isinstance(store, Store) else checks.path("store", store)
+    chosen = store if store is None or isinstance(store, Store) else checks.path("store", store)
     present = _runtime if _runtime and not _runtime.store.closed else None
-    if present and wanted in (None, present.store, present.store.path):
+    if present and chosen in (None, present.store, present.store.path):
         return present
     if present and present.tables:
         raise RuntimeError(
             f"the tables {list(present.tables)} are in {present.store!r} already. Call configure "
             "before the first sparse_embedding, or close that store first"
         )
-    runtime = Runtime(wanted if isinstance(wanted, Store) else Store(wanted))
+    runtime = Runtime(chosen if isinstance(chosen, Store) else Store(chosen))
     if present:
         runtime.capacity, runtime.optimizer = present.capacity, present.optimizer
     return runtime
@@ -172,15 +172,15 @@ def _default_optimizer() -> Optimizer:
     return Adagrad(lr=0.05)
 
 
-def _require_agreement(named: _Named, wanted: Wanted) -> None:
-    link = named.link
-    if (link.dim, link.dtype.name) != (wanted.dim, wanted.dtype):
+def _require_agreement(declared: _Declared, spec: TableSpec) -> None:
+    link = declared.link
+    if (link.dim, link.dtype.name) != (spec.dim, spec.dtype):
         raise ValueError(
-            f"table {wanted.name!r} has vectors of {link.dim} {link.dtype.name}, not of "
-            f"{wanted.dim} {wanted.dtype}; use another name"
+            f"table {spec.name!r} has vectors of {link.dim} {link.dtype.name}, not of "
+            f"{spec.dim} {spec.dtype}; use another name"
         )
-    if named.admission and wanted.admission not in (None, named.admission):
+    if declared.admission and spec.admission not in (None, declared.admission):
         raise ValueError(
-            f"table {wanted.name!r} admits by {named.admission}, and cannot also admit by "
-            f"{wanted.admission}; give all of its lookups the same entry"
+            f"table {spec.name!r} admits by {declared.admission}, and cannot also admit by "
+            f"{spec.admission}; give all of its lookups the same entry"
         )

@@ -68,14 +68,14 @@ def read(lookup: Lookup, ids: Any) -> Any:
 
 
 def _evaluating() -> Any:
-    """0, but 1 in a `clone(for_test=True)`, which tells a dropout that and not a `py_func`."""
+    """A flag that is 1 only in a `clone(for_test=True)`, which affects dropout but no `py_func`."""
     flag = paddle.nn.functional.dropout(paddle.ones([1], "float32"), p=1.0)
     flag.stop_gradient = True
     return flag
 
 
 def _gate(runtime: Runtime, dtype: str) -> Any:
-    """The anchor has a table's `dtype`, since an optimizer wants the loss's in its parameters."""
+    """The anchor has the table's `dtype`, since parameters must have the loss's type."""
     block = static.default_main_program().global_block()
     if block.has_var(_GATE):
         return block.var(_GATE)

@@ -12,7 +12,7 @@ _Result = TypeVar("_Result")
 
 
 def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """A graph then ends at the call, and another starts after it."""
+    """Make a traced graph end at each call of `function`, and another start after it."""
 
     @functools.wraps(function)
     def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:

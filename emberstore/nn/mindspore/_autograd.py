@@ -37,7 +37,7 @@ def read(link: Link, anchor: Tensor, given: Input, *, training: bool | None) -> 
 
 
 def _recomputed() -> bool:
-    """MindSpore has a flag for this, but no way to read it."""
+    """Search the stack for `recompute`, since MindSpore has no way to read its own flag."""
     frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__") != "mindspore.common.recompute":
         frame = frame.f_back
@@ -52,13 +52,13 @@ class _Rows(ms._Function):
 
     @staticmethod
     def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
-        # A copy, since the same memory may become the gradient of a dense parameter.
+        # It is copied, since the same memory may become the gradient of a dense parameter.
         ctx.link.gather(ctx.request, to_numpy(grads).copy())
         return ms.ops.zeros_like(ctx.anchor), None, None
 
 
 class _Weights(ms._Function):
-    """A node of their own, so that asking for their gradient alone gives the table none."""
+    """The weights have their own node, so that asking only for their gradient skips the table."""
 
     @staticmethod
     def forward(ctx: Any, vectors: Tensor, weights: Tensor, link: Link, given: Input) -> Tensor:

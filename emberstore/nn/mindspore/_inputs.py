@@ -7,22 +7,22 @@ from mindspore import Tensor
 
 from emberstore._base import checks
 from emberstore._base.record import Ints
-from emberstore.nn._request import Request
+from emberstore.nn._request import IdRequest
 
 
 class Input(NamedTuple):
-    request: Request
+    request: IdRequest
     device: str
     weights: Tensor | None = None  # the tensor that the weights' gradient goes to
 
 
 def to_numpy(tensor: Tensor) -> Any:
-    """Without a copy, if it is on the CPU and NumPy has its type."""
+    """No copy is made if the tensor is on the CPU and NumPy has its dtype."""
     return (tensor.float() if tensor.dtype == ms.bfloat16 else tensor).asnumpy()
 
 
 def from_numpy(array: Any, device: str) -> Tensor:
-    """Without a copy, if the device is the CPU."""
+    """No copy is made if the device is the CPU."""
     tensor = ms.from_numpy(array)
     return tensor if device == "CPU" else tensor.move_to(device.partition(":")[0])
 
@@ -30,7 +30,7 @@ def from_numpy(array: Any, device: str) -> Tensor:
 def of_ids(ids: Any) -> Input:
     if _is_sparse(ids):
         raise TypeError("a sparse tensor holds bags; give it to an EmbeddingBag")
-    return Input(Request.of_ids(_array(ids, "ids")), ids.device)
+    return Input(IdRequest.of_ids(_array(ids, "ids")), ids.device)
 
 
 def of_bags(ids: Any, offsets: Any, weights: Any, mode: str) -> Input:
@@ -40,9 +40,9 @@ def of_bags(ids: Any, offsets: Any, weights: Any, mode: str) -> Input:
         return _of_sparse(ids, mode)
     values = None if weights is None else _array(weights, "weights")
     if offsets is None:
-        request = Request.of_padded(_array(ids, "ids"), values, mode)
+        request = IdRequest.of_padded(_array(ids, "ids"), values, mode)
     else:
-        request = Request.of_offsets(_array(ids, "ids"), _array(offsets, "offsets"), values, mode)
+        request = IdRequest.of_offsets(_array(ids, "ids"), _array(offsets, "offsets"), values, mode)
     return Input(request, ids.device, weights)
 
 
@@ -58,7 +58,7 @@ def _of_sparse(matrix: Any, mode: str) -> Input:
     if isinstance(matrix, ms.CSRTensor):
         return of_bags(matrix.indices, matrix.indptr, matrix.values, mode)
     (rows, ids), weights = to_numpy(matrix.indices).T, matrix.values
-    request = Request.of_coordinates(rows, ids, to_numpy(weights), mode, matrix.shape[0])
+    request = IdRequest.of_coordinates(rows, ids, to_numpy(weights), mode, matrix.shape[0])
     return Input(request, matrix.indices.device, weights)
 
 

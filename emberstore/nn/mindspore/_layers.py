@@ -19,7 +19,7 @@ class TableLayer(ms.nn.Cell):
     def __init__(self, table: Table, *, freeze: bool = False) -> None:
         super().__init__()
         self._link = Link.of(table)
-        # Until `set_train`. A cell starts with False, in which MindSpore's own layers learn.
+        # The mode is unknown until `set_train`: cells start with False, yet MindSpore's own learn.
         self.training = None
         self.anchor = ms.Parameter(
             Tensor(np.zeros(1, np.float32)), "anchor", not checks.flag("freeze", freeze)

@@ -7,7 +7,7 @@ import mindspore as ms
 from emberstore.nn import _token
 from emberstore.store.table import Table
 
-_WAY_OUT = "leave out the keys that end in 'state_token'"
+_WORKAROUND = "leave out the keys that end in 'state_token'"
 
 
 class TokenParameter(type(ms.Parameter(0.0))):  # type: ignore[misc]
@@ -15,7 +15,7 @@ class TokenParameter(type(ms.Parameter(0.0))):  # type: ignore[misc]
 
     def __new__(cls, table: Table) -> Any:
         parameter = ms.Parameter(ms.Tensor(_token.of(table)), "state_token", requires_grad=False)
-        parameter.__class__ = cls  # Parameter.__new__ picks a class of its own, whatever it is told
+        parameter.__class__ = cls  # Parameter.__new__ ignores the class that it is given.
         return parameter
 
     def __init__(self, table: Table) -> None:
@@ -38,5 +38,5 @@ class TokenParameter(type(ms.Parameter(0.0))):  # type: ignore[misc]
         self.assign_value(ms.Tensor(_token.of(self._table)))
 
     def set_data(self, data: ms.Tensor, slice_shape: bool = False) -> Any:
-        _token.require(self._table, data.asnumpy(), _WAY_OUT)
+        _token.require(self._table, data.asnumpy(), _WORKAROUND)
         return self

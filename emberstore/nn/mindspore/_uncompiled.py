@@ -6,7 +6,7 @@ import mindspore as ms
 
 
 class _Uncompiled(ms.ops.PrimitiveWithInfer):
-    """Gives back its argument. Only the compiler asks what it will give."""
+    """An identity operation whose type inference raises. Only the compiler runs inference."""
 
     def __init__(self) -> None:
         super().__init__("EmberstoreUncompiled")

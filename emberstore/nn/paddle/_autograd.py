@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 
 from emberstore.nn._link import Link, Use
-from emberstore.nn._request import Request
+from emberstore.nn._request import IdRequest
 from emberstore.nn.paddle._inputs import Input, from_numpy, to_numpy
 from emberstore.nn.paddle._mailbox import Mailbox
 
@@ -38,7 +38,9 @@ def read(mailbox: Mailbox, anchor: Tensor, given: Input, *, training: bool) -> T
 
 class _Rows(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, mailbox: Mailbox, request: Request, place: Any) -> Tensor:
+    def forward(
+        ctx: Any, anchor: Tensor, mailbox: Mailbox, request: IdRequest, place: Any
+    ) -> Tensor:
         ctx.anchor, ctx.mailbox, ctx.request = anchor, mailbox, request
         return from_numpy(mailbox.link.read(request, Use.TRAIN), place)
 
@@ -51,7 +53,7 @@ class _Weights(paddle.autograd.PyLayer):
     """Zeros to add to the vectors, so that their gradient comes here too."""
 
     @staticmethod
-    def forward(ctx: Any, weights: Tensor, link: Link, request: Request) -> Tensor:
+    def forward(ctx: Any, weights: Tensor, link: Link, request: IdRequest) -> Tensor:
         ctx.weights, ctx.link, ctx.request = weights, link, request
         ctx.entries = link.entries(request)
         return paddle.zeros([*request.shape, link.dim], link.dtype.name, device=weights.place)

@@ -8,18 +8,18 @@ from paddle import Tensor
 
 from emberstore._base import checks
 from emberstore._base.record import Ints
-from emberstore.nn._request import Request
+from emberstore.nn._request import IdRequest
 
 
 class Input(NamedTuple):
-    request: Request
+    request: IdRequest
     place: Any
     weights: Tensor | None = None  # what the weights' gradient goes to: dense, or a CSR matrix
 
 
 def to_numpy(tensor: Tensor) -> Any:
-    """Without a copy, if it is on the CPU and NumPy has its type."""
-    if tensor.dtype == paddle.bfloat16:  # NumPy would get its bits, as integers
+    """No copy is made if the tensor is on the CPU and NumPy has its dtype."""
+    if tensor.dtype == paddle.bfloat16:  # NumPy would get its bits as integers.
         tensor = tensor.astype("float32")
     if tensor.place.is_cpu_place() and tensor.size:
         return np.from_dlpack(tensor.detach())
@@ -27,7 +27,7 @@ def to_numpy(tensor: Tensor) -> Any:
 
 
 def from_numpy(array: Any, place: Any) -> Tensor:
-    """Without a copy, if the place is the CPU."""
+    """No copy is made if the place is the CPU."""
     if place.is_cpu_place() and array.size:
         return paddle.from_dlpack(array)
     return paddle.to_tensor(array, place=place)
@@ -36,7 +36,7 @@ def from_numpy(array: Any, place: Any) -> Tensor:
 def of_ids(ids: Any) -> Input:
     if _tensor(ids, "ids").is_sparse():
         raise TypeError("a sparse tensor holds bags; give it to an EmbeddingBag")
-    return Input(Request.of_ids(to_numpy(ids)), ids.place)
+    return Input(IdRequest.of_ids(to_numpy(ids)), ids.place)
 
 
 def of_bags(ids: Any, offsets: Any, weights: Any, mode: str) -> Input:
@@ -46,9 +46,9 @@ def of_bags(ids: Any, offsets: Any, weights: Any, mode: str) -> Input:
         return _of_sparse(ids, mode)
     values = None if weights is None else to_numpy(_dense(weights, "weights"))
     if offsets is None:
-        return Input(Request.of_padded(to_numpy(ids), values, mode), ids.place, weights)
+        return Input(IdRequest.of_padded(to_numpy(ids), values, mode), ids.place, weights)
     offsets = to_numpy(_dense(offsets, "offsets"))
-    return Input(Request.of_offsets(to_numpy(ids), offsets, values, mode), ids.place, weights)
+    return Input(IdRequest.of_offsets(to_numpy(ids), offsets, values, mode), ids.place, weights)
 
 
 def every_id(ids: Any) -> Ints:
@@ -66,10 +66,11 @@ def _of_sparse(matrix: Tensor, mode: str) -> Input:
         )
     if matrix.is_sparse_csr():
         ids, offsets = to_numpy(matrix.cols()), to_numpy(matrix.crows())
+        request = IdRequest.of_offsets(ids, offsets, to_numpy(values), mode)
         # Paddle cannot differentiate a CSR matrix's `values()`, so the matrix stands for them.
-        return Input(Request.of_offsets(ids, offsets, to_numpy(values), mode), matrix.place, matrix)
+        return Input(request, matrix.place, matrix)
     rows, ids = to_numpy(matrix.indices())
-    request = Request.of_coordinates(rows, ids, to_numpy(values), mode, matrix.shape[0])
+    request = IdRequest.of_coordinates(rows, ids, to_numpy(values), mode, matrix.shape[0])
     return Input(request, matrix.place, values)
 
 

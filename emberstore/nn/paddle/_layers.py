@@ -58,8 +58,8 @@ class TableLayer(paddle.nn.Layer):
         return state
 
     def _require_state(self, saved: Any) -> None:
-        way_out = "leave out the keys that end in 'state_token'"
-        _token.require(self.table, np.asarray(saved), way_out)
+        workaround = "leave out the keys that end in 'state_token'"
+        _token.require(self.table, np.asarray(saved), workaround)
 
     def _read(self, given: _inputs.Input) -> Tensor:
         return _autograd.read(self._mailbox, self.anchor, given, training=self.training)

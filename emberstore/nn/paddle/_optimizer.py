@@ -80,11 +80,11 @@ class TableOptimizer:
     def _parameter_list(self) -> list[Tensor]:
         """A probe whose gradient is 1, which the scaler divides by its scale, or else infinite.
 
-        The scaler heeds only the last optimizer that it steps, so the probe speaks for the model.
+        The scaler heeds only the last optimizer that it steps, so the probe covers the whole model.
         """
         grads = [p.grad for p in self._model.parameters() if p.grad is not None]
         finite = all(paddle.isfinite(grad).all() for grad in grads if grad.is_dense())
-        finite = not _scaling.overflowed(self._stepper) and finite  # that call may be collective
+        finite = not _scaling.overflowed(self._stepper) and finite  # A collective must always run.
         self._probe = paddle.to_tensor([0.0], "float32", stop_gradient=False)
         self._probe.grad = paddle.full([1], 1.0 if finite else math.inf, "float32")
         return [self._probe]

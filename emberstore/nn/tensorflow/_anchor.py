@@ -47,7 +47,7 @@ def unexportable(mailbox: Mailbox) -> TypeError:
 
 
 def _calling_optimizers() -> list[Any]:
-    """Innermost first. Keras tells a variable nothing of the loss scale or of its fellows."""
+    """The optimizers on the stack, innermost first. Keras does not pass them to `assign`."""
     found, frame = [], inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_name == "apply" and isinstance(
@@ -58,7 +58,7 @@ def _calling_optimizers() -> list[Any]:
 
 
 def _step(optimizer: Any, outermost: Any, mark: Any) -> None:
-    """Step all of an optimizer's tables together. Its other anchors then find nothing to do."""
+    """Step all of an optimizer's tables at once. Its other anchors then find nothing to do."""
     scaler = outermost if isinstance(outermost, keras.optimizers.LossScaleOptimizer) else None
     batches = optimizer.gradient_accumulation_steps or 1
     anchors = [each for each in optimizer._trainable_variables if isinstance(each, Anchor)]
@@ -68,7 +68,7 @@ def _step(optimizer: Any, outermost: Any, mark: Any) -> None:
             f"table {mailboxes[0].link.table.name!r} cannot train with both a LossScaleOptimizer "
             "and gradient_accumulation_steps; use a fixed loss_scale_factor instead"
         )
-    if optimizer.use_ema:  # Keras would fail at the end of `fit`, having no average of an anchor
+    if optimizer.use_ema:  # Keras keeps no average of an anchor, so `fit` would fail at its end.
         raise ValueError(
             f"table {mailboxes[0].link.table.name!r} cannot train under an optimizer with use_ema, "
             "since no average is kept of its rows"
@@ -80,7 +80,7 @@ def _step(optimizer: Any, outermost: Any, mark: Any) -> None:
         mailbox.link.limits = mailbox.chosen_limits or mailbox.link.limits
 
     def step(mark: Any, scale: Any, good_steps: Any) -> list[Any]:
-        if mark != 0:  # while it accumulates, an optimizer assigns a variable its own value
+        if mark != 0:  # While it accumulates, an optimizer assigns the anchor its own value, 0.
             if scaler:
                 if scale < _NEXT_SCALES.get(scaler, scaler.initial_scale):
                     stepper.skip()
@@ -91,7 +91,7 @@ def _step(optimizer: Any, outermost: Any, mark: Any) -> None:
             try:
                 _scaling.divide(stepper, float(scale) * batches)
                 stepper.step()
-            finally:  # Keras has no zero_grad, so a refused gradient would refuse all later ones
+            finally:  # Keras has no zero_grad, so a bad gradient would fail every later step.
                 stepper.zero_grad()
         return [np.True_]
 

@@ -1,4 +1,4 @@
-"""TensorFlow's forms of ids and bags. In a graph they have no values yet, so requests wait."""
+"""TensorFlow's forms of ids and bags. A graph has no values yet, so requests are made later."""
 
 import functools
 from collections.abc import Callable
@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from emberstore.nn._request import Request
+from emberstore.nn._request import IdRequest
 
 
 class Input(NamedTuple):
-    make: Callable[..., Request]  # takes the values of `tensors`, and then of any weights
+    make: Callable[..., IdRequest]  # takes the values of `tensors`, and then of any weights
     tensors: tuple[tf.Tensor, ...]
     weights: tf.Tensor | None
     shape: tf.TensorShape  # of the result without its last axis, as far as it is known
@@ -24,7 +24,7 @@ def of_ids(ids: Any) -> Input:
     if isinstance(ids, tf.SparseTensor):
         raise TypeError("a sparse tensor holds bags; give it to an EmbeddingBag")
     ids = _integers(ids, "ids")
-    return Input(Request.of_ids, (ids,), None, ids.shape)
+    return Input(IdRequest.of_ids, (ids,), None, ids.shape)
 
 
 def of_bags(ids: Any, offsets: Any, weights: Any, mode: str) -> Input:
@@ -51,9 +51,9 @@ def every_id(ids: Any) -> tf.Tensor:
 
 
 def _of_ragged(ids: tf.RaggedTensor, weights: tf.RaggedTensor | None, mode: str) -> Input:
-    """Bags along the last axis. Those before it stay as they are."""
+    """The bags lie along the last axis. The other axes stay as they are."""
     if weights is not None:
-        weights = _alike(ids.row_splits, weights.row_splits, weights.values)
+        weights = _checked_layout(ids.row_splits, weights.row_splits, weights.values)
     if ids.values.shape.rank == 1:
         return of_bags(ids.values, ids.row_splits, weights, mode)
     inner = of_bags(ids.values, None, weights, mode)
@@ -69,13 +69,13 @@ def _of_sparse(matrix: tf.SparseTensor, weights: tf.SparseTensor | None, mode: s
             raise ValueError("weights must be left out: a sparse tensor of reals has its own")
         weights = matrix.values
     elif weights is not None:
-        weights = _alike(matrix.indices, weights.indices, weights.values)
+        weights = _checked_layout(matrix.indices, weights.indices, weights.values)
     tensors = matrix.indices, _integers(every_id(matrix), "ids"), matrix.dense_shape
     shape = tf.TensorShape([matrix.shape[0]])
     return Input(functools.partial(_coordinates, mode), tensors, _reals(weights), shape)
 
 
-def _alike(layout: tf.Tensor, weights_layout: tf.Tensor, weights: Any) -> Any:
+def _checked_layout(layout: tf.Tensor, weights_layout: tf.Tensor, weights: Any) -> Any:
     """The weights, once they are known to be laid out as the ids are."""
 
     def check(one: Any, other: Any) -> bool:
@@ -90,18 +90,18 @@ def _alike(layout: tf.Tensor, weights_layout: tf.Tensor, weights: Any) -> Any:
         return tf.identity(weights)
 
 
-def _padded(mode: str, ids: Any, weights: Any = None) -> Request:
-    return Request.of_padded(ids, weights, mode)
+def _padded(mode: str, ids: Any, weights: Any = None) -> IdRequest:
+    return IdRequest.of_padded(ids, weights, mode)
 
 
-def _with_offsets(mode: str, ids: Any, offsets: Any, weights: Any = None) -> Request:
-    return Request.of_offsets(ids, offsets, weights, mode)
+def _with_offsets(mode: str, ids: Any, offsets: Any, weights: Any = None) -> IdRequest:
+    return IdRequest.of_offsets(ids, offsets, weights, mode)
 
 
-def _coordinates(mode: str, indices: Any, ids: Any, shape: Any, weights: Any = None) -> Request:
+def _coordinates(mode: str, indices: Any, ids: Any, shape: Any, weights: Any = None) -> IdRequest:
     if len(shape) != 2:
         raise ValueError(f"a sparse input must have two dimensions, not the shape {shape}")
-    return Request.of_coordinates(indices[:, 0], ids, weights, mode, shape[0])
+    return IdRequest.of_coordinates(indices[:, 0], ids, weights, mode, shape[0])
 
 
 def require_integers(dtype: Any, argument: str) -> None:

@@ -26,7 +26,7 @@ class TableLayer(keras.layers.Layer):
         if link.dtype == np.float64:
             options.setdefault("dtype", "float64")
         super().__init__(autocast=False, **options)
-        self.supports_jit = False  # XLA cannot call Python
+        self.supports_jit = False  # XLA cannot call Python.
         self._mailbox = Mailbox.of(link)
         self._checkpointed = _saving.CheckpointedToken(self._mailbox)
         with keras.name_scope(self.name):
@@ -45,11 +45,11 @@ class TableLayer(keras.layers.Layer):
     def prefetch(self, ids: Any) -> None:
         """A hint that this input comes soon. It works in `es.prefetched` and in `Dataset.map`."""
 
-        def announce(ids: Any) -> list[Any]:
+        def prefetch(ids: Any) -> list[Any]:
             self.table.prefetch(ids)
             return [np.True_]
 
-        _ops.call(announce, [_inputs.every_id(ids)], [tf.bool])
+        _ops.call(prefetch, [_inputs.every_id(ids)], [tf.bool])
 
     def get_config(self) -> dict[str, Any]:
         own = {"table": self.table.name, "name": self.name, "trainable": self.trainable}
@@ -63,15 +63,15 @@ class TableLayer(keras.layers.Layer):
         store["state_token"] = _token.of(self.table)
 
     def load_own_variables(self, store: Any) -> None:
-        way_out = "pass skip_mismatch=True to load_weights"
-        _token.require(self.table, store["state_token"], way_out)
+        workaround = "pass skip_mismatch=True to load_weights"
+        _token.require(self.table, store["state_token"], workaround)
 
     def _read(self, given: _inputs.Input, training: bool | None) -> Any:
         if in_save_context():
             raise unexportable(self._mailbox)
         link, anchor, guessed = self._mailbox.link, tf.identity(self.anchor.value), training is None
         recording = should_record_backprop([anchor])
-        if guessed:  # `fit` passes nothing to a model whose `call` has no such argument
+        if guessed:  # `fit` omits `training` if the model's `call` has no such argument.
             training = recording
         use = link.use(training=bool(training), trainable=self.trainable)
         doubtful = guessed and use is Use.EVALUATE and self.trainable and not link.read_only

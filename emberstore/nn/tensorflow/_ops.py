@@ -12,7 +12,7 @@ from emberstore.nn._link import NotSteppedWarning, Use
 from emberstore.nn.tensorflow._inputs import Input
 from emberstore.nn.tensorflow._mailbox import Mailbox
 
-# An anchor's gradient: too small to change a norm, but not zero, which would mean "no step".
+# An anchor's gradient is too small to change a norm, but is not zero, which would mean "no step".
 _MARK = np.float32(2.0**-60)
 
 
@@ -20,7 +20,7 @@ def call(function: Callable[..., Any], tensors: Sequence[Any], dtypes: Sequence[
     """Run a function from arrays to a list of arrays: now, or whenever the graph runs."""
     if not tf.executing_eagerly():
         return tf.numpy_function(function, list(tensors), list(dtypes), stateful=True)
-    # Not through an operation, which would turn every error into one of TensorFlow's.
+    # The call is direct, since an operation would turn every error into one of TensorFlow's.
     results = function(*(np.asarray(tensor) for tensor in tensors))
     return [tf.convert_to_tensor(result) for result in results]
 
@@ -35,17 +35,17 @@ def read(
     guessed: bool,
     watched: bool = False,
 ) -> Any:
-    """The vectors. Computing the gradient of `anchor`, a float32 scalar, gathers the table's.
+    """Read vectors. Differentiating by `anchor`, a float32 scalar, gathers the table's gradient.
 
-    Nothing is kept in Python between the two ways, so a graph may run either any number of times.
+    Nothing is kept in Python between the two passes, so a graph may run either any number of times.
     `guessed` says that the caller did not choose the use, and `watched` that a tape records a
     layer that is not frozen.
     """
     link, dtype = mailbox.link, tf.as_dtype(mailbox.link.dtype)
     weights = [] if given.weights is None else [given.weights]
-    # A step may come before the weights' gradient does. Evaluation seldom needs it at all.
+    # The weights' gradient needs the rows as they were before any step. Evaluation seldom asks.
     keeps_entries = bool(weights) and use is not Use.EVALUATE
-    borrowed = not tf.executing_eagerly()  # a graph reuses the memory of the arrays that it lends
+    borrowed = not tf.executing_eagerly()  # A graph reuses the memory of the arrays it passes in.
     this_read = object()
 
     def forward(*arrays: Any) -> list[Any]:
@@ -56,9 +56,9 @@ def read(
             link.expect_gradient()
         return [link.read(request, use), *([link.entries(request)] if keeps_entries else [])]
 
-    def gather(asker: object, grads: Any, *arrays: Any) -> list[Any]:
+    def gather(caller: object, grads: Any, *arrays: Any) -> list[Any]:
         grads = grads.copy() if borrowed else grads
-        mailbox.notice_repeat(this_read, asker, grads)
+        mailbox.warn_if_repeated(this_read, caller, grads)
         mailbox.deliver(given.make(*arrays), grads)
         # NaN lets a loss scaler see an overflow that only the table's gradient has.
         return [_MARK if np.isfinite(grads).all() else np.float32("nan")]
@@ -75,7 +75,7 @@ def read(
         vectors.set_shape(given.shape.concatenate([link.dim]))
 
         def backward(grads: Any) -> list[Any]:
-            grads = tf.convert_to_tensor(grads)  # a gather further on gives slices
+            grads = tf.convert_to_tensor(grads)  # A later `tf.gather` gives IndexedSlices.
             results = [None]
             if use.learns:
                 results = call(functools.partial(gather, object()), [grads, *tensors], [tf.float32])
@@ -90,7 +90,7 @@ def read(
 
         return vectors, backward
 
-    if not tf.executing_eagerly():  # TensorFlow moves a graph's tensors to where they are used
+    if not tf.executing_eagerly():  # TensorFlow moves a graph's tensors to where they are used.
         return given.nest(differentiable(anchor, *weights))
     vectors, device = differentiable(anchor, *weights), given.tensors[0].device
     if vectors.device != device:

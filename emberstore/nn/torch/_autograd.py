@@ -1,4 +1,4 @@
-"""Reads of tables as one node of the autograd graph."""
+"""Reads of tables as one autograd node. `_mailbox` explains the anchors that are its inputs."""
 
 import functools
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class Read(NamedTuple):
 
 
 def current_use(link: Link, *, training: bool, trainable: bool) -> Use:
-    """What a read means here and now. Checkpointing runs it twice, and it must count once."""
+    """A read's `Use` in autograd's present state. Checkpointing reads twice, but counts once."""
     # Reentrant checkpointing makes its first run inside a Function, where both kinds of gradient
     # are off. `no_grad` leaves the forward kind on.
     in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
@@ -40,7 +40,7 @@ def run(reads: Sequence[Read]) -> list[Tensor]:
             read.mailbox.settle()
     anchors = [read.anchor if read.use.learns else None for read in reads]
     weights = [read.input.weights if torch.is_grad_enabled() else None for read in reads]
-    results = _Reads.apply(reads, *anchors, *weights)  # type: ignore[no-untyped-call]
+    results = _ReadFunction.apply(reads, *anchors, *weights)  # type: ignore[no-untyped-call]
     return list(map(_nested, results, (read.input.offsets for read in reads)))
 
 
@@ -50,8 +50,8 @@ def _nested(values: Tensor, offsets: Tensor | None) -> Tensor:
     return torch.nested.nested_tensor_from_jagged(values, offsets.to(values.device))
 
 
-class _Reads(torch.autograd.Function):
-    """Takes the reads, then an anchor for each, then weights for each. Either may be None."""
+class _ReadFunction(torch.autograd.Function):
+    """Its inputs are the reads, then each one's anchor or None, then each one's weights or None."""
 
     @staticmethod
     def forward(ctx: Any, reads: Sequence[Read], *tensors: Tensor | None) -> tuple[Tensor, ...]:
@@ -63,7 +63,7 @@ class _Reads(torch.autograd.Function):
             for read, needed in zip(reads, weighted, strict=True)
         ]
         results = list(map(_result, reads, arrays))
-        ctx.set_materialize_grads(False)  # an unused result must not step its rows
+        ctx.set_materialize_grads(False)  # An unused result must not step its rows.
         ctx.mark_non_differentiable(
             *(results[i] for i, read in enumerate(reads) if not (read.use.learns or weighted[i]))
         )
@@ -80,7 +80,7 @@ class _Reads(torch.autograd.Function):
                 continue
             request, weights = read.input.request, read.input.weights
             grad = grad if grad.layout is torch.strided else grad.to_dense()
-            # Copied now, in the stream that waits for it. The callback may run in another.
+            # The copy is made in this CUDA stream, since the callback may run in another.
             on_cpu = grad.cpu()
             if read.use.learns and read.anchor.requires_grad and _will_run(accumulator):
                 marks[i] = read.mailbox.mark_for(read.anchor)
@@ -91,12 +91,12 @@ class _Reads(torch.autograd.Function):
             if ctx.entries[i] is not None:
                 flat = read.mailbox.link.weight_grads(request, ctx.entries[i], to_numpy(on_cpu))
                 value = torch.from_numpy(flat).to(weights).view(weights.shape)
-                weight_grads[i] = _Final.apply(value, weights, grad, read.anchor)  # type: ignore[no-untyped-call]
+                weight_grads[i] = _OnceDifferentiable.apply(value, weights, grad, read.anchor)  # type: ignore[no-untyped-call]
         return None, *marks, *weight_grads
 
 
-class _Final(torch.autograd.Function):
-    """Takes a gradient and all that it depends on. Under `create_graph` it is no constant."""
+class _OnceDifferentiable(torch.autograd.Function):
+    """Makes a second derivative raise. `create_graph` would take the gradient for a constant."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, *_sources: Tensor) -> Tensor:
@@ -118,8 +118,8 @@ def _result(read: Read, array: Floats) -> Tensor:
 
 
 def _will_run(accumulator: Any) -> bool:
-    """Whether this pass adds to an anchor's `.grad`; `autograd.grad` does not, for one."""
+    """Whether this pass accumulates into an anchor's `.grad`, which `autograd.grad` does not."""
     try:
         return bool(torch._C._will_engine_execute_node(accumulator))
-    except RuntimeError:  # how it answers for a leaf whose gradient `autograd.grad` returns
+    except RuntimeError:  # PyTorch raises this for a leaf whose gradient `autograd.grad` returns.
         return False

@@ -59,7 +59,7 @@ class _Collection(torch.nn.Module, Generic[Layer], abc.ABC):
             table.prefetch(np.concatenate(parts))
 
     def _checked(self, features: Any) -> list[tuple[Layer, _inputs.Input]]:
-        """All are checked before any table is read."""
+        """Convert every feature first, so that a bad one raises before any table is read."""
         if hasattr(features, "to_dict"):  # TorchRec's KeyedJaggedTensor
             features = features.to_dict()
         if not isinstance(features, Mapping):

@@ -7,18 +7,18 @@ from torch import Tensor
 
 from emberstore._base import checks
 from emberstore._base.record import Ints
-from emberstore.nn._request import Request
+from emberstore.nn._request import IdRequest
 
 
 class Input(NamedTuple):
-    request: Request
+    request: IdRequest
     device: torch.device
     weights: Tensor | None = None  # the tensor that the weights' gradient goes to
     offsets: Tensor | None = None  # if the result is to be a jagged tensor
 
 
 def to_numpy(tensor: Tensor) -> Any:
-    """Without a copy, if it is on the CPU and NumPy has its type."""
+    """No copy is made if the tensor is on the CPU and NumPy has its dtype."""
     return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
 
 
@@ -29,7 +29,7 @@ def of_ids(ids: object) -> Input:
         return of_ids(values)._replace(offsets=offsets)
     if ids.layout is not torch.strided:
         raise TypeError("a sparse tensor holds bags; give it to an EmbeddingBag")
-    return Input(Request.of_ids(to_numpy(ids)), ids.device)
+    return Input(IdRequest.of_ids(to_numpy(ids)), ids.device)
 
 
 def of_bags(ids: object, offsets: object, weights: object, mode: str, *, closed: bool) -> Input:
@@ -39,7 +39,7 @@ def of_bags(ids: object, offsets: object, weights: object, mode: str, *, closed:
     if offsets is not None:
         if ids.is_nested or ids.layout is not torch.strided or ids.dim() != 1:
             raise ValueError("offsets go only with flat ids; other inputs have a bag in each row")
-        make = Request.of_offsets if closed else Request.of_starts
+        make = IdRequest.of_offsets if closed else IdRequest.of_starts
         offsets = to_numpy(_tensor(offsets, "offsets"))
         return Input(make(to_numpy(ids), offsets, _values(weights), mode), ids.device, weights)
     if ids.is_nested:
@@ -48,7 +48,7 @@ def of_bags(ids: object, offsets: object, weights: object, mode: str, *, closed:
         if weights is not None:
             raise ValueError("per_sample_weights must be left out: a sparse tensor has its own")
         return _of_sparse(ids, mode)
-    return Input(Request.of_padded(to_numpy(ids), _values(weights), mode), ids.device, weights)
+    return Input(IdRequest.of_padded(to_numpy(ids), _values(weights), mode), ids.device, weights)
 
 
 def of_lengths(jagged: Any, mode: str) -> Input:
@@ -62,15 +62,15 @@ def of_lengths(jagged: Any, mode: str) -> Input:
         )
     ids, lengths = _tensor(jagged[0], "values"), _tensor(jagged[1], "lengths")
     weights = None if len(jagged) == 2 or jagged[2] is None else _tensor(jagged[2], "weights")
-    request = Request.of_lengths(to_numpy(ids), to_numpy(lengths), _values(weights), mode)
+    request = IdRequest.of_lengths(to_numpy(ids), to_numpy(lengths), _values(weights), mode)
     return Input(request, ids.device, weights)
 
 
 def of_sequences(jagged: object) -> Input:
-    """Values with lengths, for a vector each. As in TorchRec, weights play no part."""
+    """Values with lengths, where each id gets its own vector. TorchRec ignores weights here too."""
     request, device, *_ = of_lengths(jagged, "sum")
     offsets = torch.tensor(request.offsets, device=device)
-    return Input(Request(request.ids, request.ids.shape), device, offsets=offsets)
+    return Input(IdRequest(request.ids, request.ids.shape), device, offsets=offsets)
 
 
 def every_id(ids: object) -> Ints:
@@ -101,16 +101,16 @@ def _of_sparse(matrix: Tensor, mode: str) -> Input:
     if matrix.layout is torch.sparse_csr:
         ids, offsets = matrix.col_indices(), matrix.crow_indices()
         return of_bags(ids, offsets, matrix.values(), mode, closed=True)
-    matrix = matrix.coalesce()  # autograd reaches the values of no other
+    matrix = matrix.coalesce()  # Autograd reaches only a coalesced matrix's values.
     (rows, ids), weights = to_numpy(matrix.indices()), matrix.values()
-    request = Request.of_coordinates(rows, ids, to_numpy(weights), mode, len(matrix))
+    request = IdRequest.of_coordinates(rows, ids, to_numpy(weights), mode, len(matrix))
     return Input(request, matrix.device, weights)
 
 
 def _unnest(nested: Tensor) -> tuple[Tensor, Tensor]:
-    """Its values end to end, and offsets from 0 to their number."""
+    """A nested tensor's flat values, and offsets from 0 to their number."""
     if nested.layout is torch.jagged:
-        jagged: Any = nested.contiguous()  # one made by `narrow` has gaps between its rows
+        jagged: Any = nested.contiguous()  # `narrow` leaves gaps between the rows.
         return jagged.values(), jagged.offsets()
     rows = nested.unbind()
     lengths = torch.tensor([0, *map(len, rows)], device=nested.device)

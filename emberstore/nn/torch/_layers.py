@@ -38,8 +38,8 @@ class TableLayer(torch.nn.Module):
         return torch.from_numpy(_token.of(self.table))
 
     def set_extra_state(self, state: Tensor) -> None:
-        way_out = "leave out the keys that end in '_extra_state' and pass strict=False"
-        _token.require(self.table, state.tolist(), way_out)
+        workaround = "leave out the keys that end in '_extra_state' and pass strict=False"
+        _token.require(self.table, state.tolist(), workaround)
 
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.embedding_dim}"

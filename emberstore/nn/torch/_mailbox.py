@@ -14,22 +14,22 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from emberstore._base.record import Floats
 from emberstore.nn._link import Link
-from emberstore.nn._request import Request
+from emberstore.nn._request import IdRequest
 from emberstore.nn.torch._inputs import to_numpy
 
-# Too small to change a norm. Scaled down to nothing it is still -0.0, while `zero_()` writes +0.0.
+# The mark is too small to change a norm. It underflows to -0.0, while `zero_()` writes +0.0.
 _MARK = -(2.0**-60)
 
 _MAILBOXES: "weakref.WeakValueDictionary[int, Mailbox]" = weakref.WeakValueDictionary()
 
 
 class Mailbox:
-    """One for each table; get it from `Mailbox.of`."""
+    """The gradient state that a table's layers share. Get one from `Mailbox.of`."""
 
     def __init__(self, link: Link) -> None:
         self.link = link
         self._marked: dict[Tensor, int] = {}  # anchors, each with its version when it was marked
-        self._lent: tuple[Tensor, Floats] | None = None  # `grad`, and the array that it stands for
+        self._exposed: tuple[Tensor, Floats] | None = None  # what `grad` returned, and its source
 
     @classmethod
     def of(cls, link: Link) -> "Mailbox":
@@ -37,13 +37,13 @@ class Mailbox:
             return _MAILBOXES.setdefault(id(link), cls(link))
 
     def mark_for(self, anchor: Tensor) -> Tensor:
-        """The anchor's gradient, in a backward pass that will `deliver`."""
+        """The gradient to return for an anchor, in a backward pass that will call `deliver`."""
         self.settle()
         if anchor.grad is not None and _cleared(anchor):
             anchor.grad.fill_(_MARK)
         return torch.full_like(anchor, _MARK)
 
-    def deliver(self, anchor: Tensor, request: Request, grads: Tensor) -> None:
+    def deliver(self, anchor: Tensor, request: IdRequest, grads: Tensor) -> None:
         """Gather a gradient, once the backward pass is over and it is known who else holds it."""
         if _is_shared(grads):
             grads = grads.clone(memory_format=torch.contiguous_format)
@@ -58,7 +58,7 @@ class Mailbox:
 
         with self.link.lock:
             self.link.gather(request, to_numpy(grads), guard)
-            # Gone already: a hook has stepped and cleared the anchor within the pass.
+            # The mark is gone if a hook has stepped and cleared the anchor during this pass.
             self._marked[anchor] = -1 if _cleared(anchor) else anchor._version
 
     def keep_marked(self, anchor: Tensor) -> None:
@@ -71,14 +71,14 @@ class Mailbox:
                 self._marked[anchor] = anchor._version
 
     def settle(self, *, stepping: bool = False) -> None:
-        """Pass on to the link what has been done to the anchors and to `grad`.
+        """Apply to the link any clearing of the anchors, and any change to what `grad` returned.
 
         An optimizer over `model.parameters()` has the anchors too. Its `step()` and then
         `zero_grad()`, just before the table's step, must not cost the table its gradients.
         """
         with self.link.lock:
-            if self._lent:
-                (tensor, array), self._lent = self._lent, None
+            if self._exposed:
+                (tensor, array), self._exposed = self._exposed, None
                 if tensor.data_ptr() != array.ctypes.data:
                     array[...] = to_numpy(tensor)
             for anchor, version in self._marked.items():
@@ -88,35 +88,35 @@ class Mailbox:
                     return
 
     def note_step(self) -> None:
-        """Some optimizer is about to step. A fused one would leave no trace in the versions."""
+        """Raise the anchors' versions before any optimizer steps, since a fused one would not."""
         if self._marked:
             with self.link.lock:
                 self.settle(stepping=True)
                 torch.autograd.graph.increment_version(self._marked)
 
     def adopt(self, anchors: Iterable[Tensor]) -> None:
-        """Drop what only other models left: `zero_grad` on the one with these could not."""
+        """Discard gradients that only other models left, which this model's `zero_grad` misses."""
         with self.link.lock:
             if self._marked and self._marked.keys().isdisjoint(anchors):
                 self.link.discard()
                 self.forget()
 
     def forget(self) -> None:
-        """After the link has let go of its gradients."""
-        self._marked, self._lent = {}, None
+        """Forget the marks. Call it once the link's gradients are applied or discarded."""
+        self._marked, self._exposed = {}, None
 
     def grad(self, device: torch.device) -> Tensor | None:
         """The gradient of each distinct id. What is done to it in place reaches the step."""
         with self.link.lock:
-            lent = self._lent
+            exposed = self._exposed
             self.settle(stepping=True)
             total = self.link.averaged()
             if total is None or not total.values.size:
                 return None
-            if lent is None or lent[1] is not total.values:
-                lent = torch.from_numpy(total.values).to(device), total.values
-            self._lent = lent
-            return lent[0]
+            if exposed is None or exposed[1] is not total.values:
+                exposed = torch.from_numpy(total.values).to(device), total.values
+            self._exposed = exposed
+            return exposed[0]
 
     def replace_grad(self, grad: Tensor) -> None:
         with self.link.lock:
@@ -126,12 +126,12 @@ class Mailbox:
                     f"the gradient of table {self.link.table.name!r} can be replaced only by None "
                     "or by a tensor of its present shape"
                 )
-            assert self._lent
-            self._lent = grad, self._lent[1]
+            assert self._exposed
+            self._exposed = grad, self._exposed[1]
 
 
 def _before_any_step(*_: object) -> None:
-    if not torch.compiler.is_compiling():  # a compiled step raises the versions by itself
+    if not torch.compiler.is_compiling():  # A compiled step raises the versions by itself.
         for reference in _MAILBOXES.valuerefs():
             if mailbox := reference():
                 mailbox.note_step()

@@ -29,7 +29,7 @@ def _hooked_on_demand(step: Step) -> Step:
             or self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
             or _global_optimizer_post_hooks
-            or len(_global_optimizer_pre_hooks) > 1  # one is the mailboxes', for other optimizers
+            or len(_global_optimizer_pre_hooks) > 1  # One is ours, and serves other optimizers.
         )
         return (hooked if wanted else step)(self, *args, **kwargs)
 
@@ -37,7 +37,7 @@ def _hooked_on_demand(step: Step) -> Step:
     return cast(Step, choose)
 
 
-class _Rows(Tensor):
+class _TableParameter(Tensor):
     """A table in a parameter group. Its `grad` is worked out only if someone asks for it."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -62,12 +62,12 @@ class _Rows(Tensor):
 class TableOptimizer(torch.optim.Optimizer):
     """Steps every table in a model, each by its own rule.
 
-    There is a parameter group for each table, with its `name` and its rule's numbers. A loop is
+    There is a parameter group for each table, with its `name` and hyperparameters. A loop is
     warned when it goes beyond `max_micro_batches` without a step, and stopped once a table's
     gradients outgrow `max_gradient_memory`.
     """
 
-    # So that GradScaler calls `step` after an overflow too, which then counts as a step.
+    # This makes GradScaler call `step` after an overflow too, so that the skip counts as a step.
     _step_supports_amp_scaling = True
 
     def __init__(
@@ -89,14 +89,14 @@ class TableOptimizer(torch.optim.Optimizer):
             max_gradient_memory,
         )
         self._layers = list({layer._mailbox: layer for layer in layers}.values())
-        self._agreed = [_numbers(layer.table.optimizer) for layer in self._layers]
+        self._synced = [_hyperparameters(layer.table.optimizer) for layer in self._layers]
         groups = []
-        for layer, numbers in zip(self._layers, self._agreed, strict=True):
+        for layer, values in zip(self._layers, self._synced, strict=True):
             layer._mailbox.adopt(each.anchor for each in layers)
-            rows = torch.zeros(0).as_subclass(_Rows)
+            rows = torch.zeros(0).as_subclass(_TableParameter)
             rows.layer = layer
-            groups.append({"params": [rows], "name": layer.table.name, **numbers})
-        shared = {k: v for k, v in self._agreed[0].items() if all(k in n for n in self._agreed)}
+            groups.append({"params": [rows], "name": layer.table.name, **values})
+        shared = {k: v for k, v in self._synced[0].items() if all(k in n for n in self._synced)}
         super().__init__(groups, shared)
 
     @_hooked_on_demand
@@ -121,12 +121,12 @@ class TableOptimizer(torch.optim.Optimizer):
         self, max_norm: float, parameters: Iterable[Tensor] = (), norm_type: float = 2.0
     ) -> Tensor:
         """Clip the gradients of the tables and of `parameters` by their joint norm; return it."""
-        every = self._together(parameters)
+        every = self._with_tables(parameters)
         return torch.nn.utils.clip_grad_norm_(every, max_norm, norm_type)
 
     def clip_grad_value_(self, clip_value: float, parameters: Iterable[Tensor] = ()) -> None:
         """Clamp each id's summed gradient, and the gradients of `parameters`."""
-        if every := [p for p in self._together(parameters) if p.grad is not None]:
+        if every := [p for p in self._with_tables(parameters) if p.grad is not None]:
             torch.nn.utils.clip_grad_value_(every, clip_value)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -143,7 +143,7 @@ class TableOptimizer(torch.optim.Optimizer):
         if saved != names:
             raise ValueError(f"the state is for the tables {saved}, but the model has {names}")
         super().load_state_dict(state_dict)
-        self._agreed = [{} for _ in self._layers]  # all that was loaded goes to the tables
+        self._synced = [{} for _ in self._layers]  # The next step then applies every loaded value.
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step(self) -> None:
@@ -155,38 +155,38 @@ class TableOptimizer(torch.optim.Optimizer):
             self._stepper.skip()
         else:
             with self._stepper.sharing_refusal():
-                self._agree()
+                self._sync_hyperparameters()
                 for link in self._stepper.links:
                     if scale is not None and (total := link.summed()):
                         total.values[...] /= float(scale)
             self._stepper.step()
         self._forget()
 
-    def _agree(self) -> None:
-        """A number that changed in a group goes to the table's rule; any other comes from it."""
+    def _sync_hyperparameters(self) -> None:
+        """Copy changed hyperparameters from each group to its table, and the others back."""
         for i, (layer, group) in enumerate(zip(self._layers, self.param_groups, strict=True)):
             rule = layer.table.optimizer
-            numbers = _numbers(rule)
-            for key in numbers if rule else ():
-                if key in group and (value := _plain(group[key])) != self._agreed[i].get(key):
+            values = _hyperparameters(rule)
+            for key in values if rule else ():
+                if key in group and (value := _plain(group[key])) != self._synced[i].get(key):
                     setattr(rule, key, value)
-                    numbers[key] = value
-                elif key not in group or value != numbers[key]:
-                    group[key] = numbers[key]
-            self._agreed[i] = numbers
+                    values[key] = value
+                elif key not in group or value != values[key]:
+                    group[key] = values[key]
+            self._synced[i] = values
 
     def _forget(self) -> None:
         for layer in self._layers:
             layer._mailbox.forget()
 
-    def _together(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+    def _with_tables(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         others = [parameters] if isinstance(parameters, Tensor) else parameters
         return [*(group["params"][0] for group in self.param_groups), *others]
 
 
-def _numbers(rule: Optimizer | None) -> dict[str, Any]:
+def _hyperparameters(rule: Optimizer | None) -> dict[str, Any]:
     if rule is None:
-        return {"lr": 0.0}  # a scheduler needs one in every group
+        return {"lr": 0.0}  # A scheduler needs an lr in every group.
     return {key: value for key, value in vars(rule).items() if isinstance(value, float | tuple)}
 
 
