@@ -224,9 +224,7 @@ class _IdSample:
         for ids in pieces:
             unmerged.append(self._sampled(ids))
             count += len(unmerged[-1])
-            if count >= len(
-                self
-            ):  # Merging no sooner means that each id is sorted only a few times.
+            if count >= len(self):  # By waiting this long, each id is sorted only a few times.
                 self._merge(unmerged, max_ids)
                 unmerged, count = [], 0
         self._merge(unmerged, max_ids)
