@@ -11,7 +11,7 @@ import emberstore as es
 from emberstore.tools.cli import main
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need a framework or several ranks, and run among the tests of those.
 RUN_ELSEWHERE = ("distributed.md", "frameworks.md", "migration.md")
 

@@ -153,7 +153,7 @@ class Head:
     latest: int = 0  # the commit that the store opens at
     explicit: int | None = None  # the commit that `rollback()` returns to
     kept: dict[str, int] = field(default_factory=dict)
-    id: str | None = None  # in a sharded store, the same in the heads that were prepared together
+    id: str | None = None  # the same in the heads that a store's shards prepared together
 
     @property
     def live_commits(self) -> set[int]:

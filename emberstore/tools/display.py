@@ -14,7 +14,9 @@ import rich.progress
 from rich.console import Console
 
 from emberstore.format.streams import Progress
+from emberstore.tools.counts import counted, format_bytes
 from emberstore.tools.inspecting import Inspection
+from emberstore.tools.planning import Plan, describe_columns
 from emberstore.tools.stressing.report import StressReport
 
 _OPTIONS = (
@@ -26,7 +28,7 @@ _LOG_EVERY_SECS = 30
 
 
 def say(text: str, *, error: bool = False) -> None:
-    """One line. Names and words come from files, so nothing in them may steer the terminal."""
+    """Print a line. Control characters are escaped, since names and words come from files."""
     stream = sys.stderr if error else sys.stdout
     safe = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
     encoding = stream.encoding or "utf-8"
@@ -39,7 +41,7 @@ def show_json(report: Any, **more: Any) -> None:
 
 
 def with_flags(message: str) -> str:
-    """The library's messages give the way out as Python arguments."""
+    """Rewrite the Python arguments that a message suggests, such as `force=True`, as flags."""
 
     def flag(match: re.Match[str]) -> str:
         name, value = match[1].replace("_", "-"), match[2]
@@ -52,9 +54,9 @@ def with_flags(message: str) -> str:
 
 @contextlib.contextmanager
 def progress_bar(title: str) -> Iterator[Progress]:
-    """On standard error, and only on a terminal."""
+    """Show a bar on standard error, if that is a terminal."""
     console = Console(stderr=True)
-    if not console.is_terminal:  # in some releases of rich, a disabled bar prints an empty line
+    if not console.is_terminal:  # In some releases of rich, a disabled bar prints an empty line.
         yield lambda done, total: None
         return
     with rich.progress.Progress(console=console, transient=True) as bar:
@@ -78,11 +80,11 @@ class Stages:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:  # some releases of rich would print an empty line
+        if not self._bar.disable:  # Some releases of rich would print an empty line.
             self._bar.stop()
 
     def status(self, text: str) -> None:
-        """What comes before a colon names the stage."""
+        """The text before a colon names the stage, and a new stage resets the bar."""
         if text.partition(":")[0] != self._status.partition(":")[0]:
             self._bar.reset(self._task, description=text)
         self._status = text
@@ -95,19 +97,11 @@ class Stages:
             say(f"{self._status} ({done:,} of {total:,})", error=True)
 
 
-def size(size_bytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size_bytes < 1024:
-            return f"{size_bytes:,.{0 if unit == 'B' else 1}f} {unit}"
-        size_bytes /= 1024
-    return f"{size_bytes:,.1f} TiB"
-
-
 def show_inspection(report: Inspection) -> None:
     say(f"{report.kind} {report.path}")
     _field("id", report.id)
     _field("step", report.step)
-    _field("size", size(report.size_bytes))
+    _field("size", format_bytes(report.size_bytes))
     for base in report.bases:
         _field("base", base)
     _field("dropped", ", ".join(report.dropped) or None)
@@ -118,7 +112,7 @@ def show_inspection(report: Inspection) -> None:
         _field("rows", f"{table.rows:,}")
         for label in ("waiting", "words", "updates"):
             _field(label, f"{getattr(table, label):,}" if getattr(table, label) else None)
-        _field("size", size(table.size_bytes))
+        _field("size", format_bytes(table.size_bytes))
         for label, value in table.settings.items():
             _field(label, _setting(value))
         for title, buckets in (("count", table.counts), ("idle", table.idle)):
@@ -128,13 +122,48 @@ def show_inspection(report: Inspection) -> None:
                     _field(f"{title} {label}", f"{rows:>13,} {rows / table.rows:6.1%} {bar}")
 
 
+def show_plan(plan: Plan, *, columns_chosen: bool) -> None:
+    say(
+        f"{counted(plan.lookups, 'lookup')} in {counted(plan.batches, 'batch', 'batches')} "
+        f"of {plan.batch:,}, from {describe_columns(plan.columns, chosen=columns_chosen)}"
+    )
+    sightings = "its first sighting is" if plan.distinct_ids == 1 else "their first sightings are"
+    miss = "misses" if plan.distinct_ids == 1 else "miss"
+    say(
+        f"{counted(plan.distinct_ids, 'distinct id')}: {sightings} "
+        f"{1 - plan.best_hit_rate:.1%} of the lookups, and {miss} at any capacity"
+    )
+    optimizer = plan.optimizer or "no optimizer"
+    say(f"{plan.row_bytes:,} bytes a cached row: dim {plan.dim}, {plan.dtype}, {optimizer}")
+    say("")
+    lines = [("capacity", "of ids", "memory", "hit rate", "on repeats", "re-reads", "a batch")]
+    lines += [
+        (
+            f"{point.rows:,}",
+            f"{min(point.rows / plan.distinct_ids, 1):.1%}",
+            format_bytes(point.cache_bytes),
+            f"{point.hit_rate:.1%}",
+            f"{point.repeat_hit_rate:.1%}",
+            f"{point.rereads:,}",
+            f"{point.rereads / plan.batches:,.1f}",
+        )
+        for point in plan.capacities
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        say("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
+    for note in plan.notes:
+        say(f"note: {note}", error=True)
+
+
 def show_stress(report: StressReport) -> None:
     options, speed, phases, check = report.options, report.speed, report.phases, report.check
     say(
-        f"{options.rows:,} rows of dim {options.dim} with {options.optimizer} "
-        f"({size(report.table_bytes)}), room for {report.capacity_rows:,} in the cache"
+        f"{counted(options.rows, 'row')} of dim {options.dim} with {options.optimizer} "
+        f"({format_bytes(report.table_bytes)}), room for {report.capacity_rows:,} in the cache"
     )
-    say(f"{options.steps:,} steps of {options.batch:,} ids, {options.traffic} traffic")
+    steps, ids = counted(options.steps, "step"), counted(options.batch, "id")
+    say(f"{steps} of {ids}, {options.traffic} traffic")
     rate = options.rows / report.build_secs
     _field("build", f"{_time(report.build_secs)}, {rate:,.0f} rows/s, {options.build_order}")
     with_commits = report.ids_per_sec_with_commits
@@ -144,14 +173,17 @@ def show_stress(report: StressReport) -> None:
     _field("hit rate", f"{speed.hit_rate:.1%}; {speed.disk_read_rate:.2f} disk reads for each id")
     _field("commits", _commits(report))
     _field("training", f"{_time(report.train_secs)} of {_time(phases['train'].wall_secs)} in store")
-    base, trained = report.base_memory_bytes, size(phases["train"].peak_memory_bytes)
-    before = f", {size(base)} before the store opened" if base else ""
-    _field("peak memory", f"{size(report.peak_memory_bytes)}; {trained} before the check{before}")
-    _field("disk", f"{size(report.disk_bytes)}, {report.disk_ratio:.2f} times the rows")
+    base, trained = report.base_memory_bytes, format_bytes(phases["train"].peak_memory_bytes)
+    before = f", {format_bytes(base)} before the store opened" if base else ""
+    _field(
+        "peak memory",
+        f"{format_bytes(report.peak_memory_bytes)}; {trained} before the check{before}",
+    )
+    _field("disk", f"{format_bytes(report.disk_bytes)}, {report.disk_ratio:.2f} times the rows")
     peaks = ", ".join(
         f"{name} {phase.peak_disk_bytes / report.table_bytes:.2f}" for name, phase in phases.items()
     )
-    peak = size(report.peak_disk_bytes)
+    peak = format_bytes(report.peak_disk_bytes)
     _field("peak disk", f"{peak}, {report.peak_disk_ratio:.2f} times the rows; {peaks}")
     overall, build, train = (
         "unknown" if part.write_amplification is None else f"{part.write_amplification:.2f}"
@@ -161,7 +193,7 @@ def show_stress(report: StressReport) -> None:
     _field("check", f"{_time(phases['check'].wall_secs)}; reopen {_time(report.reopen_secs)}")
     _field("store", report.path)
     if report.ok:
-        say(f"right: all {check.rows:,} rows, and every lookup of {check.steps:,} steps")
+        say(f"right: all {counted(check.rows, 'row')}, and every lookup of {steps}")
     else:
         say(
             f"FAILED: rows wrong {check.wrong_rows:,}, missing {check.missing_rows:,}, "

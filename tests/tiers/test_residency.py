@@ -4,13 +4,16 @@ import numpy as np
 import pytest
 
 import emberstore as es
+from emberstore._base.record import HEADER
 from tests.support import Background, run_python
 
 
+def counter_of(row_id):
+    return np.array([(row_id, 1, 1000, 2, 0)], HEADER)
+
+
 def both_kinds(table):
-    table.counters.append(
-        np.array([(table.rows.records["id"][0], 1, 1000, 2, 0)], table.counters.dtype), dirty=True
-    )
+    table.counters.append(counter_of(table.rows.records["id"][0]), dirty=True)
 
 
 def unindexed(table):
@@ -26,8 +29,7 @@ def overfull(table):
 
 
 def written_behind_the_prefetcher(table):
-    counter = np.array([(-1, 1, 1000, 2, 0)], table.counters.dtype)
-    table.disk.write(np.array([-1]), counter, np.array([0]))
+    table.disk.write(np.array([-1]), counter_of(-1), np.array([0]))
 
 
 def prefetcher_skipped(table):
@@ -62,6 +64,7 @@ def padded(table):
 def test_the_check_notices_each_broken_invariant(store, monkeypatch, fault, complaint):
     background, table = Background(monkeypatch), store.table("t", 2, capacity=5)
     table.lookup(range(20))
+    table.lookup([0])
     store.commit()
     table.prefetch([-1])
     background.settle()
@@ -84,7 +87,8 @@ def test_the_check_moves_no_record(store):
 
 TOO_LARGE = """
     import re, resource, sys, numpy as np, emberstore as es
-    from tests.support import contents
+    from emberstore._base.record import HEADER
+from tests.support import contents
 
     with es.Store(sys.argv[1]) as store:
         for name in "vw":
@@ -125,8 +129,8 @@ TOO_LARGE = """
     if not store.read_only:
         # There is room for the 512 MiB of new rows, but not for the cache to take them as well.
         new = 10 + np.arange(16_384)
-        vectors = np.zeros((len(new), 8192), np.float32)
-        for call in (lambda: w.pool(new, [0, len(new)], mode="sum"), lambda: w.assign(new, vectors)):
+        zeros = np.zeros((len(new), 8192), np.float32)
+        for call in (lambda: w.pool(new, [0, len(new)], mode="sum"), lambda: w.assign(new, zeros)):
             before, after = refused(call, 768 << 20)
             assert before[1] == after[1]
     store.close()
