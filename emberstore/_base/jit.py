@@ -24,6 +24,8 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
+from emberstore._base import interrupts
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Never fastmath: sums keep their order, so results are the same bits at any capacity.
@@ -46,7 +48,7 @@ os.register_at_fork(
 
 def kernel(function: Function) -> Function:
     """A batch loop, called from Python. It runs without the GIL and cannot allocate."""
-    compiled = numba.njit(nogil=True, _nrt=False, **_OPTIONS)(function)
+    compiled = _uninterrupted(numba.njit(nogil=True, _nrt=False, **_OPTIONS)(function))
     with contextlib.suppress(RuntimeError):  # Numba raises this if no folder is writable.
         compiled._cache = _KernelCache(compiled)
     return cast(Function, compiled)
@@ -59,21 +61,34 @@ def inline(function: Function) -> Function:
 
 def compile_for_user(function: Callable[..., Any]) -> Any:
     """A user's function, with its indexes checked. Where bounds are constant that is free."""
-    return numba.njit(forceinline=True, boundscheck=True, **_OPTIONS)(function)
+    return _uninterrupted(numba.njit(forceinline=True, boundscheck=True, **_OPTIONS)(function))
 
 
 def compile_cached(decorator: Callable[..., Any], function: Any) -> Any:
     """Apply a numba decorator that compiles at once, keeping the result on disk if it can."""
     try:
         function.__qualname__ += f"_{_cache_tag(function)}"  # Numba names the files after this.
-        return decorator(cache=True, **_OPTIONS)(function)
+        with interrupts.deferred:
+            return decorator(cache=True, **_OPTIONS)(function)
     except Exception:  # An error that the cache did not cause is raised again.
         return compile_uncached(decorator, function)
 
 
 def compile_uncached(decorator: Callable[..., Any], function: Any) -> Any:
     """Apply a numba decorator and save nothing, because users' code is never stored."""
-    return decorator(**_OPTIONS)(function)
+    with interrupts.deferred:
+        return decorator(**_OPTIONS)(function)
+
+
+def _uninterrupted(dispatcher: Any) -> Any:
+    """Ctrl-C while numba loads or compiles can leave it unable to do either again."""
+
+    def compile(signature: Any) -> Any:
+        with interrupts.deferred:
+            return type(dispatcher).compile(dispatcher, signature)
+
+    dispatcher.compile = compile
+    return dispatcher
 
 
 class _KernelCache(FunctionCache):  # type: ignore[misc]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from emberstore._base import interrupts
 from emberstore._base.record import Bools, Bytes, Floats, Ints, Records, as_matrix
 from emberstore.cache import index
 from emberstore.cache.hit_density import Forecast
@@ -78,7 +79,8 @@ class Arena:
         if size > MAX_RECORDS:
             raise MemoryError(f"a cache holds {MAX_RECORDS} rows at most; set a lower capacity")
         if size > len(self.records):
-            self._resize(self._slots_for(size))
+            with interrupts.deferred:
+                self._resize(self._slots_for(size))
         if 3 * size > 2 * len(self._entries):
             self._rebuild_index(self._entries_for(size))
 
@@ -152,8 +154,9 @@ class Arena:
     def _rebuild_index(self, entries: int) -> None:
         size_bytes = entries * index.ENTRY_BYTES
         memory = Pages(size_bytes, self._huge_pages).view(size_bytes)
-        self._entries = memory.view(np.uint32).reshape(entries, 2)
-        index.insert(self._entries, self.words, 0, self.size)
+        rebuilt = memory.view(np.uint32).reshape(entries, 2)
+        index.insert(rebuilt, self.words, 0, self.size)
+        self._entries = rebuilt
 
 
 class Pages:

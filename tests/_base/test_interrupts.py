@@ -20,6 +20,7 @@ from emberstore.store.locks import is_held
 from emberstore.store.session import Session
 from emberstore.tiers.runtime import Change
 from emberstore.tiers.store_folder import StoreFolder
+from tests.support import run_python
 
 
 @pytest.fixture(autouse=True)
@@ -180,6 +181,23 @@ def test_at_no_place_does_it_leave_a_lock_held(path, kind):
         assert not any(map(is_held, (locks.refresh, locks.store, *locks.tables.values())))
         if finished or kind == "open":
             store.close()
+
+
+def test_it_waits_for_a_kernel_or_a_rule_to_load(path):
+    script = """
+        import sys, emberstore as es
+        from tests._base.test_interrupts import press_at_each_new_place
+        table, press = es.Store(sys.argv[1]).table("t", 1), press_at_each_new_place()
+        while not len(table):
+            try:
+                sys.setprofile(press)
+                table.lookup([1])
+            except KeyboardInterrupt:
+                pass
+            sys.setprofile(None)
+        print(table.lookup([2]).shape)
+    """
+    assert run_python(script, path) == "(1, 1)\n"
 
 
 def test_a_second_one_does_not_stop_an_interrupted_open_from_letting_go(path, monkeypatch):

@@ -1,7 +1,9 @@
 """A sharded store does what one store does with the ranks' batches laid end to end."""
 
+import inspect
 import itertools
 import logging
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -334,9 +336,13 @@ def test_a_hint_may_be_for_a_table_that_its_owner_has_not_used_yet(group, folder
 
 def test_no_call_acts_on_one_shard_by_inheritance():
     def inherited_calls(sharded, plain):
-        public = (name for name in vars(plain) if not name.startswith("_"))
-        calls = (name for name in public if not isinstance(vars(plain)[name], property))
-        return {name for name in calls if name not in vars(sharded)}
+        """Those that are the plain class's, and do not open a call of the coordinator."""
+        return {
+            name
+            for name, call in inspect.getmembers(plain, inspect.isroutine)
+            if not name.startswith("_") and name not in vars(sharded)
+            if not re.search(r"_collective\(|coordinator\.call\(", inspect.getsource(call))
+        }
 
     assert inherited_calls(ShardedTable, es.Table) == {"scan", "stats"}
     assert inherited_calls(ShardedStore, es.Store) == {"pinned"}

@@ -87,8 +87,7 @@ def test_the_check_moves_no_record(store):
 
 TOO_LARGE = """
     import re, resource, sys, numpy as np, emberstore as es
-    from emberstore._base.record import HEADER
-from tests.support import contents
+    from tests.support import contents
 
     with es.Store(sys.argv[1]) as store:
         for name in "vw":
