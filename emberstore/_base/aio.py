@@ -22,7 +22,7 @@ from emberstore._base.jit import inline
 DEPTH = 64
 NO_QUEUE = 0
 
-# The kernel's `struct iocb`, in which zero asks for a read, and its `struct io_event`.
+# These are Linux's `struct iocb`, in which zero asks for a read, and its `struct io_event`.
 REQUEST = np.dtype(
     {
         "names": ["tag", "descriptor", "buffer", "size", "offset"],
@@ -39,7 +39,7 @@ _SETUP, _SUBMIT, _GET_EVENTS, _ADVISE = _CALL_NUMBERS.get(platform.machine(), (-
 _WILL_NEED = 3
 _syscall = types.ExternalFunction("syscall", types.int64(*[types.int64] * 6))
 
-# Destroying a queue takes tens of milliseconds, so they are kept. A child does not inherit them.
+# Destroying a queue takes tens of milliseconds, so they are kept. A forked child gets none.
 _idle: list[int] = []
 os.register_at_fork(after_in_child=_idle.clear)
 

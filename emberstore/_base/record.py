@@ -21,8 +21,8 @@ HEADER = np.dtype(
     align=True,
 )
 
-# Set on a record made since the table's last snapshot. No delta needs to hear of its deletion,
-# so the record of deletions never outgrows that snapshot.
+# This marks a record made since the table's last snapshot. No delta needs to hear of its deletion,
+# so the list of deletions never outgrows that snapshot.
 NEW_BIT = 1
 
 Records: TypeAlias = NDArray[np.void]

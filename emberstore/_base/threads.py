@@ -27,7 +27,7 @@ def on_own_thread() -> bool:
 
 
 def off_own_threads(close: Callable[..., None], *arguments: Any) -> None:
-    """For finalizers. The collector can run them on a thread that closing would wait for."""
+    """Close from a finalizer, which the collector may run on a thread that closing waits for."""
     if on_own_thread():
         threading.Thread(
             target=close, args=arguments, name="closing emberstore", daemon=False
@@ -41,7 +41,7 @@ class Job(Generic[Result]):
 
     def __init__(self, work: Callable[[int, int], Result], total: int, part: int) -> None:
         self.parts = -(-total // part)
-        self.when_helped: Callable[[], None] | None = None  # if helpers do all the parts
+        self.when_helped: Callable[[], None] | None = None  # called if helpers do every part
         self._work: Any = work
         self._starts = iter(range(0, total, part))
         self._outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
@@ -129,13 +129,13 @@ class Workers:
             self._jobs.put(job)
 
     def _hire(self, wanted: int) -> None:
-        # None start while Python exits. One whose start Ctrl-C cut short would never be ended.
+        # No thread starts while Python exits. One whose start Ctrl-C cut short would never end.
         with interrupts.deferred, self._hiring, contextlib.suppress(RuntimeError):
             while len(self._helpers) < wanted and not self._closed:
                 helper = threading.Thread(target=self._serve, name=self._name, daemon=True)
                 helper.start()
                 self._helpers.append(helper)
-            if self._closed:  # by another thread, which may not have counted the last one
+            if self._closed:  # the thread that closed this may not have counted the last helper
                 self._jobs.put(None)
 
     def _serve(self) -> None:
@@ -145,7 +145,7 @@ class Workers:
 
 
 class Background(Generic[Result]):
-    """Unlike an executor's future, it also works in an `atexit` handler.
+    """One call on a thread of its own. Unlike a future, it also works in an `atexit` handler.
 
     Unlike a `Thread`, it does not pass for finished once Ctrl-C has cut a wait for it short.
     """
@@ -187,5 +187,5 @@ class Background(Generic[Result]):
 def skip_destructors_at_exit() -> None:
     """Once Python has shut down, leave with the same status before C++ destructors run."""
     libc = ctypes.CDLL(None)
-    with contextlib.suppress(AttributeError):  # on_exit is glibc's
+    with contextlib.suppress(AttributeError):  # only glibc has on_exit
         libc.on_exit(libc._exit, None)

@@ -175,7 +175,7 @@ class Pages:
 
     @property
     def on_huge_pages(self) -> bool:
-        """Whether the map asks for them, is large enough for one, and the system offers them."""
+        """Whether the map asks for huge pages, has room for one, and the system offers them."""
         return self._huge and self.size_bytes >= 2 * _HUGE_PAGE_BYTES and _system_has_huge_pages()
 
     def resize(self, size_bytes: int) -> None:

@@ -1,6 +1,6 @@
 """A batch of ids with its duplicates grouped, so that each row is found and stepped once.
 
-A batch may also be cut into bags: runs of its ids whose vectors are combined into one.
+A batch may also be cut into bags: stretches of its ids whose vectors are pooled into one.
 """
 
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ class Gradients(NamedTuple):
 
 
 class Pooling(NamedTuple):
-    """How a batch is cut into bags, and how the vectors of each bag are combined."""
+    """How a batch is cut into bags, and how the vectors of each bag are pooled."""
 
     offsets: Ints  # bag b has the entries from offsets[b] up to offsets[b + 1]
     weights: Floats  # one for each entry, or none at all

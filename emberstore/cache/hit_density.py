@@ -34,7 +34,7 @@ _DOUBLING = 128  # units of warmth
 _HALF_LIFE_TURNS = 32
 _TICKS_PER_UNIT = _HALF_LIFE_TURNS * TURN // _DOUBLING
 
-# The warmth after one more use, by the warmth before it, which may have decayed far below 1.
+# `_WARMED` gives the warmth after one more use from that before, which may have decayed below 1.
 _FADED = 9 * _DOUBLING
 _USES = 2.0 ** (np.arange(-_FADED - 1, _MAX_WARMTH) / _DOUBLING)
 _WARMED = np.minimum(1 + np.round(_DOUBLING * np.log2(1 + _USES)), _MAX_WARMTH).astype(np.int16)
@@ -79,7 +79,7 @@ _STEP_MIDDLES = np.maximum((np.arange(_STEPS) + 0.5) / _STEPS_PER_SPAN - 0.5, 0)
 _SPAN_BEFORE, _SHARE_AFTER = _STEP_MIDDLES.astype(np.int64), _STEP_MIDDLES % 1
 RANKS = LEVELS * _STEPS
 
-# Returns per tick before anything is known: more for the warm, and fewer with age.
+# Until something is learned, warm records are expected to return more often, and old ones less.
 _LEVEL_USES = 2 ** ((np.arange(LEVELS)[:, None] - 1) / 2)
 _EXPECTED = _LEVEL_USES / (8 * TURN + np.sqrt(_LEVEL_USES) * (_EDGES[:-1] + _EDGES[1:]))
 

@@ -61,7 +61,7 @@ def _prefetch_home(entries: Buckets, row_id: Any) -> None:
 @kernel
 def find(entries: Buckets, arena: Words, ids: Ints, slots: Ints) -> int:
     """Write each id's slot, or -1. Returns how many are missing."""
-    # Two passes, so that each waits on one kind of memory, which it can prefetch.
+    # There are two passes, so that each waits on one kind of memory, which it can prefetch.
     for i in range(len(ids)):
         if i + AHEAD < len(ids):
             _prefetch_home(entries, ids[i + AHEAD])

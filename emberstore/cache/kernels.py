@@ -15,7 +15,7 @@ from emberstore.cache.index import AHEAD, Words
 
 _HEADER_BYTES = HEADER.itemsize
 ROWS_AHEAD = 4
-_ENTRIES_AHEAD = 24  # further, since most of a skewed batch's entries repeat a row
+_ENTRIES_AHEAD = 24  # this is further, since most of a skewed batch's entries repeat a row
 
 
 class Moment(NamedTuple):
@@ -157,7 +157,7 @@ def _sum_group(grads: Gradients, group: int, total: int) -> None:
 
 @kernel
 def sum_groups(grads: Gradients, places: Ints, sums: Floats, start: int, stop: int) -> bool:
-    """Put the sum of each group in a range at its place in `sums`. Returns if all are finite."""
+    """Put the sum of each group in a range at its place in `sums`. False if one is not finite."""
     finite = True
     for group in range(start, stop):
         total = address(sums, places[group])

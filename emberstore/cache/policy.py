@@ -1,7 +1,7 @@
 """The replacement policy: demote the records that promise the fewest hits for their stay.
 
-A batch calls `add_use` on each record, or `warm`; then `learn` and `advance`; then, if the arena
-is over its capacity, `coldest`. Nothing is learned before an arena first overflows.
+A batch notes each use, with `warm` or in a kernel of its own, then calls `learn` and `advance`. An
+arena over its capacity then asks `coldest` for victims. Nothing is learned before it overflows.
 
 Records that have been announced are spared until their lookup. Each slot has a byte for that. Its
 low bits count the sightings still to come, so it does not matter how ids are split into calls. Its
@@ -32,7 +32,7 @@ from emberstore.cache.index import AHEAD, Words
 _CANDIDATES_PER_VICTIM = 8  # 16 saves under 2% of re-reads, and doubles the time to choose
 _MIN_CANDIDATES = 128
 
-# Ranks above all that a forecast gives, so that such records go last, and then by level.
+# Announced records and those in use rank above any forecast, so they go last, and then by level.
 _EXPECTED, _IN_USE = RANKS, RANKS + LEVELS
 
 _RENEWED = 0x80
@@ -60,7 +60,7 @@ def learn(arena: Arena, slots: Ints, clock: float) -> None:
 
 
 def coldest(arena: Arena, count: int, in_use: Ints, clock: float) -> Ints:
-    """Slots to demote, from a window that moves round the arena. Those `in_use` go last."""
+    """Victims' slots, from a window that moves round the arena. Those `in_use` go last."""
     if arena.forecast is None:
         arena.forecast = Forecast(arena.capacity, int(clock))
     window = max(_CANDIDATES_PER_VICTIM * count, _MIN_CANDIDATES, 2 * len(in_use) + count)

@@ -45,7 +45,7 @@ class Call:
         self.same: dict[str, Any] = {}  # what must be equal on all ranks; the next round checks it
         self.nonce = new_id()  # after the first round, these two are rank 0's
         self.now = 0
-        self.over = False  # no rank expects another round
+        self.over = False  # whether no rank expects another round
         self.decided = False  # whether an error from here on may leave the shards unequal
         self._wire, self._name, self._rounds = wire, name, 0
 

@@ -107,7 +107,7 @@ class RankCoordinator(Coordinator):
         *,
         times_only: bool = False,
     ) -> list[Message]:
-        """As `conclude`, with arrays for each rank. A table that changed on one has on all."""
+        """As `conclude`, with arrays for each rank. A change on one shard counts on all."""
         call, rows = self.current, {table.state.name: table.state.rows for table in tables}
         messages = call.exchange(replies, (rows, changed), last=True)
         rows_by_rank, changed_by_rank = zip(*(message.note for message in messages), strict=True)

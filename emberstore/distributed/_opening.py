@@ -83,7 +83,7 @@ def choose(call: Call, folder: StoreFolder, wanted: int | str | None) -> int:
                 f"{[published.latest for published, _ in heads]}. Some folder is from another "
                 "time; put the right one back, or restore a snapshot into a new store"
             )
-        if not folder.read_only or heads == before:  # or else a trainer has moved on meanwhile
+        if not folder.read_only or heads == before:  # a reader tries again while heads move
             raise CorruptionError(f"cannot open {folder.path.parent}: {problem}")
         before = heads
 
@@ -118,7 +118,7 @@ def _visible_heads(path: Path, folder: StoreFolder | None) -> list[Head]:
         )
     heads = []
     for name in names:
-        with contextlib.suppress(EmberstoreError):  # its own rank will say so
+        with contextlib.suppress(EmberstoreError):  # that shard's own rank reports the error
             heads.append(
                 envelope.read(parent / name / store_folder.HEAD, Head.KIND, Head.from_data)
             )

@@ -91,7 +91,7 @@ class ShardedStore(Store):
             self._router.update([multi_table.checked_update(*pair) for pair in pairs])
 
     def close(self, commit: bool = True) -> None:
-        """Collective only if it commits, so a rank can always leave with `commit=False`."""
+        """It is collective only if it commits, so a rank can always leave with `commit=False`."""
         # The group's lock comes before the store's, and in a forked child nobody may wait for it.
         with contextlib.nullcontext() if self._session.forked else self._coordinator.wire.lock:
             super().close(commit)

@@ -83,7 +83,7 @@ class ShardedTable(Table):
             self._router.update([call.with_grads(grads)])
 
     def prefetch(self, ids: ArrayLike) -> None:
-        """Not collective: the hint travels with the store's next lookup or update."""
+        """This is not collective: the hint travels with the store's next lookup or update."""
         flat, _ = as_ids(ids)
         with self._unlocked():
             self._router.hints.add(self._name, flat)

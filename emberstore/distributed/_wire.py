@@ -65,7 +65,7 @@ class Wire:
         world_size = checks.integer("the group's size", dist.get_world_size(group), 1, MAX_SHARDS)
         self.shard = Shard(dist.get_rank(group), world_size)
         self.bytes_sent = 0  # to other ranks, frames included
-        # One for all stores of a group, or two threads' rounds could each meet the other's.
+        # All stores of a group share this, or two threads' rounds could each meet the other's.
         self.lock = _LOCKS.setdefault(group or dist.group.WORLD, threading.RLock())
         self._group = group
 
@@ -96,7 +96,7 @@ class Wire:
             dist.all_to_all_single(
                 torch.from_numpy(received), torch.from_numpy(data), coming, sending, self._group
             )
-        except (RuntimeError, ValueError) as error:  # the latter once the group is destroyed
+        except (RuntimeError, ValueError) as error:  # a destroyed group raises ValueError
             raise PeerError(
                 f"rank {self.shard.rank} lost touch with another rank, which has died or did not "
                 f"make this call within the group's timeout. Restart all ranks: {error}"

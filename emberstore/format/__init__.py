@@ -1,1 +1,1 @@
-"""Bytes only: the row layout, manifests and Arrow columns."""
+"""The bytes of rows, manifests, snapshots and vector files."""

@@ -38,7 +38,7 @@ def read(path: Path, kind: str, parse: Callable[[dict[str, Any]], Parsed]) -> Pa
     if not path.is_file():
         raise CorruptionError(f"{path} is missing")
     with path.open("rb") as file:
-        size = file.seek(0, 2)  # of this file: another may have its name by now
+        size = file.seek(0, 2)  # a stat could measure another file that has taken its name
         if size > MAX_BYTES:
             raise CorruptionError(f"{path} has {size} bytes, and a manifest has 64 MiB at most")
         file.seek(0)

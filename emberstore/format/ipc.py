@@ -8,14 +8,14 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-# Gives the bytes at an offset, or fewer at the end of the file.
+# A `Read` gives so many bytes from an offset, or fewer at the end of the file.
 Read = Callable[[int, int], bytes | memoryview]
 
 _MAGIC = b"ARROW1"
 _MAX_METADATA_BYTES = 64 << 20
 _DICTIONARY, _RECORD_BATCH = 2, 3
 _OLD_COMPRESSION_KEY = b"ARROW:experimental_compression"
-# The numbers of fields in Arrow's File.fbs and Message.fbs.
+# These are the numbers of fields in Arrow's File.fbs and Message.fbs.
 _FOOTER_DICTIONARIES, _FOOTER_BATCHES = 2, 3
 _HEADER_TYPE, _HEADER, _BODY_LENGTH = 1, 2, 3
 _DICTIONARY_DATA, _BUFFERS, _COMPRESSION = 1, 2, 3
@@ -28,7 +28,7 @@ class MessageSizes(NamedTuple):
 
 
 def messages(read: Read, size: int) -> Iterator[MessageSizes]:
-    """Those that Arrow would read: the ones that a file's footer lists, or all of a stream's."""
+    """The messages that Arrow would read: those in a file's footer, or all of a stream's."""
     try:
         if read(0, len(_MAGIC)) == _MAGIC:
             yield from _listed_messages(read, size)
@@ -60,7 +60,7 @@ def _listed_messages(read: Read, size: int) -> Iterator[MessageSizes]:
 
 
 def _message(read: Read, at: int, size: int) -> MessageSizes | None:
-    """None at the mark that ends a stream."""
+    """Returns None at the mark that ends a stream."""
     (length,), at = struct.unpack("<i", read(at, 4)), at + 4
     if length == -1:  # before Arrow 0.15 the length came first
         (length,), at = struct.unpack("<i", read(at, 4)), at + 4

@@ -43,21 +43,21 @@ class TableState:
     family: str = field(default_factory=new_id)  # the name of its records in the disk tier
     rows: int = 0
     waiting: int = 0  # counters of ids without a row
-    words: int = 0  # entries in its vocabulary
+    words: int = 0  # ids that have a word
     updates: int = 0
     revision: int = 0  # calls that changed the table
     change: int = 1  # what changed records are stamped with; commits and snapshots raise it
     snapshot_id: str | None = None  # the snapshot that a delta may follow
     snapshot_change: int = 0  # the highest change number in it; -1 if all rows are rewritten
     snapshot_revision: int = -1  # while `revision` equals this, the table is that snapshot's
-    words_change: int = 0  # the change number of the vocabulary
+    words_change: int = 0  # the change number when a word was last set
     oldest_seen: int = checks.INT64_MAX  # no record's last_seen is below this
     heat_clock: float = 0.0
     last_token: str = field(default_factory=new_id)
     token_revision: int = 0  # the revision that `last_token` stands for
 
     def token(self) -> str:
-        """A name for the present rows. Drawn at random, since a rollback repeats revisions."""
+        """A name for the present rows. It is random, since a rollback repeats revisions."""
         if self.token_revision != self.revision:
             self.last_token, self.token_revision = new_id(), self.revision
         return self.last_token
@@ -76,7 +76,7 @@ class TableState:
 
     @property
     def held_snapshot(self) -> str | None:
-        """The id of a snapshot that has exactly this table's records, if there is one."""
+        """The id of the snapshot of which this table is a replica, if there is one."""
         unchanged = self.tracks_changes and self.revision == self.snapshot_revision
         return self.snapshot_id if unchanged else None
 
@@ -194,7 +194,7 @@ def _optional(check: Check) -> Check:
 
 _count = partial(checks.integer, low=0, high=2**62)
 
-# By key, which means the same in all three kinds of record.
+# A key means the same in a table's state, a commit and a head, so they share these checks.
 _CHECKS: dict[str, Check] = {
     **dict.fromkeys(("name", "table_id", "family", "last_token", "store_id"), checks.name),
     **dict.fromkeys(("snapshot_id", "id"), _optional(checks.name)),

@@ -60,7 +60,7 @@ def chunk_records(record_dtype: np.dtype[np.void]) -> int:
 
 
 def counted(chunks: Iterable[Chunk], info: TableInfo) -> Iterator[Chunk]:
-    """A last defence: damage that the checksums missed must not pass for a shorter table."""
+    """Check the counts, so that damage which the checksums missed is not a shorter table."""
     rows = waiting = 0
     for chunk in chunks:
         rows, waiting = rows + len(chunk.rows), waiting + len(chunk.counters)

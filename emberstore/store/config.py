@@ -63,7 +63,7 @@ def _check_keys(section: dict[str, Any], allowed: Collection[str]) -> None:
 
 
 def store_arguments(value: Any, folder: Path) -> dict[str, Any]:
-    """Those of `Store`, from a section of a file in `folder`."""
+    """The arguments of `Store`, from a section of a file in `folder`."""
     section = _section(value)
     _check_keys(section, STORE_KEYS)
     Resources.checked(**{key: section[key] for key in _RESOURCES if key in section})

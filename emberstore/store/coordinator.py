@@ -79,7 +79,7 @@ class Coordinator:
 
 
 def shared_settings(settings: TableSettings) -> dict[str, Any]:
-    """Those that must be equal on all shards."""
+    """The settings that must be equal on all shards: all but the capacity."""
     return settings.to_data() | {"capacity": None}
 
 

@@ -23,7 +23,7 @@ class Locks:
         self.refresh = threading.RLock()
         self.store = threading.RLock()
         self.tables: dict[str, threading.RLock] = {}
-        self.newest = threading.Lock()  # held to change which engine a reader's calls go to
+        self.newest = threading.Lock()  # held to set which engine a reader serves, and taken last
 
     def of_table(self, name: str) -> threading.RLock:
         """The lock of all tables ever given this name. Call with the store's or a table's held."""
@@ -49,7 +49,7 @@ class Locks:
 
     @contextlib.contextmanager
     def every_one_within(self, secs: float) -> Iterator[bool]:
-        """Gives whether the calls in progress ended in that time."""
+        """Take every lock, and give whether the calls in progress let go of them in time."""
         deadline = time.monotonic() + secs
         with contextlib.ExitStack() as stack:
 
@@ -64,7 +64,7 @@ class Locks:
 
 
 _RLock: Any = type(threading.RLock())
-# Whether this thread holds an RLock. Conditions ask it the same way.
+# This says whether the thread holds an RLock. It is private, but conditions rely on it too.
 is_held = _RLock._is_owned
 
 

@@ -103,7 +103,7 @@ def lookup(calls: Sequence[TableCall], now: int | None, coordinator: Coordinator
 
 
 def update(calls: Sequence[TableCall], now: int, coordinator: Coordinator) -> None:
-    """As `lookup`. Only the steps tell if they overflow, so they are taken and may be undone."""
+    """As `lookup`. Only taking a step shows whether it overflows, so steps may be undone."""
     refusals = []
     with _trimming(calls):
         steps = _each(calls, lambda _, c: c.table.begin_update(c.ids, c.grads, now, c.bags))

@@ -66,7 +66,7 @@ def _switch(session: Session, coordinator: Coordinator, successor: Engine, *, wa
             for name, new in successor.tables.items()
             if (old := former.engine.tables.get(name)) and old.state.table_id == new.state.table_id
         ]
-        # Between other commits a rollback may lie, after which revisions repeat.
+        # Unless one grew from the other, a rollback may lie between them and revisions may repeat.
         is_child = successor.origin.parent == former.engine.origin.number
         for old, new in pairs:
             _keep_capacity(old, new)

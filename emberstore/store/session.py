@@ -56,7 +56,7 @@ class Session:
     def __init__(
         self, owner: object, engine: Engine, clock: Callable[[], float], scratch: Scratch | None
     ) -> None:
-        """The session ends with its `owner` at the latest, so it must never refer to that."""
+        """The session ends with its `owner` at the latest, so it must never refer to the owner."""
         self.path = engine.folder.path
         self.read_only = engine.folder.read_only
         self.scratch = scratch
@@ -153,7 +153,7 @@ class Session:
         return lease
 
     def lease_in_use(self) -> Lease:
-        """The one that this thread's calls go to."""
+        """The lease whose engine this thread's calls go to."""
         pin = self._pin.get()
         return (pin and pin.lease) or self.newest
 
@@ -218,7 +218,7 @@ class Session:
 
     def _unpin(self, pin: _Pin) -> None:
         """Send the tasks that inherited a pin to the newest commit, but none in mid-call."""
-        lease = pin.lease  # held here, so that its engine closes after the locks are released
+        lease = pin.lease  # this keeps its engine from closing until the locks are released
         with self.locks.newest:
             if lease is self.newest:
                 pin.lease = None

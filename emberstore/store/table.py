@@ -379,7 +379,7 @@ class _Scan:
     """
 
     def __init__(self, table: TableHandle, chunks: Iterator[Chunk], schema: pa.Schema) -> None:
-        self._table = table  # it keeps the store open
+        self._table = table  # a table keeps its store open for the length of the scan
         self._session, self._chunks, self._schema = table._session, chunks, schema
         self._error: BaseException | None = None
         self._lease: Lease | None = self._session.lease_in_use()

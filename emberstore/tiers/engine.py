@@ -209,9 +209,8 @@ class Engine:
         """Open a commit beside the current state, and only then let go of that state."""
         read_only = self.folder.read_only
         if not (self.is_open or read_only):
-            self.folder.remove_unused(
-                commit.number, None
-            )  # a dead writer's files may fill the disk
+            # A dead writer's files may fill the disk.
+            self.folder.remove_unused(commit.number, None)
         work, runtime, disk = self.folder.check_out(commit), Runtime(self.resources), None
         try:
             disk = DiskTier(work, runtime, read_only=read_only and commit.number > 0)

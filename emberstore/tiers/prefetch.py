@@ -165,7 +165,7 @@ class Prefetcher:
         """Mark the announced records that are cached. The others wait for `start_reads`."""
         self._overdue = False
         for _ in range(len(self._inbox)):
-            self.active = True  # `announce` may not have come that far, and writes go by this
+            self.active = True  # writes cancel tickets only once this is set; `announce` may lag
             _, ids, sightings, _ = Batch.of(self._inbox.popleft())
             for arena in (self._rows, self._counters):
                 if arena.size:
@@ -233,7 +233,7 @@ class Prefetcher:
         return Landing(Chunk(rows, counters), (*map(np.concatenate, sightings),))
 
     def start_reads(self) -> None:
-        """In order, as far as there is memory for their records."""
+        """Start the fetches' reads in order, as far as there is memory for their records."""
         family, held = self._family, 0
         allowed = self._runtime.fetched.allowed(family)
         for fetch in self._fetches:
@@ -246,7 +246,7 @@ class Prefetcher:
         self._runtime.fetched.hold(family, held)
 
     def cancel(self, ids: Ints) -> None:
-        """These ids are about to be written to the disk tier, so what was read of them is stale."""
+        """Cancel the tickets of ids that are about to be written, since their reads are stale."""
         self._in_flight.forget(ids)
 
     def not_absent(self, ids: Ints) -> Ints:

@@ -94,7 +94,7 @@ class Residency:
 
     @property
     def all_cached(self) -> bool:
-        """If so, an id that misses the cache is new, and the disk need not be asked."""
+        """Whether every record is cached, so that a miss is a new id and needs no disk read."""
         return self.rows.size == self.state.rows and self.counters.size == self.state.waiting
 
     def configure(self, settings: TableSettings) -> None:

@@ -90,7 +90,7 @@ class TableRules:
         rows, settings = self.blank_rows(headers), self._settings
         if len(rows):
             rule, answers = self.prepare(settings.initializer, now), np.empty(len(rows), np.int32)
-            rows["count"] += sightings  # as the rule should see it; the lookup counts them later
+            rows["count"] += sightings  # the rule sees these now, but the lookup adds them later
             if kernels.apply_each(as_matrix(rows, settings.dtype), rule.call, answers) >= 0:
                 raise rule.refusal()
             rows["count"] -= sightings
@@ -128,7 +128,7 @@ class _Part(NamedTuple):
 class Step:
     """One update of one table's rows, which can be undone until it is accepted.
 
-    Each row is stepped by one thread from start to finish, so their number changes no bit.
+    Each row is stepped by one thread from start to finish, so the thread count changes no bit.
     """
 
     def __init__(self, workers: Workers, batch: Batch, update: kernels.Update, rule: Prepared):
@@ -139,7 +139,7 @@ class Step:
         self._refusal: ValueError | None = None
 
     def run(self) -> bool:
-        """Returns whether every row took its step. If not, some may have: `undo` must follow."""
+        """Returns whether every row took its step. If not, `end` must undo those that did."""
         update, rule = self._update, self._rule
         assert update is not None
 

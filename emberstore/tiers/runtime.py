@@ -254,7 +254,7 @@ class Runtime:
             threads.close()
 
     def _ids_per_read(self, ids: int, readers: int) -> int:
-        # For fewer, waking a thread costs more than the reads that it takes over.
+        # For fewer ids, waking a thread costs more than the reads that it takes over.
         fewest = 4 if self.resources.direct_io else 64
         return max(fewest, min(-(-ids // readers), _MAX_IDS_PER_READ))
 

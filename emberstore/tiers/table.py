@@ -25,7 +25,7 @@ _NO_SIGHTINGS = np.empty(0, np.int64)
 
 
 class _LastLookup(NamedTuple):
-    """The last training lookup, whose update usually comes next. It pins nothing."""
+    """The last training lookup, whose update usually comes next. Its rows may still be demoted."""
 
     batch: Batch
     slots: Ints
@@ -220,7 +220,7 @@ class TieredTable:
         return self.residency.rows.cells(self.dtype)
 
     def _rowless(self, batch: Batch, slots: Ints) -> Ints:
-        """Where in the batch the ids are that could have a row and do not."""
+        """Where the candidates are among the batch's distinct ids. Padding is never one."""
         positions, padding = (slots < 0).nonzero()[0], self.state.settings.padding_id
         return positions if padding is None else positions[batch.distinct[positions] != padding]
 

@@ -43,7 +43,7 @@ class Chain:
         return TableStream(history.info, counted(chunks, history.info), history.words())
 
     def history(self, name: str, held: str | None = None, shard: Shard = WHOLE) -> History:
-        """Back to the newest snapshot with the whole table, or to the one that is `held`."""
+        """A table's snapshots, back to the newest that has all of it or to the `held` one."""
         saved = self.manifest.tables[name]
         if not saved.whole and held == self.manifest.id:
             return History(saved.info, [], False, shard)
@@ -90,7 +90,7 @@ class Chain:
         parent = delta.folder.resolve().parent
         expected = Path(os.path.normpath(parent / base.path))
         found, problem = None, "is missing"
-        if os.path.exists(expected / MANIFEST):  # unlike Path.exists, whatever the name
+        if os.path.exists(expected / MANIFEST):  # Path.exists would raise for some names
             try:
                 found = Snapshot.open(expected)
             except CorruptionError as error:
@@ -106,7 +106,7 @@ class Chain:
         return found
 
     def _snapshots_in(self, parent: Path) -> dict[str, Snapshot]:
-        """By id. A full snapshot is preferred to the delta that it was merged from."""
+        """A folder's snapshots by id. A full one wins over the delta that it was merged from."""
         if parent not in self._neighbours:
             found = self._neighbours[parent] = {}
             for manifest in sorted(parent.glob(f"*/{MANIFEST}")):

@@ -44,7 +44,7 @@ class History(NamedTuple):
         return overlay_changes(layers, self.info.settings.layout.record)
 
     def words(self) -> Iterator[pa.RecordBatch]:
-        """A vocabulary is written whole, and only when it has changed. It is never sharded."""
+        """A table's words are written whole, only when they have changed, and never sharded."""
         name, count = self.info.name, 0
         holder = next(
             (s for s in self.snapshots if s.manifest.tables[name].files_of("words")), None
@@ -59,7 +59,7 @@ class History(NamedTuple):
             )
 
     def _sources(self) -> list[tuple[Snapshot, int]]:
-        """Only ranks that have files, so that a declared number of ranks costs nothing."""
+        """Only ranks with files are listed, so that a declared number of ranks costs nothing."""
         return [
             (snapshot, rank)
             for snapshot in self.snapshots

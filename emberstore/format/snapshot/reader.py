@@ -87,7 +87,7 @@ def _decode(data: memoryview, file: ArrowFile, schema: pa.Schema) -> Iterator[pa
                 break
             if len(batch):
                 yield batch
-    except OSError as error:  # how Arrow reports a bad message
+    except OSError as error:  # this is how Arrow reports a bad message
         raise ValueError(str(error)) from None
     if rows != file.rows:
         raise ValueError(f"it should have {file.rows} rows")

@@ -50,7 +50,7 @@ def write_tables(
         return [_write_table(number, table, saver) for number, table in enumerate(tables)]
     finally:
         if saver.last:
-            saver.last.wait()  # so that a failed snapshot's folder can be removed
+            saver.last.wait()  # a failed snapshot's folder cannot be removed under a write
 
 
 def finish(
@@ -151,7 +151,7 @@ def _write_table(number: int, table: TableStream, saver: _Saver) -> SavedTable:
         for series, records in zip((rows, counters), chunk, strict=True):
             if len(records):
                 series.add(to_arrow(records, series.schema))
-    rows.end_file(even_if_empty=table.whole and not rows.files)  # so that the columns are known
+    rows.end_file(even_if_empty=table.whole and not rows.files)  # it gives the columns
     for ids in table.deletions:
         deleted.add(to_arrow(ids.view(DELETION), deleted.schema))
     for batch in table.words if saver.shard.rank == 0 else ():  # every rank has them all
@@ -175,7 +175,7 @@ def staged_folder(path: Path) -> Iterator[Path]:
     ):
         yield draft
         _refuse_taken(path)
-        draft.rename(path)  # fails if a folder with files in it has just taken the name
+        draft.rename(path)  # this fails if a folder with files in it has just taken the name
         sync_way_to(path)
 
 

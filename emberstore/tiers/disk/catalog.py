@@ -92,7 +92,7 @@ class Catalog:
         with self._lock:
             view, version = self._views.get(family), self._database.versions.get(family, 0)
             if view is not None and view is not outdated and view.version == version:
-                return view  # another thread has just done it
+                return view  # another thread has just renewed it
             listing = self._database.files(family)
             view = _View(version, _paths(listing))
             try:

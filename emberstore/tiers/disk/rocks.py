@@ -60,7 +60,7 @@ def _translated(doing: str) -> Iterator[None]:
 
 def _options(resources: Resources, cache: rocksdict.Cache, runs: int) -> rocksdict.Options:
     table = rocksdict.BlockBasedOptions()
-    table.set_format_version(6)  # the first with a checksum on the footer
+    table.set_format_version(6)  # it is the first with a checksum on the footer
     table.set_checksum_type(_CHECKSUM())
     table.set_block_size(BLOCK_BYTES)
     table.set_bloom_filter(FILTER_BITS, False)  # an id that is new costs no read
@@ -145,7 +145,7 @@ class Database:
         cache = rocksdict.Cache(resources.block_cache_bytes)
         options_for = functools.cache(functools.partial(_options, resources, cache))
         self._options = options_for(_FEWEST_TO_MERGE)
-        self.versions: dict[str, int] = {}  # a family's changes whenever its contents do
+        self.versions: dict[str, int] = {}  # by family; each changes whenever a file is loaded
         self._numbers = itertools.count(1)
         access = rocksdict.AccessType
         with _translated(f"open {path}"):
@@ -254,7 +254,7 @@ class Database:
                     break
             with _translated("write rows"):
                 writer.finish()
-                sync(path)  # RocksDB is about to, but would hold the GIL while it waits
+                sync(path)  # RocksDB would sync it next, but holds the GIL while it waits
                 if self._resources.direct_io:
                     drop_from_page_cache(file)
         finally:

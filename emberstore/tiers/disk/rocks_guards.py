@@ -106,7 +106,7 @@ def is_whole_log(log: Bytes) -> bool:
         for i in range(at + _LOG_HEADER_BYTES - 1, end):
             crc = _CRC32C[(crc ^ log[i]) & 0xFF] ^ crc >> 8
         crc ^= 0xFFFFFFFF
-        if ((crc >> 15 | crc << 17) + 0xA282EAD8 ^ header) & 0xFFFFFFFF:  # stored rotated
+        if ((crc >> 15 | crc << 17) + 0xA282EAD8 ^ header) & 0xFFFFFFFF:  # it is stored rotated
             return False
         at = end
     return at == len(log) and kind in _ENDS_AN_ENTRY

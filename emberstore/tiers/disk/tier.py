@@ -60,7 +60,7 @@ class DiskTier:
         return Checkpoint.sealed(folder)
 
     def disown(self) -> None:
-        """In a forked child, freeing one of RocksDB's handles would write to the parent's files."""
+        """Keep RocksDB's handles in a forked child, where freeing one writes to shared files."""
         keep_for_ever(self, *self._database.cursors)
 
     def close(self) -> None:

@@ -24,13 +24,13 @@ from emberstore.tiers.disk.rocks import Database
 from emberstore.tiers.disk.sst.search import Found, deliver
 from emberstore.tiers.runtime import Runtime
 
-# A value's start and length are in words, and a length of 0 stands for a deletion.
+# A value's start and length are in units of 8 bytes, and a length of 0 stands for a deletion.
 _ENTRY = np.dtype([("id", "i8"), ("start", "i8"), ("length", "i8")])
 _START, _LENGTH = 1, 2
 # Each value also costs an entry, an index that may have just doubled, and a place in the sort.
 _OVERHEAD_BYTES = slot_bytes(_ENTRY.itemsize) + 32
 
-# Larger files need less merging, but the rest has to last while one is written.
+# Larger files need less merging, but the rest of the budget must last while one is written.
 _SEALED_AT = 3 / 5
 _CHUNK_BYTES = 1 << 20  # how much of a file is made and written in one go
 
@@ -149,14 +149,14 @@ class WriteBuffers:
                     self._add(family, space, ids[part], values, positions[part])
 
     def read(self, family: str, ids: Ints, found: Found) -> Ints:
-        """Deliver the newest waiting records. Returns the ids for which RocksDB is up to date."""
+        """Deliver the newest buffered records. Returns the ids for which RocksDB is current."""
         with self._lock:
             for memtable in self._records_of(family):
                 ids = memtable.read(ids, found)
         return ids
 
     def ids(self, family: str) -> list[Ints]:
-        """The ids that have a waiting record or deletion, buffer by buffer."""
+        """The ids that have a buffered record or deletion, buffer by buffer."""
         with self._lock:
             return [memtable.ids for memtable in self._records_of(family)]
 
@@ -180,7 +180,7 @@ class WriteBuffers:
             self.drain(family)
 
     def stop(self) -> None:
-        """Abandon what still waits."""
+        """End the writer thread, and abandon what it has not written."""
         with self._lock:
             self._stopped = True
             self._changed.notify_all()
@@ -188,7 +188,7 @@ class WriteBuffers:
             self._thread.join()
 
     def _records_of(self, family: str) -> Iterator[_Memtable]:
-        """The newest comes first."""
+        """A family's buffered records, with the newest buffer first."""
         for buffer in (self._open.get(family), *reversed(self._sealed)):
             if buffer and buffer.family == family and Space.RECORD in buffer.spaces:
                 yield buffer.spaces[Space.RECORD]

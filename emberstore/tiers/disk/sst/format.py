@@ -43,7 +43,7 @@ _EIGHT, _THIRTY_TWO = np.uint64(8), np.uint64(32)
 
 @inline
 def checksum(start: Any, size: Any, offset: Any, salt: Any) -> Any:
-    """It depends on the place of the bytes in their file, and on that file."""
+    """A checksum depends on where the bytes are in their file, and on that file's salt."""
     place = np.uint64(salt) ^ (np.uint64(offset) + (np.uint64(offset) >> _THIRTY_TWO))
     return (xxh64(start, start + size, np.uint64(0)) + place) & _LOW_32
 
@@ -151,7 +151,7 @@ def filter_hash(space: Any, rank: Any) -> Any:
 
 @inline
 def is_bloom_filter(block: Any, size: Any) -> bool:
-    """Whether it is the kind that keeps a key's bits in one line of 64 bytes."""
+    """Whether a filter is of the kind that keeps a key's bits in one line of 64 bytes."""
     if size < 64 or size % 64 != FILTER_TAIL_BYTES:
         return False
     return bool(load32(block + size - FILTER_TAIL_BYTES) & ~np.uint64(0x1F0000) == BLOOM_MARK)
@@ -212,8 +212,8 @@ def _folded_product(_: Any, a: Any, b: Any) -> Any:
 FILTERS = b"partitionedfilter.rocksdb.BuiltinBloomFilter"
 INDEX, PROPERTIES = b"rocksdb.index", b"rocksdb.properties"
 
-# The kind of checksum, a mark, its own checksum, the salt, the size of the block of names,
-# the format's version and the magic number.
+# A footer holds the kind of checksum, a mark, its own checksum, the salt, the size of the block
+# of names, the format's version and the magic number.
 _FOOTER = struct.Struct("<B4sIII24xIQ")
 _XXH64, _MARK, _VERSION, _MAGIC = 3, b"\x3e\x00\x7a\x00", 6, 0x88E241B785F4CFF7
 FOOTER_BYTES, FOOTER_END = _FOOTER.size, _MAGIC.to_bytes(8, "little")
@@ -259,7 +259,7 @@ def names_block(handles: Mapping[bytes, int]) -> bytes:
 
 
 def handles_by_name(block: bytes) -> dict[bytes, int] | None:
-    """None if the block is not one of names."""
+    """Parse the block of names. Returns None if it is malformed."""
     at, name, handles = 0, b"", {}
 
     def number() -> int:
@@ -285,7 +285,7 @@ def handles_by_name(block: bytes) -> dict[bytes, int] | None:
 
 
 def footer(salt: int, names_bytes: int, checksum: int = 0) -> bytes:
-    """Its checksum is that of the footer with none."""
+    """A footer's checksum is taken over the same footer with a checksum of 0."""
     return _FOOTER.pack(_XXH64, _MARK, checksum, salt, names_bytes, _VERSION, _MAGIC)
 
 

@@ -28,7 +28,7 @@ from emberstore.tiers.disk.sst.format import (
     UNREADABLE,
 )
 
-# What the kernel knows of a file. An entry is two uint64: the highest rank, and a handle.
+# The kernel knows this much of a file. An entry is two uint64: the highest rank, and a handle.
 FILE = np.dtype(
     [
         ("lowest", "u8"),
@@ -54,7 +54,7 @@ _close = types.ExternalFunction("close", types.int32(types.int32))
 
 _PAGE_BYTES = 4096
 _MAX_WINDOW_BYTES = 1 << 20
-# A read that takes longer, and a nanosecond a byte, has missed the page cache. Asking Linux
+# A read slower than this plus a nanosecond a byte has missed the page cache. Asking Linux
 # instead would not work on every filesystem.
 _WAIT_NANOS = 20_000
 _CLOCK = time.CLOCK_MONOTONIC
@@ -229,7 +229,7 @@ class Workspace(NamedTuple):
 
 def search(files: Any, ids: Ints, space: Workspace, found: Found) -> bool:
     """Deliver the records of ascending ids. Returns False if a file is gone or unreadable."""
-    if space.window.alignment == 1:  # through the page cache
+    if space.window.alignment == 1:  # reads through the page cache need no queue
         return _search(files, ids, space, found, aio.NO_QUEUE)
     with aio.borrowed_queue() as queue:
         return _search(files, ids, space, found, queue)

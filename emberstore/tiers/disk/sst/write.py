@@ -56,7 +56,7 @@ class SstWriter:
         self._unfiltered: list[tuple[Space, Any]] = []  # ranks, too few to fill a filter
 
     def add(self, entries: Entries) -> None:
-        """At least one entry, with keys that ascend from those before."""
+        """Write at least one entry. The keys must ascend from those before."""
         space, ranks = entries.space, entries.ids.view(np.uint64) ^ SIGN
         if (space, int(ranks[0])) <= self._last_key or (ranks[1:] <= ranks[:-1]).any():
             raise ValueError("keys must ascend")
@@ -128,7 +128,7 @@ class SstWriter:
         return self._write_block(out[: _index_block(listing, out)])
 
     def _write_block(self, block: Bytes | bytes) -> int:
-        """Returns its handle."""
+        """Write a block with its trailer, and return its handle."""
         handle = self.size_bytes << SIZE_BITS | len(block)
         out = np.frombuffer(bytearray(block) + bytes(TRAILER_BYTES), np.uint8)
         self._write(out, np.array([handle]))
@@ -175,7 +175,7 @@ def _data_blocks(
 def _index_block(listing: Any, out: Bytes) -> Any:
     """Every entry is a restart point, so it has its whole key and handle. Returns the size."""
     start = at = address(out, 0)
-    restarts = start + len(out) - 4 * len(listing)  # until it is known where the entries end
+    restarts = start + len(out) - 4 * len(listing)  # they stay here until the entries have ended
     for i in range(len(listing)):
         store32(restarts + 4 * i, at - start)
         store8(at, 0)
@@ -208,7 +208,7 @@ def _seal(out: Bytes, offset: int, handles: Ints, salt: int) -> None:
     for handle in handles:
         place, size = handle >> SIZE_BITS, handle & ((1 << SIZE_BITS) - 1)
         block = address(out, place - offset)
-        store8(block + size, 0)  # not compressed
+        store8(block + size, 0)  # the block is not compressed
         store32(block + size + 1, format.checksum(block, size + 1, place, salt))
 
 
@@ -241,7 +241,7 @@ def _put_stored_key(at: Any, space: Any, rank: Any, shared: Any, value_bytes: An
         at, shared = at + 1, 1
     store64(at, format.byte_swapped(rank) >> np.uint64(8 * (shared - 1)))
     at += KEY_BYTES - shared
-    store64(at, format.VALUE if value_bytes else format.DELETION)  # and sequence number 0
+    store64(at, format.VALUE if value_bytes else format.DELETION)  # its sequence number is 0
     return at + 8
 
 
