@@ -79,8 +79,7 @@ class Arena:
         if size > MAX_RECORDS:
             raise MemoryError(f"a cache holds {MAX_RECORDS} rows at most; set a lower capacity")
         if size > len(self.records):
-            with interrupts.deferred:
-                self._resize(self._slots_for(size))
+            self._resize(self._slots_for(size))
         if 3 * size > 2 * len(self._entries):
             self._rebuild_index(self._entries_for(size))
 
@@ -134,15 +133,16 @@ class Arena:
 
     def _resize(self, slots: int) -> None:
         usable = min(slots, len(self.records))
-        del self.records, self.words, self.dirty, self.expected
-        try:
-            # A streamed copy of the last row reads to the end of its line of memory.
-            self.pages.resize(slots * self.dtype.itemsize + LINE_BYTES)
-            for pages in self._mark_pages:
-                pages.resize(slots)
-            usable = slots
-        finally:
-            self._make_views(usable)
+        with interrupts.deferred:
+            del self.records, self.words, self.dirty, self.expected
+            try:
+                # A streamed copy of the last row reads to the end of its line of memory.
+                self.pages.resize(slots * self.dtype.itemsize + LINE_BYTES)
+                for pages in self._mark_pages:
+                    pages.resize(slots)
+                usable = slots
+            finally:
+                self._make_views(usable)
 
     def _make_views(self, slots: int) -> None:
         memory = self.pages.view(slots * self.dtype.itemsize)
@@ -155,8 +155,10 @@ class Arena:
         size_bytes = entries * index.ENTRY_BYTES
         memory = Pages(size_bytes, self._huge_pages).view(size_bytes)
         rebuilt = memory.view(np.uint32).reshape(entries, 2)
-        index.insert(rebuilt, self.words, 0, self.size)
-        self._entries = rebuilt
+        with interrupts.deferred:
+            vars(self).pop("_entries", None)  # the old index goes before the new one takes memory
+            index.insert(rebuilt, self.words, 0, self.size)
+            self._entries = rebuilt
 
 
 class Pages:

@@ -42,16 +42,16 @@ def mark_used(
 def room_for_vectors(ids: Ints, bags: Pooling | None, dim: int, dtype: np.dtype[Any]) -> Floats:
     """The result of a lookup, not filled yet. A large one starts on a line of memory."""
     count = len(ids if bags is None else bags.divisors)
-    if (size_bytes := count * dim * dtype.itemsize) < _STREAMED_BYTES:
+    if bags is not None or not _is_streamed(count, dim * dtype.itemsize):
         return np.empty((count, dim), dtype)
-    memory = np.empty(size_bytes + LINE_BYTES, np.uint8)
+    memory = np.empty(count * dim * dtype.itemsize + LINE_BYTES, np.uint8)
     return np.ndarray((count, dim), dtype, memory, -memory.ctypes.data % LINE_BYTES)
 
 
 def gather(workers: Workers, cells: Floats, slots: Ints, batch: Batch, vectors: Floats) -> None:
     """Fill `vectors`, which came from `room_for_vectors`, with the vector of each id."""
     row_bytes = vectors.shape[1] * vectors.itemsize
-    streamed = vectors.nbytes >= _STREAMED_BYTES and row_bytes % LINE_BYTES == 0
+    streamed = _is_streamed(len(vectors), row_bytes)
 
     def part(start: int, stop: int) -> None:
         kernels.gather(cells, slots, batch.groups[start:stop], vectors[start:stop], streamed)
@@ -81,3 +81,7 @@ def sum_groups(workers: Workers, grads: Gradients, places: Ints) -> tuple[Floats
 
 def part_size(row_bytes: int) -> int:
     return max(1, _PART_BYTES // max(row_bytes, 64))
+
+
+def _is_streamed(count: int, row_bytes: int) -> bool:
+    return count * row_bytes >= _STREAMED_BYTES and row_bytes % LINE_BYTES == 0

@@ -4,7 +4,6 @@ Owners take the ranks' ids in the order of the ranks, so a call does what one st
 the ranks' batches laid end to end. The caller is in a collective call, and holds the tables' locks.
 """
 
-import functools
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
@@ -87,8 +86,7 @@ class _Hints:
             if table := engine.tables.get(name):
                 # This rank may not have used the table yet. No other call can be changing it.
                 self._session.locks.of_table(name)
-                work_ahead = functools.partial(self._session.work_ahead, name)
-                table.residency.announce(np.concatenate(parts), work_ahead)
+                table.residency.announce(np.concatenate(parts), self._session.planner_task(name))
 
 
 class Router:

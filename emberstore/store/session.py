@@ -56,7 +56,10 @@ class Session:
     def __init__(
         self, owner: object, engine: Engine, clock: Callable[[], float], scratch: Scratch | None
     ) -> None:
-        """The session ends with its `owner` at the latest, so it must never refer to the owner."""
+        """The session ends with its `owner` at the latest, so it must never lead to that.
+
+        A user's clock may, so the owner has to keep the clock alive.
+        """
         self.path = engine.folder.path
         self.read_only = engine.folder.read_only
         self.scratch = scratch
@@ -64,7 +67,7 @@ class Session:
         self.closed = self.forked = False
         self.lost_changes = False  # whether it ended with changes, and without a `close`
         self.locks = Locks()
-        self._clock = clock
+        self._clock = weakref.proxy(clock)
         self._leases: list[weakref.ref[Lease]] = []
         self.newest = self.lease(engine)
         # This is no thread-local, so that asyncio's tasks on one thread each have their own.
@@ -172,6 +175,16 @@ class Session:
                     self._unpin(pin)
             finally:
                 self._pin.reset(token)
+
+    def planner_task(self, name: str) -> Callable[[], None]:
+        """`work_ahead` for a table to keep. It is weak, or the engine would hold its own lease."""
+        method = weakref.WeakMethod(self.work_ahead)
+
+        def task() -> None:
+            if work_ahead := method():
+                work_ahead(name)
+
+        return task
 
     def work_ahead(self, name: str) -> None:
         """What the planner's thread runs when a table's announced ids need something done."""

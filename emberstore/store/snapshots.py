@@ -48,6 +48,7 @@ def save(engine: Engine, coordinator: Coordinator, request: SnapshotRequest, now
             "settings": all_shared_settings(engine),
         }
     )
+    extra = engine.extra if coordinator.leads else None
     shard, tables = coordinator.shard, [engine.tables[name].residency for name in names]
     manifest = dataclasses.replace(manifest, id=coordinator.new_id(), world_size=shard.world_size)
     with writer.staged_folder(path) if coordinator.leads else contextlib.nullcontext(path) as made:
@@ -66,7 +67,7 @@ def save(engine: Engine, coordinator: Coordinator, request: SnapshotRequest, now
         by_rank = coordinator.gather([table.to_data() for table in own])
         if coordinator.leads:
             saved = [_joined(draft, parts) for parts in zip(*by_rank, strict=True)]
-            writer.finish(draft, manifest, saved, engine.extra)
+            writer.finish(draft, manifest, saved, extra)
     coordinator.decide()
     with engine.health.changing:
         for table in tables if request.track else ():

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import os
 import time
 import warnings
@@ -92,6 +93,7 @@ class Store:
             )
         if path is None and (read_only or not create):
             raise ValueError("path is needed with read_only=True or create=False")
+        self._clock = functools.partial(clock)  # not every function can be held weakly
         scratch = Scratch() if path is None else None
         folder = scratch.folder if scratch else checks.path("path", path)
         # These are weak, since a table holds its store, and a store that nobody holds must end.
@@ -107,7 +109,7 @@ class Store:
             engine = self._coordinator.open_engine(
                 folder, resources, create=create and not at, read_only=read_only, commit=at
             )
-            self._session = Session(self, engine, clock, scratch)
+            self._session = Session(self, engine, self._clock, scratch)
 
     @classmethod
     def from_config(cls, file: str | os.PathLike[str], **overrides: Any) -> Self:

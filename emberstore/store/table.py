@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -53,7 +52,7 @@ class TableHandle:
         self._session, self._coordinator = session, coordinator
         self._name, self._table_id = state.name, state.table_id
         self._lock = session.locks.of_table(state.name)
-        self._work_ahead = functools.partial(session.work_ahead, state.name)
+        self._work_ahead = session.planner_task(state.name)
 
     def lookup(self, ids: ArrayLike, *, train: bool | None = None) -> Floats:
         """A new array of shape `ids.shape + (dim,)`. Ids without a row read as zeros.

@@ -120,6 +120,23 @@ def test_a_table_keeps_its_store_open(path):
     es.Store(path).close()
 
 
+def test_a_store_is_released_even_if_its_clock_leads_back_to_it(path):
+    class Trainer:
+        def __init__(self):
+            self.store = es.Store(path, clock=self.now)
+
+        def now(self):
+            return 5
+
+    table = Trainer().store.table("t", 4, capacity=1)
+    table.lookup([1, 2])
+    table.prefetch([1, 2])
+    assert column(table, "last_seen", [1]) == [5]
+    del table
+    gc.collect()
+    es.Store(path).close()
+
+
 def test_a_second_start_compiles_nothing_and_imports_no_framework():
     script = """
         import sys, numba.core.event, emberstore as es
