@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ import emberstore as es
 from emberstore.tiers.disk.rocks import Database
 from emberstore.tiers.runtime import Resources
 from tests.support import contents, vectors_for
+from tests.tiers.disk.support import Merges
 
 
 @pytest.fixture
@@ -106,42 +106,53 @@ def test_direct_io_passes_the_page_cache_by(path, direct):
         assert (device_bytes() - before > 3000 * 800) == direct
 
 
-def once_merged(condition):
-    """Whether it comes to hold. RocksDB does not say when it has done all its merging."""
-    deadline = time.monotonic() + 60
-    while not condition() and time.monotonic() < deadline:
-        os.sched_yield()
-    return condition()
+def merges_of(store):
+    return Merges(store._session.engine()._disk._database)
 
 
 def test_old_versions_of_a_small_table_do_not_pile_up(store):
-    ids, table = np.arange(2000), store.table("t", 64)
+    ids, table, peaks, rests = np.arange(2000), store.table("t", 64), [], []
+    merges = merges_of(store)
+    merges.hold()
     for _ in range(12):
         table.lookup(ids)
         store.commit()
-        assert once_merged(lambda: table.stats().disk_bytes < 3.5 * 2000 * 288)
+        peaks.append(table.stats().disk_bytes)
+        merges.catch_up()
+        rests.append(table.stats().disk_bytes)
+    assert max(peaks) < 3.1 * peaks[0]
+    # Each commit writes a copy of the table, and the third copy sets off a merge of them all.
+    assert [size / peaks[0] for size in rests] == pytest.approx([1, 2] * 6, rel=0.03)
 
 
-def test_a_large_table_is_merged_later(path):
-    ids = np.arange(60_000)
+# A table of this dimension takes 306 bytes a row in a file, and a write buffer makes a file of
+# 3/16 MiB. So it may have 3 + 1.15 * 60% * 306 * rows / (3/16 MiB) runs, and at most 40.
+@pytest.mark.parametrize(("rows", "runs"), [(500, 3), (20_000, 24), (60_000, 40)])
+def test_a_large_table_is_merged_later(path, rows, runs):
+    ids, peaks, rests = np.arange(rows), [], []
     with es.Store(path, disk_buffer="1MiB") as store:
         table = store.table("t", 64, capacity=10)
-        for _ in range(3):
+        table.lookup(ids)
+        store.commit()
+        merges = merges_of(store)
+        merges.hold()
+        merges.merge_all()
+        for _ in range(runs - 1):
             table.lookup(ids[:100])
             store.commit()
-        database = store._session.engine()._disk._database
-        assert database._runs_to_merge[database.families[0]] == 3
-        table.lookup(ids)
-        for part in np.split(np.random.default_rng(0).permutation(ids), 60)[:30]:
-            store["t"].lookup(part)
-        store.commit()
-        assert database._runs_to_merge[database.families[0]] > 6
+            peaks.append(merges.runs())
+            merges.catch_up()
+            rests.append(merges.runs())
+    assert peaks == list(range(2, runs + 1))
+    assert rests == [*peaks[:-1], 2]  # only the last commit sets off a merge, of the small runs
 
 
 def test_commits_of_rising_ids_do_not_leave_a_file_each(store):
-    table, database = store.table("t", 4), store._session.engine()._disk._database
+    table = store.table("t", 4)
+    merges = merges_of(store)
     for step in range(30):
         table.lookup(np.arange(10) + 10 * step)
         store.commit()
-    assert once_merged(lambda: len(database.files(database.families[0])) < 6)
+        merges.wait_for_runs(3)
+        assert len(merges.files()) <= 3  # files that did not overlap would all join one run
     assert len(contents(table)) == 300
