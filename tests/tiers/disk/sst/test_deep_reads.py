@@ -46,7 +46,7 @@ def test_every_way_to_read_finds_the_newest_rows(path, monkeypatch, queue, dim, 
         monkeypatch.setattr(Database, "get", lambda *call: asked.append(len(call[2])) or get(*call))
         for _ in range(3):
             assert (table.lookup(ids, train=False) == expected).all()
-    assert sum(asked) < len(ids)  # RocksDB reads only if it merges files away under a search
+    assert not asked
 
 
 @pytest.mark.skipif(not aio.is_available(), reason="needs Linux's asynchronous reads")

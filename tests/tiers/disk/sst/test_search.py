@@ -1,5 +1,6 @@
 """The compiled search of RocksDB's files, against RocksDB's own reads and a dict."""
 
+import logging
 import os
 import random
 
@@ -17,6 +18,7 @@ from emberstore.tiers.disk.sst.format import TRAILER_BYTES
 from emberstore.tiers.disk.sst.search import Found
 from emberstore.tiers.runtime import Resources
 from tests.support import ID_POOLS, vectors_for
+from tests.tiers.disk.support import Merges
 from torture.damaging.forgery import mutated_bytes
 from torture.damaging.harms import flipped, regions_of
 
@@ -27,10 +29,11 @@ class Family:
         self.database = Database(path, self.resources)
         self.database.create_family("f")
         self.catalog = Catalog(self.database, self.resources)
+        self.merges = Merges(self.database, "f")
         self.dtype, self.expected = np.dtype(f"V{8 * words}"), {}
         self.rng = np.random.default_rng(words)
 
-    def write(self, ids, kinds=("row",), other_spaces=()):
+    def write(self, ids, kinds=("row",), other_spaces=(), **options):
         ids = np.unique(ids)
         sizes = {"row": self.dtype.itemsize, "counter": HEADER.itemsize, "deletion": 0}
         values = [
@@ -38,7 +41,7 @@ class Family:
             for row_id, kind in zip(ids, self.rng.choice(kinds, len(ids)), strict=True)
         ]
         notes = [Entries.of(space, ids, [b"not a record"] * len(ids)) for space in other_spaces]
-        self.database.ingest("f", [Entries.of(Space.RECORD, ids, values), *notes])
+        self.database.ingest("f", [Entries.of(Space.RECORD, ids, values), *notes], **options)
         self.expected.update(zip(ids.tolist(), values, strict=True))
 
     def search(self, ids):
@@ -52,13 +55,8 @@ class Family:
     def check(self, ids):
         ids = np.unique(ids)
         expected = sorted(filter(None, map(self.expected.get, ids.tolist())))
-        found = self.search(ids)
-        if found is None:  # it gives up if merges remove files under it twice in a row
-            found = self.search(ids)
-        assert found == expected == sorted(self.database.get("f", Space.RECORD.keys(ids)))
-
-    def merge(self):
-        self.database._families["f"].compact_range(None, None)
+        assert self.search(ids) == expected
+        assert sorted(self.database.get("f", Space.RECORD.keys(ids))) == expected
 
 
 @pytest.fixture
@@ -88,17 +86,86 @@ def test_it_finds_what_rocksdb_finds(family, monkeypatch, pool, words, size, in_
         for one in family.rng.choice(probes, 10):
             family.check([one])
         if run == 2:
-            family.merge()
+            family.merges.merge_all()
             family.check(probes)  # its list of files is now out of date
     assert bool(family.catalog.held_bytes) == in_memory
 
 
 def test_the_newest_of_many_runs_wins_while_rocksdb_merges_them(family):
-    family = family()
+    family, waits = family(), []
+
+    def let_it_merge():
+        waits.append(len(family.merges.files()))
+        family.merges.release()
+
+    family.merges.hold()
     for run in range(130):
-        family.write(family.rng.integers(0, 300, 100 if run % 7 else 3), ("row", "deletion"))
+        ids = family.rng.integers(0, 300, 100 if run % 7 else 3)
+        family.write(ids, ("row", "deletion"), check=let_it_merge)
         family.check(np.arange(300))
-    assert len(family.database.files("f")) <= 81
+    assert waits[0] == 6 + 80  # a run in each of the lower levels, and all that level 0 may have
+    family.merges.wait_for_runs(3)
+    assert len(family.merges.files()) <= 3
+    family.check(np.arange(300))
+
+
+@pytest.mark.parametrize("stage", ["_open_all", "_search"])
+def test_a_search_follows_merges_that_remove_its_files_time_after_time(family, monkeypatch, stage):
+    family, lost = family(), []
+    family.merges.hold()
+    for _ in range(3):
+        family.write(family.rng.integers(0, 300, 100), ("row", "counter", "deletion"))
+    proceed = getattr(family.catalog, stage)
+
+    def merge_first(*arguments):
+        if len(lost) < 5:
+            lost.append([file.path for file in family.merges.files()])
+            family.merges.merge_all()
+            assert not any(path.exists() for path in lost[-1])
+        return proceed(*arguments)
+
+    monkeypatch.setattr(family.catalog, stage, merge_first)
+    family.check(np.arange(300))
+    assert (list(map(len, lost)), family.catalog.fallbacks) == ([3, 1, 1, 1, 1], 0)
+
+
+def test_the_list_of_files_is_the_one_that_rocksdb_and_the_disk_have(family):
+    """`Database.files` parses a text that RocksDB may change in any release."""
+    family = family()
+    folder, written = family.database.path, []
+    assert family.database.files("f") == []
+    family.merges.hold()
+
+    def write(first, last, spaces=()):
+        before = set(folder.glob("*.sst"))
+        family.write([first, last], ("row", "deletion"), spaces)
+        (path,) = set(folder.glob("*.sst")) - before
+        first_key = Space.RECORD.keys(np.array([first]))[0]
+        last_key = max([Space.RECORD, *spaces]).keys(np.array([last]))[0]
+        written.append((path, path.stat().st_size, first_key, last_key))
+
+    def listed():
+        files = family.database.files("f")
+        assert {file.path for file in files} == set(folder.glob("*.sst"))
+        assert all(file.size_bytes == file.path.stat().st_size for file in files)
+        found = {(f.path.name, max(f.run, 0), f.first_key, f.last_key) for f in files}
+        assert found == {
+            (live["name"].lstrip("/"), live["level"], live["start_key"], live["end_key"])
+            for live in family.database._families["f"].live_files()
+        }
+        return files
+
+    # Files that do not overlap share the lowest level. One that does goes above those before it.
+    for first, last in [(5, 9), (-(2**63), -5), (10, 2**63 - 1)]:
+        write(first, last)
+    for run in range(9):
+        write(-10 - run, 10 + run, [Space.DELETION, Space.WORD][: run % 3])
+    files = listed()
+    assert [file.run for file in files] == [-1, -2, -3, -4, 1, 2, 3, 4, 5, 6, 6, 6]
+    newest_first, by_key = written[:2:-1], [written[1], written[0], written[2]]
+    assert [(f.path, f.size_bytes, f.first_key, f.last_key) for f in files] == newest_first + by_key
+    family.merges.merge_all()  # now RocksDB has written the file itself
+    assert [file.run for file in listed()] == [6]
 
 
 @pytest.mark.parametrize("in_memory", [True, False])
@@ -183,21 +250,41 @@ def test_a_store_reads_through_it_and_leaves_no_file_open(store, monkeypatch):
     assert len(os.listdir("/dev/fd")) == before
 
 
-@pytest.mark.parametrize("change", ["checksum", "listing"])
-def test_files_that_it_does_not_know_are_read_by_rocksdb(path, monkeypatch, change):
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (None, None),
+        ("checksum", "a file's layout is not known"),
+        ("listing", "RocksDB lists its files in a form that is not known"),
+    ],
+)
+def test_files_that_it_does_not_know_are_read_by_rocksdb(path, monkeypatch, caplog, change, cause):
     if change == "checksum":
         monkeypatch.setattr(rocks, "_CHECKSUM", rocks.rocksdict.ChecksumType.xxh3)
-    else:
+    elif change == "listing":
         monkeypatch.setattr(rocks, "_LISTED", rocks.re.compile("another format"))
     ids, asked, get = np.arange(500), [], Database.get
     monkeypatch.setattr(Database, "get", lambda *call: asked.append(1) or get(*call))
+    caplog.set_level(logging.DEBUG, "emberstore")
     with es.Store(path) as store:
-        table = store.table("t", 8, capacity=10)
+        table = store.table("t", 8)
         table.assign(ids, vectors_for(ids, 8))
         store.commit()
         table.touch(ids)  # a second run, so that RocksDB has something to merge and writes a file
         store.commit()
-        (family,) = store._session.engine()._disk._database._families.values()
-        family.compact_range(None, None)
-        assert (table.lookup(ids, train=False) == vectors_for(ids, 8)).all()
-    assert asked
+        Merges(store._session.engine()._disk._database).merge_all()
+        store.table("t", capacity=10)
+    with es.Store(path, threads=1) as store:  # so that a lookup is one read
+        disk = store._session.engine()._disk
+        for reads in range(1, 10):
+            assert (store["t"].lookup(ids, train=False) == vectors_for(ids, 8)).all()
+            assert disk._catalog.fallbacks == len(asked) == (reads if change else 0)
+    assert caplog.record_tuples == [
+        (
+            "emberstore",
+            logging.WARNING,
+            f"{disk.path}: {count} read(s) so far went through RocksDB, which is slower, "
+            f"because {cause}",
+        )
+        for count in ((1, 2, 4, 8) if change else ())
+    ]
