@@ -8,7 +8,7 @@ import pytest
 
 import emberstore as es
 from emberstore.tiers.disk import DiskTable
-from tests.support import Background, contents, flip_bit, run_python, vectors_for
+from tests.support import Background, Clock, contents, flip_bit, run_python, vectors_for
 
 IDS = np.arange(1000)
 
@@ -344,26 +344,60 @@ def test_bad_ids_and_a_closed_store_are_refused(table):
         table.prefetch([1])
 
 
-@pytest.mark.parametrize("options", [{}, {"threads": 1}, {"threads": 5, "disk_buffer": "1MiB"}])
-def test_real_threads_change_no_bit(path, clock, options):
-    def train(store, capacity, depth):
-        rules = {"optimizer": es.optim.Adam(0.1), "admission": es.admit.MinCount(2)}
-        table, rng = store.table("t", 8, capacity=capacity, **rules), np.random.default_rng(0)
-        batches, seen = rng.zipf(1.1, (120, 1500)) % 30_000, []
-        for step, ids in enumerate(es.prefetched(batches, lambda ids: {table: ids}, depth)):
-            seen.append(table.lookup(ids))
-            table.update(ids, seen[-1] + 1)
-            if step % 7 == 0:
-                table.delete(batches[(step + 2) % 120, :200])
-                table.assign(batches[(step + 1) % 120, :200], seen[-1][:200])
-        return np.array(seen), contents(table), table.stats()
+def train(store, capacity, depth, between_calls=lambda: None):
+    """What a run saw and left, and its table's figures."""
+    rules = {"optimizer": es.optim.Adam(0.1), "admission": es.admit.MinCount(2)}
+    table, rng = store.table("t", 8, capacity=capacity, **rules), np.random.default_rng(0)
+    batches, seen = rng.zipf(1.1, (120, 1500)) % 30_000, []
+    for step, ids in enumerate(es.prefetched(batches, lambda ids: {table: ids}, depth)):
+        between_calls()
+        seen.append(table.lookup(ids))
+        between_calls()
+        table.update(ids, seen[-1] + 1)
+        if step % 7 == 0:
+            table.delete(batches[(step + 2) % 120, :200])
+            table.assign(batches[(step + 1) % 120, :200], seen[-1][:200])
+    return np.array(seen), contents(table), table.stats()
 
-    with es.Store(path, clock=clock, **options) as store, es.Store(clock=clock) as reference:
-        seen, rows, stats = train(store, 3000, 5)
-        expected_seen, expected_rows, expected_stats = train(reference, None, 0)
+
+@pytest.fixture(scope="module")
+def all_in_memory():
+    with es.Store(clock=Clock()) as reference:
+        return train(reference, None, 0)
+
+
+def share_prefetched(store, all_in_memory, *between_calls):
+    """Of the reads of a run that must end as it does in memory."""
+    seen, rows, stats = train(store, 3000, 5, *between_calls)
+    expected_seen, expected_rows, expected_stats = all_in_memory
     assert (seen == expected_seen).all()
     assert (rows, stats.waiting) == (expected_rows, expected_stats.waiting)
-    assert stats.prefetched > 0.3 * stats.disk_reads > 0
+    return stats.prefetched / stats.disk_reads
+
+
+# The budget sets the share, and the threads do not, since a lookup does what they have not done.
+# Ids in flight get 1/32 of the buffer at about 50 bytes each. With 4MiB that is 2,600, enough for
+# the 2,200 records that six batches miss. With 1MiB it is 650, and the rest are not read ahead.
+AMPLE, SCANT = 0.8, 0.5
+
+
+@pytest.mark.parametrize(("disk_buffer", "least"), [("4MiB", AMPLE), ("1MiB", SCANT)])
+@pytest.mark.parametrize("progress", ["settle", "turn", "read"])
+def test_most_reads_are_made_ahead_however_far_the_threads_get(
+    path, clock, background, all_in_memory, progress, disk_buffer, least
+):
+    """Between calls they do everything, or only the planning, or only the reads."""
+    with es.Store(path, clock=clock, disk_buffer=disk_buffer) as store:
+        assert share_prefetched(store, all_in_memory, getattr(background, progress)) > least
+
+
+@pytest.mark.parametrize(
+    ("options", "least"),
+    [({}, AMPLE), ({"threads": 1}, AMPLE), ({"threads": 5, "disk_buffer": "1MiB"}, SCANT)],
+)
+def test_real_threads_change_no_bit(path, clock, all_in_memory, options, least):
+    with es.Store(path, clock=clock, **options) as store:
+        assert share_prefetched(store, all_in_memory) > least
 
 
 def test_a_process_can_exit_with_reads_under_way(path):
