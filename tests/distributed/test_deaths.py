@@ -1,5 +1,6 @@
 """Ranks that die, fall silent, or live on separate hosts."""
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -7,6 +8,7 @@ import random
 import shutil
 import signal
 import subprocess
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -73,6 +75,20 @@ def die_at_operation(number):
     dist.all_to_all_single = fatal(dist.all_to_all_single)
 
 
+def tear_next_commit(pipe, *, as_victim):
+    """The victim dies in place of publishing, once a named pipe tells it that its peer has."""
+    replace = os.replace
+
+    def publish(*paths):
+        if as_victim:
+            pipe.read_bytes()
+            os.kill(os.getpid(), signal.SIGKILL)
+        replace(*paths)
+        pipe.write_bytes(b"")
+
+    return mock.patch.object(os, "replace", publish)
+
+
 def train_until_death(rank, folder, victim, phase, fuse):
     """The victim lights its fuse, of seconds or of operations, as `phase` begins.
 
@@ -80,28 +96,30 @@ def train_until_death(rank, folder, victim, phase, fuse):
     """
 
     def reach(point):
-        if rank != victim or point != phase:
+        if point != phase:
             return
         if fuse == "publish":
-            os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-        elif isinstance(fuse, int):
+            patches.enter_context(tear_next_commit(folder / "pipe", as_victim=rank == victim))
+        elif rank == victim and isinstance(fuse, int):
             die_at_operation(fuse)
-        else:
+        elif rank == victim:
             signal.setitimer(signal.ITIMER_REAL, fuse)  # unhandled, it kills wherever it lands
 
     store = opened = committed = None
+    patches = contextlib.ExitStack()
     try:
         reach("opening")
         store = ShardedStore(folder / f"disk{rank}", clock=Clock(), disk_buffer="1MiB")
         opened = committed = store.step or 0
         declare(store)
         for step in itertools.count(opened + 1):
-            reach(step == opened + 2 and "training")
+            reach(step == opened + 3 and "training")
             train_step(store, step, slice(rank, None, 2))
             reach(step == opened + 1 and "committing")
             store.commit(step, {"step": step})
             committed = step
     except PeerError:
+        patches.close()
         if store:
             with pytest.raises(PeerError, match="restart all ranks"):
                 store.close()
@@ -117,6 +135,7 @@ def published(folder, rank):
 
 def test_fifty_kills_always_leave_all_ranks_on_one_commit(pair, tmp_path):
     rng, step, torn_commits = random.Random(0), 0, 0
+    os.mkfifo(tmp_path / "pipe")
     with es.Store(clock=Clock()) as reference:
         declare(reference)
         expected = [{}]
@@ -135,20 +154,26 @@ def test_fifty_kills_always_leave_all_ranks_on_one_commit(pair, tmp_path):
             assert opened in (None, step)
             pair[victim].kill()
             pair[victim] = Process()
-            torn_commits += step > 0 and published(tmp_path, 0) != published(tmp_path, 1)
+            torn = step > 0 and published(tmp_path, 0) != published(tmp_path, 1)
+            torn_commits += torn
 
             # A reader repairs nothing, so the next kill may land in the recovery.
             on_both(pair, rejoin, tmp_path / f"meeting{kill}")
             first, second = on_both(pair, reopened, tmp_path, step > 0 and kill % 3 > 0)
             assert first == second
             assert first[0] in ({step} if opened is None else {committed, committed + 1})
+            if fuse == "publish":
+                assert (torn, first[0]) == (True, step + 1)
+            if phase == "training":
+                assert first[0] >= step + 2
             step = first[0]
             while len(expected) <= step:
                 train_step(reference, len(expected))
                 expected.append(summary(reference))
             assert first[1:] == ({"step": step} if step else None, expected[step])
-    assert torn_commits > 0
-    assert step >= 10  # a kill in training comes after a commit
+    # Whatever the clocks do, one kill in ten tears a commit, and two come after two whole ones.
+    assert torn_commits >= 5
+    assert step >= 25
     on_both(pair, reopened, tmp_path)
     assert [len(list(folder.iterdir())) for folder in tmp_path.glob("disk*/*/commits")] == [1, 1]
 
