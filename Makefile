@@ -20,16 +20,20 @@ run: $(VENV)/.core
 ratings: $(VENV)/.core
 	$(BIN)/python examples/ratings.py $(if $(DATA),--data "$(DATA)") $(ARGS)
 
-test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+# One worker takes a whole file, so that its tests share their fixtures. Files go out in order, so
+# that a worker starts the ranks of tests/distributed once. ARGS="-n 0" runs all in one process.
+PYTEST := $(BIN)/python -m pytest -n logical --dist loadfile --no-loadscope-reorder
 
-# As `test`, which skips the frameworks other than PyTorch. Here none may be skipped.
+test: $(VENV)/.dev
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# As `test`, with the slow tests and the frameworks other than PyTorch. None of those may be skipped.
 test-all: $(VENV)/.dev $(FRAMEWORKS:%=$(VENVS)/%/.ready)
 	EMBERSTORE_ALL_FRAMEWORKS=1 \
 	EMBERSTORE_PYTHON_TENSORFLOW=$(VENVS)/tensorflow/bin/python \
 	EMBERSTORE_PYTHON_PADDLE=$(VENVS)/paddle/bin/python \
 	EMBERSTORE_PYTHON_MINDSPORE=$(VENVS)/mindspore/bin/python \
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -4,12 +4,17 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import emberstore as es
-from tests.support import Clock
+from tests.support import ROOT, Clock
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_itemcollected(item):
+    if item.path.is_relative_to(ROOT / "tests/torture"):
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

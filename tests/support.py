@@ -8,6 +8,11 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).parent.parent
+# For two ranks on this host. The launcher binds its own port, so no other test can take it first.
+TORCHRUN = [
+    *("-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
+    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"),
+]
 EDGE_IDS = [0, -1, -2, -(2**63), 2**63 - 1, 2**53, 2**53 + 1]
 ID_POOLS = {
     "random": lambda rng, n: np.append(rng.integers(-(2**63), 2**63, n), EDGE_IDS),

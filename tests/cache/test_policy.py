@@ -67,6 +67,7 @@ def test_steady_traffic_is_ranked_by_frequency():
     assert against_lru(traces.zipf(SMALL, 500)) < 0.75
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("load", "file", "limit"),
     [(traces.criteo, traces.CRITEO, 0.75), (traces.movietweetings, traces.MOVIETWEETINGS, 0.8)],
@@ -89,6 +90,7 @@ def test_popularity_that_slides(rising):
     assert against_lru(traces.sliding(SMALL, 400, 100, rising=rising)) < 1
 
 
+@pytest.mark.slow
 def test_what_was_learned_gives_way_when_traffic_changes():
     drifting, steady = traces.jumping(SMALL, 300, 10), traces.zipf(SMALL, 600)
     for first, second, limit in ((drifting, steady, 0.9), (steady, drifting, 1.02)):

@@ -1,13 +1,11 @@
 """Whole programs on the mxrec front, each in processes of its own."""
 
-import socket
-
 import pytest
 
 import emberstore as es
 from tests.compat.support import check_whole_program, manual, run_script
 from tests.nn.only.support import figures
-from tests.support import contents
+from tests.support import TORCHRUN, contents
 
 
 def test_train_save_and_predict_in_a_new_process(tmp_path):
@@ -22,14 +20,9 @@ def test_the_manual_runs(tmp_path):
 
 
 def test_two_ranks_under_torchrun_train_as_one_process_does(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     script = "tests/compat/mxrec_ranks.py"
     one = run_script(script, tmp_path / "one")
-    two = run_script(
-        *torchrun, f"--master-port={port}", script, tmp_path / "two", GLOO_SOCKET_IFNAME="lo"
-    )
+    two = run_script(*TORCHRUN, script, tmp_path / "two", GLOO_SOCKET_IFNAME="lo")
     rows, capacity = figures(one["Rank 0"])
     shards = [figures(two[f"Rank {rank}"]) for rank in (0, 1)]
     assert sum(held for held, _ in shards) == rows

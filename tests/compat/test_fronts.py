@@ -6,18 +6,21 @@ from tests.nn.test_frameworks import run_in
 from tests.support import run_python
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["mxrec_tables", "mxrec_training", "mxrec_programs"])
-def test_mxrec(file):
-    run_in("tensorflow", f"tests/compat/{file}.py")
+def test_mxrec(file, tmp_path):
+    run_in("tensorflow", f"tests/compat/{file}.py", tmp_path)
 
 
-def test_paddle(monkeypatch):
+@pytest.mark.slow
+def test_paddle(monkeypatch, tmp_path):
     monkeypatch.setenv("FLAGS_enable_pir_api", "0")
-    run_in("paddle", "tests/compat/paddle_front.py")
+    run_in("paddle", "tests/compat/paddle_front.py", tmp_path)
 
 
-def test_paddle_programs():
-    run_in("paddle", "tests/compat/paddle_programs.py")
+@pytest.mark.slow
+def test_paddle_programs(tmp_path):
+    run_in("paddle", "tests/compat/paddle_programs.py", tmp_path)
 
 
 def test_the_package_imports_no_framework():

@@ -133,14 +133,15 @@ def published(folder, rank):
     return shard.head.latest
 
 
-def test_fifty_kills_always_leave_all_ranks_on_one_commit(pair, tmp_path):
+@pytest.mark.parametrize("kills", [10, pytest.param(50, marks=pytest.mark.slow)])
+def test_kills_always_leave_all_ranks_on_one_commit(pair, tmp_path, kills):
     rng, step, torn_commits = random.Random(0), 0, 0
     os.mkfifo(tmp_path / "pipe")
     with es.Store(clock=Clock()) as reference:
         declare(reference)
         expected = [{}]
         on_both(pair, rejoin, tmp_path / "meeting")
-        for kill in range(50):
+        for kill in range(kills):
             victim = rng.randrange(2)
             phase = ["opening", "committing", "committing", "training", "committing"][kill % 5]
             fuse = 1e-6 + 0.1 * rng.random() ** 2 if kill % 2 else rng.randint(1, 30)
@@ -172,8 +173,8 @@ def test_fifty_kills_always_leave_all_ranks_on_one_commit(pair, tmp_path):
                 expected.append(summary(reference))
             assert first[1:] == ({"step": step} if step else None, expected[step])
     # Whatever the clocks do, one kill in ten tears a commit, and two come after two whole ones.
-    assert torn_commits >= 5
-    assert step >= 25
+    assert torn_commits >= kills // 10
+    assert step >= kills // 2
     on_both(pair, reopened, tmp_path)
     assert [len(list(folder.iterdir())) for folder in tmp_path.glob("disk*/*/commits")] == [1, 1]
 

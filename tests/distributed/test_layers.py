@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import socket
 import subprocess
 import sys
 
@@ -19,7 +18,7 @@ from emberstore.distributed import ShardedStore
 from emberstore.store.sources import open_source
 from tests.distributed.ranks import on_both, on_ranks
 from tests.distributed.support import everything, local_state
-from tests.support import ROOT
+from tests.support import ROOT, TORCHRUN
 
 ROWS, DIM = 60, 4
 RULES = {"initializer": es.init.Constant(0), "optimizer": es.optim.SGD(1)}
@@ -210,6 +209,7 @@ def run_page(rank, folder):
     exec(code, {})
 
 
+@pytest.mark.slow
 def test_the_program_in_the_docs_runs(pair, tmp_path):
     on_both(pair, run_page, tmp_path)
     with es.Store() as store:
@@ -217,6 +217,7 @@ def test_the_program_in_the_docs_runs(pair, tmp_path):
         assert store["items"].updates == 10
 
 
+@pytest.mark.slow
 def test_the_click_model_runs_under_torchrun_as_it_does_alone(tmp_path):
     def run(launcher, store):
         options = ["--impressions", "3202", "--commit-every", "4", "--store", tmp_path / store]
@@ -231,13 +232,7 @@ def test_the_click_model_runs_under_torchrun_as_it_does_alone(tmp_path):
         (auc,) = re.findall(r"Held-out AUC +([0-9.]+)", done.stdout)
         return float(auc)
 
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    torchrun = (
-        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    )
-    assert run(torchrun.split(), "sharded") == pytest.approx(run([], "alone"), abs=0.002)
+    assert run(TORCHRUN, "sharded") == pytest.approx(run([], "alone"), abs=0.002)
 
     shards = []
     for folder in sorted((tmp_path / "sharded").iterdir()):

@@ -145,7 +145,9 @@ class TestClickModel:
 
 
 class TestRatings:
-    @pytest.mark.parametrize("source", ["generated", "movietweetings"])
+    @pytest.mark.parametrize(
+        "source", ["generated", pytest.param("movietweetings", marks=pytest.mark.slow)]
+    )
     def test_beats_the_mean_with_few_and_all_rows_cached(self, run: Run, source: str) -> None:
         if source == "movietweetings":
             log = ["--data", public_data("movietweetings/ratings_100k.dat")]

@@ -17,23 +17,26 @@ from tests.support import ROOT, run_python
 FRAMEWORKS = sorted(file.stem for file in (ROOT / "tests/nn/adapters").glob("[a-z]*.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_the_contract_holds(framework):
-    run_in(framework, "tests/nn/contract.py")
+def test_the_contract_holds(framework, tmp_path):
+    run_in(framework, "tests/nn/contract.py", tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", [name for name in FRAMEWORKS if name != "torch"])
-def test_what_is_special_to_a_framework(framework):
-    run_in(framework, f"tests/nn/only/{framework}.py")
+def test_what_is_special_to_a_framework(framework, tmp_path):
+    run_in(framework, f"tests/nn/only/{framework}.py", tmp_path)
 
 
-def run_in(framework, file):
+def run_in(framework, file, folder):
+    """Without a `folder` each, two runs at once would both clear out pytest's old ones."""
     python = os.environ.get(f"EMBERSTORE_PYTHON_{framework.upper()}")
     wanted = python or os.environ.get("EMBERSTORE_ALL_FRAMEWORKS")
     if not wanted and importlib.util.find_spec(framework) is None:
         pytest.skip(f"{framework} is not installed; make test-all installs it")
     result = subprocess.run(
-        [python or sys.executable, "-m", "pytest", "-q", file],
+        [python or sys.executable, "-m", "pytest", "-q", f"--basetemp={folder}", file],
         cwd=ROOT,
         env=os.environ | {"EMBERSTORE_FRAMEWORK": framework},
         capture_output=True,

@@ -85,6 +85,7 @@ def test_the_click_model_learns_as_it_does_on_nn_embedding(run, tmp_path):
     torch.testing.assert_close(rows, embedding.rows.weight, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_click_model_resumes_after_a_kill(run, tmp_path):
     options = ["--impressions", 4000, "--commit-every", 4, "--store"]
     code = """
@@ -137,6 +138,7 @@ def test_factorization_learns_the_same_with_few_and_all_rows_cached(run):
     assert spilled(small["Items"])
 
 
+@pytest.mark.slow
 def test_factorization_learns_public_ratings(run):
     data = public_data("movietweetings/ratings_100k.dat")
     report = run(torch_factorization.main, "--data", data, "--epochs", 2)

@@ -204,7 +204,7 @@ def test_checkpointing_creates_counts_and_steps_once(store, reentrant):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore:The .grad attribute of a")
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_compiled_model_trains_the_same(twins, backend):
     torch.compiler.reset()
     compiled = torch.compile(twins.ours, backend=backend)

@@ -120,7 +120,8 @@ def test_a_table_keeps_its_store_open(path):
     es.Store(path).close()
 
 
-def test_a_second_start_compiles_nothing_and_imports_no_framework():
+@pytest.mark.slow
+def test_a_second_start_compiles_nothing_and_imports_no_framework(tmp_path):
     script = """
         import sys, numba.core.event, emberstore as es
         with numba.core.event.install_recorder("numba:run_pass") as passes, es.Store() as store:
@@ -130,8 +131,10 @@ def test_a_second_start_compiles_nothing_and_imports_no_framework():
             table.assign(ids, table.lookup(ids))
         print(len(passes.buffer), "torch" in sys.modules)
     """
-    run_python(script)
-    assert run_python(script, env=os.environ | {"PYTHONHASHSEED": "7"}).split() == ["0", "False"]
+    # In the shared cache, another test that saves a kernel could overwrite an entry of this one.
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    run_python(script, env=environment)
+    assert run_python(script, env=environment | {"PYTHONHASHSEED": "7"}).split() == ["0", "False"]
 
 
 def test_threads_lose_no_update_and_every_commit_is_one_moment(store, path):
@@ -186,6 +189,7 @@ def test_an_exit_waits_for_a_daemon_threads_call_and_ends_that_thread_quietly(pa
         assert (store.step, len(store["t"].scan().read_all())) == (2, 5000)
 
 
+@pytest.mark.slow
 def test_an_exit_gives_up_on_a_call_that_never_ends(tmp_path):
     script = """
         import sys, threading, emberstore as es, emberstore.store.session
@@ -200,6 +204,7 @@ def test_an_exit_gives_up_on_a_call_that_never_ends(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_store_can_be_used_by_the_last_exit_handler(path):
     script = """
         import atexit, sys
@@ -214,6 +219,7 @@ def test_a_store_can_be_used_by_the_last_exit_handler(path):
     assert not list((path / "work").iterdir())
 
 
+@pytest.mark.slow
 def test_a_child_that_is_forked_during_a_close_gets_the_same_error(path):
     script = """
         import os, signal, sys, threading, warnings, emberstore as es
@@ -317,6 +323,7 @@ def test_a_tables_callback_reads_the_stores_outline_without_waiting(path):
     assert seen == [(5, "note", ("best",), ["t"], 0)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changed", [True, False])
 def test_a_close_that_comes_too_late_in_an_exit_says_what_is_lost(path, changed):
     script = f"""

@@ -72,6 +72,7 @@ def read_until(path, last_step):
         print(reader.step, min(job.result() for job in checks))
 
 
+@pytest.mark.slow
 def test_two_readers_see_whole_commits_through_100_of_them(store, path):
     script = "import sys, tests.store.test_refresh as t; t.read_until(sys.argv[1], 100)"
     advance(store, 1)

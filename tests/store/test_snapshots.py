@@ -24,6 +24,7 @@ def restored(folder):
         return {name: contents(table) for name, table in other.tables.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deltas", [0, 3])
 def test_training_goes_on_from_a_snapshot_in_a_new_process_to_the_bit(tmp_path, deltas):
     trainer = Trainer(tmp_path / "first", capacity=200)

@@ -72,6 +72,7 @@ def test_an_interrupted_change_cannot_be_committed(store, path, monkeypatch):
         assert contents(reopened["t"]) == before
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_call_leaves_a_whole_store_that_closes_and_reopens(path):
     """An interrupt is raised at one function's entry after another, the standard library's too."""
     script = """

@@ -285,7 +285,8 @@ class StoreAgainstDicts(RuleBasedStateMachine):
             assert max(stats.cached_rows, stats.cached_counters) <= (table.capacity or len(POOL))
 
 
-def test_the_store_is_a_dict(monkeypatch, caplog):
+@pytest.mark.parametrize("examples", [15, pytest.param(150, marks=pytest.mark.slow)])
+def test_the_store_is_a_dict(monkeypatch, caplog, examples):
     background = Background(monkeypatch)
     monkeypatch.setattr("emberstore.tiers.prefetch._PERIOD_CALLS", 2)
     # So that twenty ids span several sweeps, chunks and files.
@@ -295,6 +296,6 @@ def test_the_store_is_a_dict(monkeypatch, caplog):
         monkeypatch.setattr(f"emberstore.format.snapshot.writer.{name}", 200)
     run_state_machine_as_test(
         lambda: StoreAgainstDicts(background),
-        settings=settings(max_examples=150, stateful_step_count=50, phases=[Phase.generate]),
+        settings=settings(max_examples=examples, stateful_step_count=50, phases=[Phase.generate]),
     )
     assert "prefetching" not in caplog.text

@@ -68,7 +68,9 @@ def family(path):
 
 
 @pytest.mark.parametrize("in_memory", [True, False])
-@pytest.mark.parametrize(("words", "size"), [(5, 20_000), (68, 3000), (1500, 300)])
+@pytest.mark.parametrize(
+    ("words", "size"), [pytest.param(5, 20_000, marks=pytest.mark.slow), (68, 3000), (1500, 300)]
+)
 @pytest.mark.parametrize("pool", ID_POOLS)
 def test_it_finds_what_rocksdb_finds(family, monkeypatch, pool, words, size, in_memory):
     monkeypatch.setattr(rocks, "_FILE_BYTES", 200_000)
@@ -187,6 +189,7 @@ def read_calls():
         return int(counts.read().split("syscr:")[1].split()[0])
 
 
+@pytest.mark.slow
 def test_no_damaged_byte_gives_a_wrong_answer(family):
     family = family(words=20)
     ids = np.arange(0, 120, 2)
