@@ -90,6 +90,7 @@ def run_edited(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_an_edit_to_anything_that_a_kernel_holds_compiles_it_again(run_edited):
     before, _ = run_edited()
     assert run_edited() == (before, True)
@@ -153,6 +154,7 @@ def test_every_kernel_has_a_file_name_that_other_processes_share():
     assert first == second
 
 
+@pytest.mark.slow
 def test_each_cpu_has_files_of_its_own_for_kernels_and_rules(tmp_path):
     script = """
         import os, sys

@@ -79,6 +79,7 @@ WITHOUT_LINUX = """
 """
 
 
+@pytest.mark.slow
 def test_everything_works_without_the_calls_that_only_linux_has(tmp_path, pytestconfig):
     output = run_python(WITHOUT_LINUX, tmp_path, pytestconfig.rootpath)
     assert "store is whole" in output
@@ -129,6 +130,7 @@ HASH = """
 """
 
 
+@pytest.mark.slow
 def test_compiled_code_that_cannot_be_saved_or_loaded_is_compiled_again(tmp_path):
     def run(*file_size_limit):
         environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}

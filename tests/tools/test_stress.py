@@ -372,6 +372,7 @@ def test_progress_goes_to_a_log_without_spoiling_the_json(monkeypatch, command):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_run_that_is_stopped_leaves_no_scratch_folder(command, scratch, stop):
     line = f"-m emberstore stress {FLAGS} --steps 100000"
     with subprocess.Popen(
