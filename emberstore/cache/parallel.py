@@ -21,6 +21,8 @@ _STREAMED_BYTES = 8 << 20  # a larger result would only push the rows out of the
 
 def find(workers: Workers, arena: Arena, ids: Ints) -> tuple[Ints, int]:
     """Each id's slot or -1, and how many are missing."""
+    if len(ids) <= _PART_IDS:  # the way through `split` would slow a small call noticeably
+        return arena.find(ids)
     slots = np.empty(len(ids), np.int64)
 
     def part(start: int, stop: int) -> int:
@@ -32,6 +34,10 @@ def find(workers: Workers, arena: Arena, ids: Ints) -> tuple[Ints, int]:
 def mark_used(
     workers: Workers, arena: Arena, slots: Ints, sightings: Ints, moment: kernels.Moment
 ) -> None:
+    if len(slots) <= _PART_IDS:
+        kernels.mark_used(arena.words, arena.dirty, slots, sightings, moment)
+        return
+
     def part(start: int, stop: int) -> None:
         some = slice(start, stop)
         kernels.mark_used(arena.words, arena.dirty, slots[some], sightings[some], moment)
