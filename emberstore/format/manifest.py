@@ -50,6 +50,7 @@ class TableState:
     snapshot_id: str | None = None  # the snapshot that a delta may follow
     snapshot_change: int = 0  # the highest change number in it; -1 if all rows are rewritten
     snapshot_revision: int = -1  # while `revision` equals this, the table is that snapshot's
+    noted: int = 0  # writes since then whose ids are noted in the disk tier; -1 unless all are
     words_change: int = 0  # the change number when a word was last set
     oldest_seen: int = checks.INT64_MAX  # no record's last_seen is below this
     heat_clock: float = 0.0
@@ -91,7 +92,8 @@ class TableState:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        return cls(**_checked(cls, data))
+        # Release 0.1.0 notes no ids, and leaves this key out of the commits that it makes.
+        return cls(**_checked(cls, {"noted": -1} | data))
 
     def copy(self) -> Self:
         """The copy is made from the stored form, so no commit holds what cannot be read back."""
@@ -204,6 +206,7 @@ _CHECKS: dict[str, Check] = {
     **dict.fromkeys(("updates", "revision"), partial(checks.integer, low=0, high=3 * 2**61)),
     **dict.fromkeys(("snapshot_revision", "token_revision", "oldest_seen"), checks.integer),
     **dict.fromkeys(("change", "words_change"), partial(checks.integer, low=0, high=_MAX_CHANGE)),
+    "noted": partial(checks.integer, low=-1),
     "snapshot_change": partial(checks.integer, low=-1, high=_MAX_CHANGE),
     "heat_clock": partial(checks.real, at_least=0, at_most=2**31),
     "rank": partial(checks.integer, low=0, high=MAX_SHARDS - 1),

@@ -15,8 +15,9 @@ from emberstore.errors import CorruptionError
 from emberstore.format.settings import TableSettings
 
 Progress = Callable[[int, int], object]  # called with (done, total)
+Layer = Iterable[Sequence[Records]]  # see `overlay_changes`
 
-DELETION = np.dtype([("id", "<i8")])
+ID = np.dtype([("id", "<i8")])  # in a stream of records, a bare id stands for a deletion
 WORDS_SCHEMA = pa.schema([("id", pa.int64()), ("word", pa.binary())])
 MAX_WORD_BYTES = 1 << 16
 
@@ -96,16 +97,12 @@ class Meter:
             self._progress(self._done, self._total)
 
 
-def overlay(
-    layers: Sequence[Iterable[Sequence[Records]]], row_dtype: np.dtype[np.void]
-) -> Iterator[Chunk]:
+def overlay(layers: Sequence[Layer], row_dtype: np.dtype[np.void]) -> Iterator[Chunk]:
     """The records that are left by `overlay_changes`."""
     return (changes.chunk for changes in overlay_changes(layers, row_dtype))
 
 
-def overlay_changes(
-    layers: Sequence[Iterable[Sequence[Records]]], row_dtype: np.dtype[np.void]
-) -> Iterator[Changes]:
+def overlay_changes(layers: Sequence[Layer], row_dtype: np.dtype[np.void]) -> Iterator[Changes]:
     """Merge streams of rows, counters and deletions. For each id, the first layer with it wins.
 
     A layer gives groups of arrays. Each array ascends, and each group comes after the one before.
@@ -126,7 +123,7 @@ def overlay_changes(
             ready += [array[:cut] for array, cut in cuts if cut]
             held[position] = [array[cut:] for array, cut in cuts if cut < len(array)]
         winners = _first_of_each_id(ready)
-        rows, counters, deleted = (_of_kind(winners, d) for d in (row_dtype, HEADER, DELETION))
+        rows, counters, deleted = (_of_kind(winners, d) for d in (row_dtype, HEADER, ID))
         yield Changes(Chunk(rows, counters), deleted["id"])
 
 

@@ -59,7 +59,10 @@ def save(engine: Engine, coordinator: Coordinator, request: SnapshotRequest, now
                 "that rank 0 writes to"
             )
         meter = Meter(request.progress, [table.state.info for table in tables])
-        streams = (bulk.read(t, meter, changes_only=t.state.name in deltas) for t in tables)
+        streams = (
+            (bulk.read_changes if table.state.name in deltas else bulk.read)(table, meter)
+            for table in tables
+        )
         with storage_errors(f"write {path}"):
             own = writer.write_tables(draft, streams, shard)
             if not coordinator.leads:  # the leader syncs the folder once the manifest is there

@@ -5,12 +5,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emberstore._base.record import HEADER, Chunk, Records, as_matrix, changed_since, joined, select
+from emberstore._base.record import (
+    HEADER,
+    Chunk,
+    Ints,
+    Records,
+    as_matrix,
+    changed_since,
+    joined,
+    select,
+)
 from emberstore._rules.custom import DELETE
 from emberstore.cache import kernels
 from emberstore.cache.arena import Arena
 from emberstore.format.layout import headers_of
-from emberstore.format.streams import Changes, Meter, TableStream, chunk_records, counted, overlay
+from emberstore.format.streams import (
+    Changes,
+    Layer,
+    Meter,
+    TableStream,
+    chunk_records,
+    counted,
+    overlay,
+)
 from emberstore.tiers.residency import Residency
 from emberstore.tiers.rules import Prepared
 
@@ -20,20 +37,18 @@ class Transformed(NamedTuple):
     deleted: int
 
 
-def read(
-    table: Residency, meter: Meter | None = None, *, changes_only: bool = False
-) -> TableStream:
-    """The table, or its changes since its last snapshot.
+def read(table: Residency, meter: Meter | None = None) -> TableStream:
+    """Unlike a scan this writes nothing back, so a table that is all cached needs no disk."""
+    chunks = counted(_records(table), table.state.info)
+    return TableStream(
+        table.state.info, meter.watch(chunks) if meter else chunks, table.disk.words()
+    )
 
-    Unlike a scan this writes nothing back first, so a table that is all cached is never read from
-    disk.
-    """
-    state = table.state
-    chunks = counted(_records(table), state.info)
-    chunks = meter.watch(chunks) if meter else chunks
-    if not changes_only:
-        return TableStream(state.info, chunks, table.disk.words())
-    since = state.snapshot_change
+
+def read_changes(table: Residency, meter: Meter) -> TableStream:
+    """The changes since the table's last snapshot. If they are few, nothing else is read."""
+    state, since = table.state, table.state.snapshot_change
+    chunks = read(table, meter).chunks if state.noted < 0 else _noted_records(table, meter)
     return TableStream(
         state.info,
         (chunk.where(lambda records: changed_since(records, since)) for chunk in chunks),
@@ -102,13 +117,37 @@ def apply_transform(table: Residency, outcome: Residency) -> Transformed:
 
 
 def _records(table: Residency) -> Iterator[Chunk]:
-    cached = [_in_order(arena, dirty_only=not table.all_cached) for arena in table.arenas]
-    on_disk = () if table.all_cached else table.disk.scan()
-    yield from overlay([*cached, on_disk], table.rows.dtype)
+    if table.all_cached:
+        layers: list[Layer] = [_in_order(arena, np.arange(arena.size)) for arena in table.arenas]
+    else:
+        layers = [*(_in_order(arena, _dirty(arena)) for arena in table.arenas), table.disk.scan()]
+    yield from overlay(layers, table.rows.dtype)
 
 
-def _in_order(arena: Arena, *, dirty_only: bool) -> Iterator[tuple[Records]]:
-    slots = np.flatnonzero(arena.dirty[: arena.size]) if dirty_only else np.arange(arena.size)
+def _noted_records(table: Residency, meter: Meter) -> Iterator[Chunk]:
+    """Every record that changed since the last snapshot: it is dirty, or its id was noted."""
+    state, size, layers = table.state, chunk_records(table.rows.dtype), []
+    for arena in table.arenas:
+        slots = _dirty(arena)
+        changed = arena.records["stamp"][slots] >> 1 > state.snapshot_change
+        layers.append(_in_order(arena, slots[changed]))
+    on_disk = (
+        [select(kind, kind["id"].argsort()) for kind in table.disk.read(ids[start : start + size])]
+        for ids in table.disk.changes()
+        for start in range(0, len(ids), size)
+    )
+    unread = state.rows + state.waiting
+    for chunk in meter.watch(overlay([*layers, on_disk], table.rows.dtype)):
+        unread -= chunk.size
+        yield chunk
+    meter.add(unread)
+
+
+def _dirty(arena: Arena) -> Ints:
+    return np.flatnonzero(arena.dirty[: arena.size])
+
+
+def _in_order(arena: Arena, slots: Ints) -> Iterator[tuple[Records]]:
     slots = slots[arena.records["id"][slots].argsort()]
     size = chunk_records(arena.dtype)
     for start in range(0, len(slots), size):

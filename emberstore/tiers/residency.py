@@ -10,6 +10,8 @@ It keeps these invariants between calls, and `Residency.check` asserts them:
 4. A prefetched record lands only if its id was neither written nor cached since it was announced.
 5. `rows`, `waiting` and `words` count the current rows, counters and words of all tiers.
 6. No record was last seen before `oldest_seen`, and none is stamped later than `change`.
+7. While the table tracks a snapshot and `noted` is not -1, the disk tier has noted the id of each
+   of its records that changed since that snapshot.
 """
 
 import dataclasses
@@ -25,6 +27,7 @@ from emberstore._base.record import (
     Chunk,
     Ints,
     Records,
+    changed_since,
     existed_at,
     joined,
     oldest_use,
@@ -41,6 +44,9 @@ from emberstore.tiers.runtime import Runtime
 
 MAX_CACHED_COUNTERS = 1 << 20
 NO_SLOTS = np.empty(0, np.int64)
+# To note an id, read its record and forget it again costs as much as to scan some 32 records. Past
+# that share of the table, a scan costs no more than the writes that made it necessary.
+_RECORDS_PER_NOTE, _MIN_NOTES = 32, 4096
 
 
 @dataclass
@@ -300,14 +306,14 @@ class Residency:
     def start_tracking(self, snapshot_id: str) -> None:
         """Count changes from this snapshot, which holds the table as it is now."""
         state = self.state
-        self.disk.forget_deletions()
+        self.disk.forget_notes()
         state.snapshot_id, state.snapshot_change = snapshot_id, state.change
-        state.snapshot_revision = state.revision
+        state.snapshot_revision, state.noted = state.revision, 0
         self.end_period()
 
     def check(self) -> None:
         """Assert the invariants above. It moves no record, but holds them all in memory at once."""
-        state, on_disk = self.state, self.disk.read_all()
+        state, (on_disk, noted) = self.state, self.disk.read_all()
         cached = Chunk(*(arena.records[: arena.size] for arena in self.arenas))
         uncached = on_disk.where(lambda records: ~np.isin(records["id"], cached.ids))
         current = Chunk.joined([cached, uncached])
@@ -325,6 +331,9 @@ class Residency:
         for records in current:
             assert oldest_use(records) >= state.oldest_seen, "expiry would pass over a record"
             assert (records["stamp"] >> 1 <= state.change).all(), "a stamp is ahead of the table"
+        if state.tracks_changes and state.noted >= 0:
+            changed = on_disk.where(lambda records: changed_since(records, state.snapshot_change))
+            assert np.isin(changed.ids, noted).all(), "a delta would miss a record"
 
     def _land(self, landing: Landing, in_use: Ints) -> None:
         places = self._cache(landing.records, in_use)
@@ -382,7 +391,17 @@ class Residency:
             ids = records["id"][positions]
             if self.prefetcher.active:
                 self.prefetcher.cancel(ids)
+            if self.state.tracks_changes and self.state.noted >= 0:
+                self._note(ids[records["stamp"][positions] >> 1 > self.state.snapshot_change])
             self.disk.write(ids, records, positions)
+
+    def _note(self, changed: Ints) -> None:
+        state = self.state
+        state.noted += len(changed)
+        if state.noted > max((state.rows + state.waiting) // _RECORDS_PER_NOTE, _MIN_NOTES):
+            state.noted = -1
+        else:
+            self.disk.note_changes(changed)
 
     def _delete(self, ids: Ints, remembered: Ints) -> None:
         self.prefetcher.cancel(ids)

@@ -291,6 +291,7 @@ def test_the_store_is_a_dict(monkeypatch, caplog, examples):
     monkeypatch.setattr("emberstore.tiers.prefetch._PERIOD_CALLS", 2)
     # So that twenty ids span several sweeps, chunks and files.
     monkeypatch.setattr("emberstore.cache.arena._SWEEP_SLOTS", 4)
+    monkeypatch.setattr("emberstore.tiers.residency._MIN_NOTES", 40)  # some deltas scan, some not
     monkeypatch.setattr("emberstore.format.streams._MAX_CHUNK_RECORDS", 3)
     for name in ("_BATCH_BYTES", "FILE_BYTES", "DELTA_FILE_BYTES"):
         monkeypatch.setattr(f"emberstore.format.snapshot.writer.{name}", 200)

@@ -59,10 +59,12 @@ def padded(table):
         (with_state("words", 1), "count is wrong"),
         (with_state("oldest_seen", 1001), "expiry would pass"),
         (with_state("change", 0), "stamp is ahead"),
+        (lambda table: table.disk.forget_notes(), "delta would miss"),
     ],
 )
-def test_the_check_notices_each_broken_invariant(store, monkeypatch, fault, complaint):
+def test_the_check_notices_each_broken_invariant(store, tmp_path, monkeypatch, fault, complaint):
     background, table = Background(monkeypatch), store.table("t", 2, capacity=5)
+    store.snapshot(tmp_path / "base")
     table.lookup(range(20))
     table.lookup([0])
     store.commit()

@@ -17,7 +17,7 @@ from emberstore.format import ipc
 from emberstore.format.layout import from_arrow, values_of
 from emberstore.format.settings import TableSettings
 from emberstore.format.snapshot.manifest import ArrowFile, Manifest, schema_of
-from emberstore.format.streams import DELETION, MAX_WORD_BYTES, chunk_records
+from emberstore.format.streams import ID, MAX_WORD_BYTES, chunk_records
 
 
 class Snapshot(NamedTuple):
@@ -54,7 +54,7 @@ class Snapshot(NamedTuple):
     def records(self, table: str, kind: str, rank: int) -> Iterator[tuple[Records]]:
         """Rows, counters or deletions, as a layer for `overlay`."""
         layout = self.manifest.tables[table].info.settings.layout
-        dtype = {"rows": layout.record, "counters": HEADER, "deleted": DELETION}[kind]
+        dtype = {"rows": layout.record, "counters": HEADER, "deleted": ID}[kind]
         size = 2 * chunk_records(dtype)
         for batch in self.batches(table, kind, rank):
             for start in range(0, len(batch), size):

@@ -26,7 +26,7 @@ from emberstore.format.snapshot.manifest import (
     SavedTable,
     schema_of,
 )
-from emberstore.format.streams import DELETION, TableStream
+from emberstore.format.streams import ID, TableStream
 
 FILE_BYTES = 32 << 20
 DELTA_FILE_BYTES = 4 << 20  # reading a chain holds one file of each delta in memory
@@ -153,7 +153,7 @@ def _write_table(number: int, table: TableStream, saver: _Saver) -> SavedTable:
                 series.add(to_arrow(records, series.schema))
     rows.end_file(even_if_empty=table.whole and not rows.files)  # it gives the columns
     for ids in table.deletions:
-        deleted.add(to_arrow(ids.view(DELETION), deleted.schema))
+        deleted.add(to_arrow(ids.view(ID), deleted.schema))
     for batch in table.words if saver.shard.rank == 0 else ():  # every rank has them all
         words.add(batch)
     for series in all_series:

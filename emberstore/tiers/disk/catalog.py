@@ -4,25 +4,30 @@ A list of files stays right until more are loaded: merging changes no record. It
 though, and a search that finds one gone makes a new list. Any other failure is left to RocksDB.
 """
 
+import functools
 import logging
 import os
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from emberstore._base.record import Ints
+from emberstore._base.record import Chunk, Ints
 from emberstore.errors import CorruptionError
+from emberstore.format.streams import chunk_records
 from emberstore.tiers.disk.keys import Space
-from emberstore.tiers.disk.rocks import Database
-from emberstore.tiers.disk.sst import search
+from emberstore.tiers.disk.rocks import Cursor, Database
+from emberstore.tiers.disk.sst import scan, search
 from emberstore.tiers.disk.sst.file import LiveFile, SstFile, Unreadable
 from emberstore.tiers.disk.sst.format import BLOCK_BYTES
 from emberstore.tiers.disk.sst.search import Found
 from emberstore.tiers.runtime import Resources
 
 _ALIGNMENTS = (512, 4096)
+_UNKNOWN_LAYOUT = "a file's layout is not known"
+_UNKNOWN_LISTING = "RocksDB lists its files in a form that is not known"
 
 
 class _View(NamedTuple):
@@ -67,6 +72,22 @@ class Catalog:
             view = self._renew(family, view)
         return True
 
+    def scan(self, cursor: Cursor, space: Space, dtype: np.dtype[np.void]) -> Iterator[Chunk]:
+        """A cursor's records, from its files. What they do not give is left in the cursor."""
+        room = functools.partial(Found.with_room, chunk_records(dtype), dtype)
+        try:
+            if cursor.files is None:
+                raise Unreadable(_UNKNOWN_LISTING)
+            for found in scan.scan(cursor.files, space, self._open, room):
+                chunk = found.records(dtype)
+                cursor.require_open()
+                cursor.start_after(space.keys(chunk.ids.max(keepdims=True))[0])
+                yield chunk
+            cursor.finish()
+        except (Unreadable, OSError) as error:
+            cursor.require_open()  # a close removes the files
+            self._note_fallback(str(error) or _UNKNOWN_LAYOUT)
+
     def forget(self, family: str) -> None:
         with self._lock:
             self._files.pop(family, None)
@@ -98,7 +119,7 @@ class Catalog:
             try:
                 files = self._open_all(family, listing)
             except Unreadable as error:
-                view = view._replace(unreadable=str(error) or "a file's layout is not known")
+                view = view._replace(unreadable=str(error) or _UNKNOWN_LAYOUT)
             except OSError:  # most likely a merge has just removed a file
                 self._views.pop(family, None)
                 return view
@@ -114,7 +135,7 @@ class Catalog:
         known = {file.listed.path: file for file in self._files.pop(family, [])}
         self._files[family] = files = []
         if listing is None:
-            raise Unreadable("RocksDB lists its files in a form that is not known")
+            raise Unreadable(_UNKNOWN_LISTING)
         for listed in listing:
             if listed.first_key[0] == Space.RECORD:
                 file = known.get(listed.path) or self._open(listed)
@@ -132,7 +153,7 @@ class Catalog:
         return files
 
     def _open(self, listed: LiveFile) -> SstFile:
-        file = SstFile(listed)
+        file = SstFile(listed, direct_io=self._resources.direct_io)
         try:
             self._database.checksums.check(listed.path)
         except CorruptionError as error:  # RocksDB has the right file open, or will refuse this one

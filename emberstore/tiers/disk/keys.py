@@ -18,6 +18,7 @@ class Space(enum.IntEnum):
     RECORD = 0  # the value is the id's row or counter
     DELETION = 1  # the id was deleted since the table's last snapshot; the value is the id
     WORD = 2  # the value is the id, then the word that it stands for
+    CHANGE = 3  # the id's record was written since the table's last snapshot; the value is the id
     END = 254  # one key, which makes small files overlap so that they are merged
 
     def keys(self, ids: Ints) -> list[bytes]:

@@ -107,16 +107,21 @@ def _stored_runs(path: Path) -> dict[str, int]:
 class Cursor:
     """Part of a family in key order, as of the moment the cursor was made."""
 
-    def __init__(self, iterator: Any, family: object, start: bytes) -> None:
+    def __init__(
+        self, iterator: Any, family: object, start: bytes, files: list[LiveFile] | None
+    ) -> None:
+        self.files = files  # the family's at that moment; no merge removes them while it is open
         self._iterator = iterator
         self._family = family  # the iterator points into it, even once the table is dropped
         self._start: bytes | None = start
+        self._finished = False
 
     def read(self, limit: int) -> list[bytes]:
         """The next values; none at the end."""
         _family, iterator = self._family, self._iterator
-        if iterator is None:
-            raise ClosedError("the store was closed or rolled back during this scan")
+        self.require_open()
+        if self._finished:
+            return []
         values = []
         with _translated("scan the table"):
             if self._start is not None:
@@ -130,6 +135,17 @@ class Cursor:
                 values.append(value())
                 advance()
         return values
+
+    def start_after(self, key: bytes) -> None:
+        self._start = key + b"\0"
+
+    def finish(self) -> None:
+        """Have nothing more to read, without walking over deletions to find that out."""
+        self._finished = True
+
+    def require_open(self) -> None:
+        if self._iterator is None:
+            raise ClosedError("the store was closed or rolled back during this scan")
 
     def close(self) -> None:
         self._iterator = self._family = None
@@ -209,8 +225,11 @@ class Database:
         options.set_iterate_upper_bound(stop)
         options.set_readahead_size(1 << 18)
         with _translated("scan the table"):
-            family = self._families[name]
-            cursor = Cursor(family.iter(options), family, start)
+            family, cursor = self._families[name], None
+            # The iterator holds the files that were listed, unless a merge ended in between.
+            while cursor is None or cursor.files != self.files(name):
+                files = self.files(name)
+                cursor = Cursor(family.iter(options), family, start, files)
         self.cursors.add(cursor)
         return cursor
 

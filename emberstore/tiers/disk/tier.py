@@ -2,7 +2,8 @@
 
 A write waits in a buffer, and then goes to RocksDB in a sorted file. A read tries the buffers, and
 then searches the files in compiled code; RocksDB reads only what that search gives up on. So a read
-sees every earlier write, wherever that is by now. Each table is a column family.
+sees every earlier write, wherever that is by now. Scans read the files likewise.
+Each table is a column family.
 """
 
 import itertools
@@ -17,7 +18,7 @@ from emberstore._base.record import HEADER, Chunk, Ints, Records, as_matrix
 from emberstore.cache.index import Words
 from emberstore.errors import CorruptionError
 from emberstore.format.layout import values_of
-from emberstore.format.streams import WORDS_SCHEMA, chunk_records
+from emberstore.format.streams import ID, WORDS_SCHEMA, chunk_records
 from emberstore.tiers.disk.catalog import Catalog
 from emberstore.tiers.disk.checkpoint import Checkpoint
 from emberstore.tiers.disk.keys import Entries, Space, as_bytes
@@ -90,16 +91,15 @@ class DiskTable:
         ids = self._buffers.read(self._family, ascending, found)
         if not len(ids) or self._catalog.read(self._family, ids, found):
             return found.records(self._dtype)
-        rest = self._decode(self._database.get(self._family, Space.RECORD.keys(ids)))
+        rest = self._decode(self._database.get(self._family, Space.RECORD.keys(ids)), self._dtype)
         return Chunk.joined([found.records(self._dtype), rest])
 
-    def read_all(self) -> Chunk:
-        """Every record at once, for checks. Unlike a scan, it leaves the buffers as they are."""
-        buffered = self._buffers.ids(self._family)
-        cursor = self._database.cursor(self._family, *Space.RECORD.bounds)
-        in_files = [self._decode(values).ids for values in self._values(cursor)]
-        ids = np.concatenate([np.empty(0, np.int64), *buffered, *in_files])
-        return self.read_here(np.unique(ids))
+    def read_all(self) -> tuple[Chunk, Ints]:
+        """Every record, and the ids noted as changed. Unlike a scan, it leaves the buffers alone.
+
+        It is for checks: it holds them all at once, and has RocksDB read the files.
+        """
+        return self._read_all(Space.RECORD, self._dtype), self._read_all(Space.CHANGE, ID).ids
 
     def write(self, ids: Ints, records: Records, positions: Ints) -> None:
         """Buffer copies of the rows or counters at `positions`, which have these distinct ids."""
@@ -112,20 +112,32 @@ class DiskTable:
 
     def scan(self) -> Iterator[Chunk]:
         """Every record as of this call, in the order of their ids."""
-        return map(self._decode, self._values(self._cursor(Space.RECORD)))
+        return self._scan(Space.RECORD, self._dtype)
 
     def load(self, chunks: Iterable[Chunk]) -> None:
         """Fill an empty table, without the buffers, from chunks that follow each other by id."""
         self._database.ingest(self._family, map(_encode_records, chunks))
 
+    def note_changes(self, ids: Ints) -> None:
+        """Note for the next delta that the records of these distinct ids are about to change."""
+        self._put(Space.CHANGE, ids, ids.reshape(-1, 1))
+
+    def changes(self) -> Iterator[Ints]:
+        """The ids noted by `note_changes` as of this call, in order."""
+        return (chunk.ids for chunk in self._scan(Space.CHANGE, ID))
+
     def deletions(self) -> Iterator[Ints]:
         """The ids noted by `delete` as of this call, in order. Some may have come back since."""
-        scan = self._values(self._cursor(Space.DELETION))
-        return (np.frombuffer(b"".join(values), "<i8") for values in scan)
+        return (chunk.ids for chunk in self._scan(Space.DELETION, ID))
 
-    def forget_deletions(self) -> None:
-        for ids in self.deletions():
-            self._put(Space.DELETION, ids.copy(), DELETED)
+    def forget_notes(self) -> None:
+        """Forget both kinds of noted ids, which no later delta needs."""
+        for space, noted in {
+            Space.DELETION: self.deletions(),
+            Space.CHANGE: self.changes(),
+        }.items():
+            for ids in noted:
+                self._put(space, ids, DELETED)
 
     def words(self) -> Iterator[pa.RecordBatch]:
         """The words in the order of their ids. They come with an import, and outlast the rows."""
@@ -150,26 +162,34 @@ class DiskTable:
     def _put(self, space: Space, ids: Ints, values: Words) -> None:
         self._buffers.put(self._family, space, ids, values, np.arange(len(ids)))
 
-    def _cursor(self, space: Space) -> Cursor:
+    def _scan(self, space: Space, dtype: np.dtype[np.void]) -> Iterator[Chunk]:
         self._buffers.drain(self._family)
-        return self._database.cursor(self._family, *space.bounds)
+        cursor = self._database.cursor(self._family, *space.bounds)
+        return itertools.chain(self._catalog.scan(cursor, space, dtype), self._rest(cursor, dtype))
 
-    def _values(self, cursor: Cursor) -> Iterator[list[bytes]]:
-        while values := cursor.read(chunk_records(self._dtype)):
-            yield values
+    def _rest(self, cursor: Cursor, dtype: np.dtype[np.void]) -> Iterator[Chunk]:
+        while values := cursor.read(chunk_records(dtype)):
+            yield self._decode(values, dtype)
 
-    def _decode(self, values: list[bytes]) -> Chunk:
+    def _read_all(self, space: Space, dtype: np.dtype[np.void]) -> Chunk:
+        # The buffers go first, since the writer thread moves records from them into files.
+        buffered, known = self._buffers.read_all(self._family, space, dtype)
+        in_files = self._rest(self._database.cursor(self._family, *space.bounds), dtype)
+        older = [chunk.where(lambda records: ~np.isin(records["id"], known)) for chunk in in_files]
+        return Chunk.joined([buffered, *older])
+
+    def _decode(self, values: list[bytes], row_dtype: np.dtype[np.void]) -> Chunk:
         """Rows and counters are told apart by their length."""
         data = b"".join(values)
-        if len(data) == len(values) * self._dtype.itemsize:
-            return Chunk(np.frombuffer(data, self._dtype), np.empty(0, HEADER))
+        if len(data) == len(values) * row_dtype.itemsize:
+            return Chunk(np.frombuffer(data, row_dtype), np.empty(0, HEADER))
         lengths = np.fromiter(map(len, values), np.int64, len(values))
 
         def records_of(dtype: np.dtype[np.void]) -> Records:
             matching = itertools.compress(values, (lengths == dtype.itemsize).tolist())
             return np.frombuffer(b"".join(matching), dtype)
 
-        chunk = Chunk(records_of(self._dtype), records_of(HEADER))
+        chunk = Chunk(records_of(row_dtype), records_of(HEADER))
         if chunk.size != len(values):
             raise CorruptionError(f"{self._database.path} holds a record of the wrong size")
         return chunk

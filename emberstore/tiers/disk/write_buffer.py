@@ -14,7 +14,7 @@ import numpy as np
 from emberstore._base import interrupts
 from emberstore._base.intrinsics import address
 from emberstore._base.jit import kernel
-from emberstore._base.record import Bytes, Ints
+from emberstore._base.record import Bytes, Chunk, Ints
 from emberstore.cache import simd
 from emberstore.cache.arena import Arena, Pages, slot_bytes
 from emberstore.cache.index import Words
@@ -151,14 +151,20 @@ class WriteBuffers:
     def read(self, family: str, ids: Ints, found: Found) -> Ints:
         """Deliver the newest buffered records. Returns the ids for which RocksDB is current."""
         with self._lock:
-            for memtable in self._records_of(family):
+            for memtable in self._memtables(family, Space.RECORD):
                 ids = memtable.read(ids, found)
         return ids
 
-    def ids(self, family: str) -> list[Ints]:
-        """The ids that have a buffered record or deletion, buffer by buffer."""
+    def read_all(self, family: str, space: Space, dtype: np.dtype[np.void]) -> tuple[Chunk, Ints]:
+        """The newest waiting values of a space, and all ids that have one or a waiting deletion."""
         with self._lock:
-            return [memtable.ids for memtable in self._records_of(family)]
+            memtables = list(self._memtables(family, space))
+            listed = [np.empty(0, np.int64), *(memtable.ids for memtable in memtables)]
+            known = ids = np.unique(np.concatenate(listed))
+            found = Found.with_room(len(known), dtype)
+            for memtable in memtables:
+                ids = memtable.read(ids, found)
+        return found.records(dtype), known
 
     def drain(self, family: str | None = None) -> None:
         """Wait until RocksDB has all the writes, or all of one family's."""
@@ -187,11 +193,11 @@ class WriteBuffers:
         if self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _records_of(self, family: str) -> Iterator[_Memtable]:
+    def _memtables(self, family: str, space: Space) -> Iterator[_Memtable]:
         """A family's buffered records, with the newest buffer first."""
         for buffer in (self._open.get(family), *reversed(self._sealed)):
-            if buffer and buffer.family == family and Space.RECORD in buffer.spaces:
-                yield buffer.spaces[Space.RECORD]
+            if buffer and buffer.family == family and space in buffer.spaces:
+                yield buffer.spaces[space]
 
     def _wait_for_room(self, size_bytes: int) -> None:
         while self._sealed and not self._stopped:

@@ -1,12 +1,14 @@
 """One of RocksDB's table files: what is held in memory to search it, and how that is read."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from emberstore._base.files import drop_from_page_cache
 from emberstore._base.intrinsics import address
 from emberstore._base.jit import kernel
 from emberstore._base.record import Bytes
@@ -46,13 +48,13 @@ class Filters(NamedTuple):
 class SstFile:
     """The top level of the index and of the filters is always held: a few bytes for each MB."""
 
-    def __init__(self, listed: LiveFile) -> None:
-        self.listed = listed
+    def __init__(self, listed: LiveFile, *, direct_io: bool = False) -> None:
+        self.listed, self._direct_io = listed, direct_io
         self.filters: Filters | None = None
         self.index: IndexEntries | None = None  # of the data blocks
         self.c_path = np.frombuffer(os.fsencode(listed.path) + b"\0", np.uint8)
         footer_at = listed.size_bytes - format.FOOTER_BYTES
-        footer = format.parse_footer(_read(listed.path, footer_at, listed.size_bytes).tobytes())
+        footer = format.parse_footer(self._read(footer_at, listed.size_bytes).tobytes())
         if footer is None:
             raise Unreadable
         self.salt, names_bytes = footer
@@ -60,8 +62,8 @@ class SstFile:
         handles = self.named_blocks = format.handles_by_name(names.tobytes()) or {}
         if format.FILTERS not in handles or format.INDEX not in handles:
             raise Unreadable
-        self.filter_blocks = self._decoded(np.array([[0, handles[format.FILTERS]]], np.uint64))
-        self.index_blocks = self._decoded(np.array([[0, handles[format.INDEX]]], np.uint64))
+        self.filter_blocks = self._decoded(_entry_of(handles[format.FILTERS]))
+        self.index_blocks = self._decoded(_entry_of(handles[format.INDEX]))
         self.filter_bytes = _total_bytes(self.filter_blocks)
         self.index_bytes = _total_bytes(self.index_blocks)  # decoded, it takes about the same
         self._try_filter(listed.first_key)
@@ -83,6 +85,15 @@ class SstFile:
         self.index = self._decoded(self.index_blocks)
         self.index_bytes = self.index.nbytes
 
+    def data_blocks(self, space: Space, piece_bytes: int) -> Iterator[tuple[Bytes, IndexEntries]]:
+        """As `_blocks` gives them, in pieces of about that size, from where a space starts."""
+        top = self._decoded(_entry_of(self.named_blocks[format.INDEX]), space)
+        for index_block in _from_start_of_space(top):
+            entries = _from_start_of_space(self._decoded(index_block[None], space))
+            count = max(1, len(entries) * piece_bytes // _total_bytes(entries))
+            for start in range(0, len(entries), count):
+                yield self._blocks(entries[start : start + count])
+
     def check_all_blocks(self) -> None:
         """This includes the blocks that no scan reads, and whose damage a lookup gets round."""
         for handle in self.named_blocks.values():
@@ -102,7 +113,7 @@ class SstFile:
     def _block(self, handle: int) -> Bytes:
         if handle < 0:
             raise Unreadable
-        data, _ = self._blocks(np.array([[0, handle]], np.uint64))
+        data, _ = self._blocks(_entry_of(handle))
         return data[: handle & (1 << SIZE_BITS) - 1]
 
     def _blocks(self, entries: IndexEntries) -> tuple[Bytes, IndexEntries]:
@@ -111,33 +122,44 @@ class SstFile:
         stop = start + _total_bytes(entries)
         if stop > self.listed.size_bytes:
             raise Unreadable
-        data, moved = _read(self.listed.path, start, stop), entries.copy()
+        data, moved = self._read(start, stop), entries.copy()
         moved[:, 1] -= np.uint64(start << SIZE_BITS)
         if not _all_whole(data, moved, start, self.salt):
             raise Damaged("a file is damaged")
         return data, moved
 
-    def _decoded(self, index_blocks: IndexEntries) -> IndexEntries:
+    def _decoded(self, index_blocks: IndexEntries, space: Space = Space.RECORD) -> IndexEntries:
         data, moved = self._blocks(index_blocks)
         entries = np.empty((len(data) // _SMALLEST_ENTRY_BYTES, 2), np.uint64)
-        if (count := _decode_all(data, moved, entries)) < 0:
+        if (count := _decode_all(data, moved, entries, int(space))) < 0:
             raise Unreadable
         return entries[:count].copy()
 
+    def _read(self, start: int, stop: int) -> Bytes:
+        data = np.empty(stop - start + SLACK_BYTES, np.uint8)
+        data[-SLACK_BYTES:] = 0
+        with self.listed.path.open("rb") as file:
+            file.seek(start)
+            if file.readinto(data[: stop - start].data) != stop - start:
+                raise Damaged("a file is damaged")
+            if self._direct_io:
+                drop_from_page_cache(file)
+        return data
+
+
+def _entry_of(handle: int) -> IndexEntries:
+    return np.array([[0, handle]], np.uint64)
+
+
+def _from_start_of_space(entries: IndexEntries) -> IndexEntries:
+    """Blocks of earlier spaces have rank 0, and so may the block with the space's first key."""
+    later = np.flatnonzero(entries[:, 0])
+    return entries[max(0, later[0] - 1) if len(later) else -1 :]
+
 
 def _total_bytes(entries: IndexEntries) -> int:
-    return int((entries[:, 1] & np.uint64((1 << SIZE_BITS) - 1)).sum()) + TRAILER_BYTES * len(
-        entries
-    )
-
-
-def _read(path: Path, start: int, stop: int) -> Bytes:
-    data = np.zeros(stop - start + SLACK_BYTES, np.uint8)
-    with path.open("rb") as file:
-        file.seek(start)
-        if file.readinto(data[: stop - start].data) != stop - start:
-            raise Damaged("a file is damaged")
-    return data
+    sizes = entries[:, 1] & np.uint64((1 << SIZE_BITS) - 1)
+    return int(sizes.sum()) + TRAILER_BYTES * len(entries)
 
 
 @kernel
@@ -152,11 +174,11 @@ def _all_whole(data: Bytes, entries: IndexEntries, start: int, salt: int) -> boo
 
 
 @kernel
-def _decode_all(data: Bytes, index_blocks: IndexEntries, entries: IndexEntries) -> Any:
+def _decode_all(data: Bytes, index_blocks: IndexEntries, entries: IndexEntries, space: int) -> Any:
     count = 0
     for i in range(len(index_blocks)):
         offset, size = format.unpacked(address(index_blocks, i))
-        added = format.decode_index(address(data, offset), size, entries[count:])
+        added = format.decode_index(address(data, offset), size, entries[count:], space)
         if added < 0:
             return -1
         count += added

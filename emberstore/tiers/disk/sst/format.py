@@ -32,6 +32,7 @@ ABSENT, DELETED, UNREADABLE = -1, -2, -3
 
 KEY_BYTES = 9
 STORED_KEY_BYTES = KEY_BYTES + 8  # then come its type and its sequence number
+SMALLEST_ENTRY_BYTES = 3 + STORED_KEY_BYTES - KEY_BYTES  # three lengths, and a type and number
 DELETION, VALUE = 0, 1
 FILTER_BITS = 12  # for each key: one needless read in 250 probes
 FILTER_TAIL_BYTES, BLOOM_MARK = 5, 0xFF
@@ -82,10 +83,10 @@ def entry_count(block: Any, size: Any) -> Any:
 
 
 @inline
-def rank_at_or_below(key: Any, length: Any) -> Any:
-    """The highest rank whose record's key is not after this one, which may be shortened."""
-    if load8(key) != RECORD:
-        return MAX_RANK
+def rank_at_or_below(key: Any, length: Any, space: Any) -> Any:
+    """The highest rank in a space whose key is not after this one, which may be shortened."""
+    if load8(key) != space:
+        return MAX_RANK if load8(key) > space else np.uint64(0)
     rank = np.uint64(0)
     for i in range(1, KEY_BYTES):
         rank = rank << _EIGHT | (load8(key + i) if i < length else np.uint64(0))
@@ -93,7 +94,7 @@ def rank_at_or_below(key: Any, length: Any) -> Any:
 
 
 @inline
-def decode_index(block: Any, size: Any, entries: Any) -> Any:
+def decode_index(block: Any, size: Any, entries: Any, space: Any) -> Any:
     """Write each entry's highest rank and its handle. Returns their number, or `UNREADABLE`."""
     count = entry_count(block, size)
     at, end = block, block + size - 4 - 4 * count
@@ -103,7 +104,7 @@ def decode_index(block: Any, size: Any, entries: Any) -> Any:
         if at >= end or load8(at) != 0 or not 0 < load8(at + 1) <= KEY_BYTES:
             return UNREADABLE
         length = np.int64(load8(at + 1))
-        entries[i, 0] = rank_at_or_below(at + 2, length)
+        entries[i, 0] = rank_at_or_below(at + 2, length, space)
         offset, at = _read_varint(at + 2 + length)
         size_bytes, at = _read_varint(at)
         if size_bytes >> SIZE_BITS or offset >> (63 - SIZE_BITS):
@@ -113,28 +114,42 @@ def decode_index(block: Any, size: Any, entries: Any) -> Any:
 
 
 @inline
+def next_entry(at: Any, end: Any, key: Any) -> Any:
+    """Bring `key` up to date with a data block's entry. Returns its value's address and size.
+
+    The size is `DELETED` for a deletion, and `UNREADABLE` for anything that is out of place.
+    """
+    shared, at = _read_varint(at)
+    unshared, at = _read_varint(at)
+    value_bytes, at = _read_varint(at)
+    fits = shared <= KEY_BYTES and at + unshared + value_bytes <= end
+    if not fits or shared + unshared != STORED_KEY_BYTES:
+        return at, UNREADABLE
+    for i in range(KEY_BYTES + 1 - shared):  # the sequence number is not needed
+        key[shared + i] = load8(at + i)
+    if key[KEY_BYTES] != VALUE:
+        value_bytes = DELETED if key[KEY_BYTES] == DELETION and not value_bytes else UNREADABLE
+    return at + unshared, value_bytes
+
+
+@inline
+def rank_in(key: Any) -> Any:
+    return byte_swapped(load64(np.int64(key.ctypes.data) + 1))
+
+
+@inline
 def seek(block: Any, size: Any, rank: Any, key: Any) -> Any:
     """The address and size of a rank's record, or a negative size. `key` is scratch space."""
     at, end = block, block + size - 4 - 4 * entry_count(block, size)
     while at < end:
-        shared, at = _read_varint(at)
-        unshared, at = _read_varint(at)
-        value_bytes, at = _read_varint(at)
-        if shared + unshared != STORED_KEY_BYTES or at + unshared + value_bytes > end:
+        at, value_bytes = next_entry(at, end, key)
+        if value_bytes == UNREADABLE:
             return 0, UNREADABLE
-        for i in range(KEY_BYTES + 1 - shared):  # the sequence number is not needed
-            key[shared + i] = load8(at + i)
-        at += unshared
-        here = byte_swapped(load64(np.int64(key.ctypes.data) + 1))
-        if key[0] != RECORD or here > rank:
+        if key[0] != RECORD or rank_in(key) > rank:
             return 0, ABSENT
-        if here == rank:
-            kind = key[KEY_BYTES]
-            return (
-                at,
-                value_bytes if kind == VALUE else DELETED if kind == DELETION else UNREADABLE,
-            )
-        at += value_bytes
+        if rank_in(key) == rank:
+            return at, value_bytes
+        at += max(value_bytes, 0)
     return 0, ABSENT if at == end else UNREADABLE
 
 

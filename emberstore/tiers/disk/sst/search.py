@@ -382,7 +382,7 @@ def _descend(ids: Ints, count: Any, space: Workspace) -> Any:
     for j in range(count):
         block, size = _block_at(space.window, j)
         if block != decoded:
-            decoded, entry_count = block, format.decode_index(block, size, space.entries)
+            decoded, entry_count = block, format.decode_index(block, size, space.entries, RECORD)
             if entry_count <= 0:
                 return UNREADABLE
         entry = _entry_for(address(space.entries, 0), entry_count, _rank(ids[space.chosen[j]]))
