@@ -1,14 +1,12 @@
 """`Store.table`'s work: create a table, or bring an existing one to the settings asked for."""
 
 import dataclasses
-import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from emberstore._base import checks
+from emberstore._base import checks, machine
 from emberstore._base.record import Chunk
 from emberstore.cache.arena import slot_bytes
 from emberstore.errors import ReadOnlyError
@@ -109,18 +107,10 @@ def _load_with_fresh_state(empty: TieredTable, source: TieredTable) -> None:
 
 def _check_capacity(settings: TableSettings) -> None:
     wanted = (capacity_rows(settings) or 0) * slot_bytes(settings.layout.record.itemsize)
-    available = _machine_bytes()
+    available = machine.memory_bytes()
     if wanted > available:
         warnings.warn(
             f"capacity {settings.capacity!r} would take {wanted / 2**30:.1f} GiB when full, but "
-            f"this machine has {available / 2**30:.1f} GiB of memory",
+            f"this machine has {available / 2**30:.1f} GiB of memory for this process",
             stacklevel=5,
         )
-
-
-def _machine_bytes() -> int:
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    try:
-        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):  # this is no container, or one without a limit
-        return physical

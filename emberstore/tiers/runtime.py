@@ -6,7 +6,6 @@ free thread, and a call uses only as many helpers as there are threads left.
 """
 
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Self, TypeVar
 
-from emberstore._base import aio, checks
+from emberstore._base import aio, checks, machine
 from emberstore._base.interrupts import deferred
 from emberstore._base.record import Ints
 from emberstore._base.threads import Job, Workers, on_own_thread
@@ -24,10 +23,6 @@ Result = TypeVar("Result")
 
 _MAX_IDS_PER_READ = 2048  # a few milliseconds, so that threads can share the work evenly
 _POLL_SECS = 0.001
-
-
-def _available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)
@@ -59,9 +54,9 @@ class Resources:
             checks.flag("huge_pages", huge_pages),
         )
         if threads is None:
-            return cls(min(_available_cores(), 8), direct_io, size, huge_pages, paced=False)
+            return cls(min(machine.cores(), 8), direct_io, size, huge_pages, paced=False)
         threads = checks.integer("threads", threads, 1, 1024)
-        return cls(threads, direct_io, size, huge_pages, paced=threads < _available_cores())
+        return cls(threads, direct_io, size, huge_pages, paced=threads < machine.cores())
 
     @property
     def write_bytes(self) -> int:

@@ -113,7 +113,7 @@ def test_stats_say_whether_rows_are_on_huge_pages(wanted):
 
 @pytest.mark.parametrize("busy", [[0], [2], [3, 4, 3, 1]])
 def test_a_call_uses_only_the_threads_that_rocksdb_leaves_free(monkeypatch, busy):
-    monkeypatch.setattr("emberstore.tiers.runtime._available_cores", lambda: 16)
+    monkeypatch.setattr("emberstore._base.machine.cores", lambda: 16)
     answers, before = list(busy), set(threading.enumerate())
     monkeypatch.setattr(Database, "running_jobs", lambda _: answers.pop(0))
     with es.Store(threads=3) as store:
