@@ -71,7 +71,9 @@ def _options(resources: Resources, cache: rocksdict.Cache, runs: int) -> rocksdi
     table.set_cache_index_and_filter_blocks(True)
     table.set_block_cache(cache)
 
-    options = rocksdict.Options(raw_mode=True)  # otherwise rocksdict pickles
+    # The file OPTIONS-000001 turns off merging by age. To do that after the open would be too late,
+    # and would rewrite all families' options for each. These are in raw mode, which never pickles.
+    options = rocksdict.Options.load_latest(os.path.dirname(__file__))[1]["default"]
     options.create_if_missing(True)
     options.set_block_based_table_factory(table)
     options.set_compression_type(rocksdict.DBCompressionType.none())  # floats do not compress
