@@ -6,10 +6,12 @@ io_uring. On other systems, or with no queue left to have, blocks are read one a
 
 import contextlib
 import ctypes
+import errno
 import functools
 import os
 import platform
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,14 +35,16 @@ REQUEST = np.dtype(
 )
 EVENT = np.dtype([("tag", "i8"), ("request", "i8"), ("result", "i8"), ("unused", "i8")])
 
-_CALL_NUMBERS = {"x86_64": (206, 209, 208, 221), "aarch64": (0, 2, 4, 223)}
+_CALL_NUMBERS = {"x86_64": (206, 207, 209, 208, 221), "aarch64": (0, 1, 2, 4, 223)}
 _KNOWN = sys.platform == "linux" and platform.machine() in _CALL_NUMBERS
-_SETUP, _SUBMIT, _GET_EVENTS, _ADVISE = _CALL_NUMBERS.get(platform.machine(), (-1,) * 4)
+_SETUP, _DESTROY, _SUBMIT, _GET_EVENTS, _ADVISE = _CALL_NUMBERS.get(platform.machine(), (-1,) * 5)
 _WILL_NEED = 3
 _syscall = types.ExternalFunction("syscall", types.int64(*[types.int64] * 6))
 
-# Destroying a queue takes tens of milliseconds, so they are kept. A forked child gets none.
+# Destroying a queue takes tens of milliseconds, so they are kept until a store closes. Whoever pops
+# one has sole use of it. A forked child gets none.
 _idle: list[int] = []
+_usable = _KNOWN
 os.register_at_fork(after_in_child=_idle.clear)
 
 
@@ -63,14 +67,36 @@ def is_available() -> bool:
         return queue != NO_QUEUE
 
 
-def _new_queue() -> int:
-    def succeeds(*numbers: int) -> bool:
-        return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, numbers)) == 0)
+def free_idle_queues() -> None:
+    """Destroy them in the background. A store that still reads makes new ones, which is quick."""
 
+    def destroy(count: int) -> None:
+        with contextlib.suppress(IndexError):
+            for _ in range(count):
+                _succeeds(_DESTROY, _idle.pop())
+
+    if count := len(_idle):
+        with contextlib.suppress(RuntimeError):  # No thread starts at exit, which frees them too.
+            threading.Thread(
+                target=destroy, args=[count], name="emberstore-aio", daemon=True
+            ).start()
+
+
+def _new_queue() -> int:
+    global _usable
     queue = ctypes.c_long(0)
-    made = _KNOWN and succeeds(_SETUP, DEPTH, ctypes.addressof(queue))
+    if not (_usable and _succeeds(_SETUP, DEPTH, ctypes.addressof(queue))):
+        return NO_QUEUE
     # A sandbox that allowed reads to start, but no wait for them, would hang the search.
-    return queue.value if made and succeeds(_GET_EVENTS, queue.value, 0, 0, 0, 0) else NO_QUEUE
+    if not _succeeds(_GET_EVENTS, queue.value, 0, 0, 0, 0) and ctypes.get_errno() != errno.EINTR:
+        _usable = False
+        _succeeds(_DESTROY, queue.value)
+        return NO_QUEUE
+    return queue.value
+
+
+def _succeeds(*numbers: int) -> bool:
+    return bool(ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_long, numbers)) == 0)
 
 
 @inline

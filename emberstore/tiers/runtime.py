@@ -247,6 +247,8 @@ class Runtime:
         # The planner is not waited for, since it may want a lock that the caller holds.
         for threads in (self._planner, self.workers, self._readers):
             threads.close()
+        if self.resources.direct_io:
+            aio.free_idle_queues()
 
     def _ids_per_read(self, ids: int, readers: int) -> int:
         # For fewer ids, waking a thread costs more than the reads that it takes over.

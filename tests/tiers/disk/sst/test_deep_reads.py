@@ -3,6 +3,8 @@
 import contextlib
 import os
 import signal
+import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -76,6 +78,49 @@ def test_queues_are_used_again_and_never_shared():
         assert first != second
     with aio.borrowed_queue() as third:
         assert third in (first, second)
+
+
+def queues_left():
+    """Those that Linux holds for this process, once the freeing that has begun is done."""
+    for thread in threading.enumerate():
+        if thread.name == "emberstore-aio":
+            thread.join()
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return {int(line.split("-")[0], 16) for line in lines if "/[aio]" in line}
+
+
+@pytest.mark.skipif(not aio.is_available(), reason="needs Linux's asynchronous reads")
+def test_a_close_frees_the_queues_but_for_those_in_use(path, monkeypatch):
+    destroyers, succeeds = set(), aio._succeeds
+
+    def noting(call, *numbers):
+        if call == aio._DESTROY:
+            destroyers.add(threading.current_thread())
+        return succeeds(call, *numbers)
+
+    monkeypatch.setattr(aio, "_succeeds", noting)
+    with aio.borrowed_queue() as in_use:  # as by another store's read
+        with es.Store(path, direct_io=True) as store:
+            table, ids, expected = read_back(store, 64)
+            assert (table.lookup(ids, train=False) == expected).all()
+            assert queues_left() > {in_use}
+        assert queues_left() == {in_use}
+    with es.Store(path, direct_io=True, read_only=True) as store:
+        assert (store["t"].lookup(ids) == expected).all()
+    assert not queues_left()
+    assert threading.current_thread() not in destroyers
+
+
+@pytest.mark.skipif(not aio.is_available(), reason="needs Linux's asynchronous reads")
+def test_no_queues_pile_up_where_a_sandbox_forbids_waiting(monkeypatch):
+    before = queues_left()
+    monkeypatch.setattr(aio, "_GET_EVENTS", -1)
+    monkeypatch.setattr(aio, "_idle", [])
+    monkeypatch.setattr(aio, "_usable", True)
+    for _ in range(3):
+        with aio.borrowed_queue() as queue:
+            assert queue == aio.NO_QUEUE
+    assert queues_left() == before
 
 
 def test_a_damaged_block_among_many_raises(path):
