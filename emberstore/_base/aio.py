@@ -10,9 +10,11 @@ import errno
 import functools
 import os
 import platform
+import struct
 import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,8 @@ _CALL_NUMBERS = {"x86_64": (206, 207, 209, 208, 221), "aarch64": (0, 1, 2, 4, 22
 _KNOWN = sys.platform == "linux" and platform.machine() in _CALL_NUMBERS
 _SETUP, _DESTROY, _SUBMIT, _GET_EVENTS, _ADVISE = _CALL_NUMBERS.get(platform.machine(), (-1,) * 5)
 _WILL_NEED = 3
+_AT_FDCWD, _STATX_DIOALIGN = -100, 0x2000
+_STATX = struct.Struct("I148x2I96x")  # It has a mask, and the alignments of memory and of offsets.
 _syscall = types.ExternalFunction("syscall", types.int64(*[types.int64] * 6))
 
 # Destroying a queue takes tens of milliseconds, so they are kept until a store closes. Whoever pops
@@ -65,6 +69,15 @@ def borrowed_queue() -> Iterator[int]:
 def is_available() -> bool:
     with borrowed_queue() as queue:
         return queue != NO_QUEUE
+
+
+def stated_alignment(path: Path) -> int:
+    """What direct reads of a file need, or 0. Linux tells since 6.1, for some filesystems."""
+    answer = ctypes.create_string_buffer(_STATX.size)
+    with contextlib.suppress(AttributeError):  # Not every C library has this call.
+        ctypes.CDLL(None).statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_DIOALIGN, answer)
+    mask, *alignments = _STATX.unpack(answer.raw)
+    return int(max(alignments)) if mask & _STATX_DIOALIGN else 0
 
 
 def free_idle_queues() -> None:

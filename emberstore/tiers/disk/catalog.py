@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from emberstore._base import aio
 from emberstore._base.record import Ints
 from emberstore.errors import CorruptionError
 from emberstore.tiers.disk.keys import Space
@@ -195,6 +196,12 @@ def _describe(file: SstFile) -> tuple[int, ...]:
 def _direct_alignment(path: Path) -> int:
     if not hasattr(os, "O_DIRECT"):
         raise Unreadable("this system has no O_DIRECT")
+    if stated := aio.stated_alignment(path):
+        return stated
+    # A filesystem with no device number of its own, such as btrfs, may pass the trial below only
+    # because it sends a read that is not aligned through the page cache.
+    if os.major(path.stat().st_dev) == 0:
+        return _ALIGNMENTS[-1]
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
     try:
         memory = np.empty(2 * _ALIGNMENTS[-1], np.uint8)

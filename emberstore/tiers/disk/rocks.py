@@ -58,7 +58,9 @@ def _translated(doing: str) -> Iterator[None]:
         raise (CorruptionError if damaged else StorageError)(f"cannot {doing}: {cause}") from None
 
 
-def _options(resources: Resources, cache: rocksdict.Cache, runs: int) -> rocksdict.Options:
+def _options(
+    resources: Resources, cache: rocksdict.Cache, runs: int, *, files_at: Path | None = None
+) -> rocksdict.Options:
     table = rocksdict.BlockBasedOptions()
     table.set_format_version(6)  # it is the first with a checksum on the footer
     table.set_checksum_type(_CHECKSUM())
@@ -79,6 +81,8 @@ def _options(resources: Resources, cache: rocksdict.Cache, runs: int) -> rocksdi
     options.set_compression_type(rocksdict.DBCompressionType.none())  # floats do not compress
     options.set_use_direct_reads(resources.direct_io)
     options.set_use_direct_io_for_flush_and_compaction(resources.direct_io)
+    if files_at:
+        options.set_db_paths([rocksdict.DBPath(str(files_at), 0)])
 
     options.set_compaction_style(rocksdict.DBCompactionStyle.universal())
     universal = rocksdict.UniversalCompactOptions()
@@ -145,7 +149,12 @@ class Database:
         self.cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
         self._resources = resources
         cache = rocksdict.Cache(resources.block_cache_bytes)
-        options_for = functools.cache(functools.partial(_options, resources, cache))
+        # RocksDB aligns direct reads for the drive of the folder in which it finds a file. A
+        # reader's folder holds only links, so RocksDB is sent to where they lead.
+        link = next(path.glob("*.sst"), None) if read_only and resources.direct_io else None
+        options_for = functools.cache(
+            functools.partial(_options, resources, cache, files_at=link and link.readlink().parent)
+        )
         self._options = options_for(_FEWEST_TO_MERGE)
         self.versions: dict[str, int] = {}  # by family; each changes whenever a file is loaded
         self._numbers = itertools.count(1)

@@ -231,6 +231,8 @@ def search(files: Any, ids: Ints, space: Workspace, found: Found) -> bool:
     """Deliver the records of ascending ids. Returns False if a file is gone or unreadable."""
     if space.window.alignment == 1:  # reads through the page cache need no queue
         return _search(files, ids, space, found, aio.NO_QUEUE)
+    # btrfs goes through the page cache if the memory to read into has never been touched.
+    space.window.memory[::_PAGE_BYTES] = 0
     with aio.borrowed_queue() as queue:
         return _search(files, ids, space, found, queue)
 
