@@ -1,6 +1,7 @@
 """Locks on folders, and temporary folders that do not pile up.
 
 A lock between processes is taken on a folder, so that it needs no file and no write permission.
+NFS and FUSE keep such a lock within one machine, so a writer also makes a `Claim`.
 
 A draft is a temporary folder whose owner holds its lock. Whoever makes one removes those whose
 owners died. On shared storage another machine may not see that lock, so each name begins with a
@@ -18,13 +19,18 @@ import weakref
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
+from emberstore._base import machine
 from emberstore._base.files import new_id, remove_tree, storage_errors
+from emberstore.errors import LockedError
 
 _LOCKS: "weakref.WeakSet[FolderLock]" = weakref.WeakSet()
 _no_forks = threading.RLock()  # A child must find each descriptor that it inherits in `_LOCKS`.
 _STALE_SECS = 86_400  # Another machine's draft is abandoned after this long without a write.
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
+CLAIM_PREFIX = "emberstore.writer."
+_UNSEEN = ".local-"  # It marks a claim whose lock other machines do not see.
 
 
 class FolderLock:
@@ -40,8 +46,7 @@ class FolderLock:
 
     @classmethod
     def try_take(cls, folder: Path, *, shared: bool = False) -> "FolderLock | None":
-        with _no_forks:
-            _LOCKS.add(lock := cls(descriptor := os.open(folder, os.O_RDONLY | os.O_DIRECTORY)))
+        lock, descriptor = cls._open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except OSError as error:
@@ -50,6 +55,12 @@ class FolderLock:
                 return None
             raise
         return lock
+
+    @classmethod
+    def _open(cls, path: Path, flags: int) -> tuple[Self, int]:
+        with _no_forks:
+            _LOCKS.add(lock := cls(descriptor := os.open(path, flags, 0o666)))
+        return lock, descriptor
 
     def release(self) -> None:
         if self._descriptor is not None:
@@ -61,6 +72,88 @@ class FolderLock:
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             os.close(descriptor)
+
+
+class Claim(FolderLock):
+    """A writer's empty, locked file in a folder, which keeps out the writers of other machines.
+
+    Each makes its own before it looks for others, so of any two at least one finds the other. A
+    claim that is not locked was left by a dead writer, provided that its lock would show here.
+    """
+
+    _file: Path
+
+    @classmethod
+    def take(cls, folder: Path) -> Self:
+        """Raises `LockedError` if another may be alive. The caller holds the folder's own lock."""
+        file = folder / _new_name(CLAIM_PREFIX, "")
+        claim, descriptor = cls._open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        claim._file = file
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX)  # Others hold it only for a look.
+                unseen = machine.lock_stays_here(descriptor)
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                unseen = True
+            if unseen:
+                claim._file = file.rename(f"{file}{_mount_mark(folder)}")
+            for other in set(folder.glob(f"{CLAIM_PREFIX}*")) - {claim._file}:
+                _remove_if_dead(other, locks_show=not unseen and _UNSEEN not in other.name)
+            claim._file.stat()
+        except BaseException as error:
+            claim.release()
+            # Another writer took it for dead in the moment before it was locked.
+            if isinstance(error, FileNotFoundError):
+                raise open_elsewhere(folder) from None
+            raise
+        return claim
+
+    def release(self) -> None:
+        if self._descriptor is not None:  # A forked child leaves its parent's file alone.
+            with contextlib.suppress(OSError):
+                super().release()
+            with contextlib.suppress(OSError):
+                self.abandon()  # NFS would keep a file that is open under another name.
+                self._file.unlink()
+
+
+def open_elsewhere(folder: Path) -> LockedError:
+    return LockedError(
+        f"{folder} is open in another writer; close that one, or open with read_only=True"
+    )
+
+
+def _remove_if_dead(claim: Path, *, locks_show: bool) -> None:
+    try:
+        look, descriptor = FolderLock._open(claim, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        finally:
+            look.abandon()
+    except FileNotFoundError:
+        return
+    except BlockingIOError:
+        raise open_elsewhere(claim.parent) from None
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+    # A live writer of this machine would hold the folder's lock.
+    ours = claim.name.startswith(CLAIM_PREFIX + _machine_tag())
+    if not (locks_show or ours or claim.name.endswith(_mount_mark(claim.parent))):
+        raise LockedError(
+            f"{claim.parent} was opened by a writer on another machine, and this filesystem's "
+            "locks cannot tell whether it still runs. Close it there; if it has died, remove "
+            f"{claim}"
+        )
+    with contextlib.suppress(OSError):
+        claim.unlink()
+
+
+def _mount_mark(folder: Path) -> str:
+    """Those who have the same mark see each other's locks, even under other host names."""
+    return f"{_UNSEEN}{zlib.crc32(os.fsencode(f'{machine.boot_id()} {folder.stat().st_dev}')):08x}"
 
 
 def _abandon_all() -> None:

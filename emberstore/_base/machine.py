@@ -14,6 +14,18 @@ from typing import NamedTuple
 _PROC = Path("/proc")
 _MOUNT = re.compile(r"^\d+ \d+ (\d+):(\d+) (\S+) (\S+) .*? - (\S+) \S* (\S+)$", re.M | re.A)
 
+# These filesystems lock a file for all machines, unless they are mounted with one of these options.
+_LOCKING = {"nfs", "nfs4", "cifs", "smb3", "ceph", "lustre", "gfs2", "ocfs2"}
+_LOCAL_LOCKS = {
+    "nolock",
+    "local_lock=all",
+    "local_lock=flock",
+    "nobrl",
+    "localflock",
+    "localflocks",
+}
+_SHARED = _LOCKING | {"fuse", "virtiofs", "9p", "vboxsf", "gpfs", "beegfs", "wekafs", "afs"}
+
 
 class Mount(NamedTuple):
     device: int
@@ -47,9 +59,36 @@ def memory_bytes() -> int:
 def mounts() -> list[Mount]:
     found = _MOUNT.findall(_read(_PROC / "self/mountinfo"))
     return [
-        Mount(os.makedev(int(major), int(minor)), _path(root), _path(point), kind, {*rest.split(",")})
+        Mount(
+            os.makedev(int(major), int(minor)), _path(root), _path(point), kind, {*rest.split(",")}
+        )
         for major, minor, root, point, kind, rest in found
     ]
+
+
+def is_shared(path: Path) -> bool:
+    """Whether other machines may have this filesystem too."""
+    return _shared_mount(path.stat().st_dev) is not None
+
+
+def lock_stays_here(descriptor: int) -> bool:
+    """Whether a machine that shares this file might not see the `flock` that it holds."""
+    if (mount := _shared_mount(os.fstat(descriptor).st_dev)) is None:
+        return False
+    if mount.kind.startswith("fuse"):
+        # Linux lists the lock only if it keeps it, because the filesystem's program takes none.
+        return "lock:" in (_read(_PROC / f"self/fdinfo/{descriptor}") or "lock:")
+    return mount.kind not in _LOCKING or bool(mount.options & _LOCAL_LOCKS)
+
+
+def boot_id() -> str:
+    """It is the same in all containers of a machine, whatever their names, until it restarts."""
+    return _read(_PROC / "sys/kernel/random/boot_id") or os.uname().nodename
+
+
+def _shared_mount(device: int) -> Mount | None:
+    shared = (mount for mount in mounts() if mount.kind.split(".")[0] in _SHARED)
+    return next((mount for mount in shared if mount.device == device), None)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

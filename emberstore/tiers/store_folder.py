@@ -4,6 +4,7 @@
     commits/000000000012/    one commit: manifest.msgpack, extra.msgpack, db/ (a checkpoint),
                              and the empty file `published` once a head has named it
     work/                    the writer's disk tier, rebuilt from a commit at each open
+    emberstore.writer.*      the open writer's claim
 
 A commit has two phases. `prepare` makes all of it durable, with the next head beside the current
 one, and `publish` renames that head into place. Nothing that the head does not name is ever read.
@@ -16,6 +17,7 @@ import re
 import tempfile
 from pathlib import Path
 
+from emberstore._base import machine
 from emberstore._base.files import (
     FileEntry,
     link_or_copy,
@@ -26,8 +28,8 @@ from emberstore._base.files import (
     sync_way_to,
     write_synced,
 )
-from emberstore._base.folders import FolderLock, private_folder
-from emberstore.errors import CorruptionError, LockedError, NotAStoreError
+from emberstore._base.folders import CLAIM_PREFIX, Claim, FolderLock, open_elsewhere, private_folder
+from emberstore.errors import CorruptionError, NotAStoreError
 from emberstore.format import envelope
 from emberstore.format.manifest import Commit, Head
 from emberstore.tiers.disk import Checkpoint, DiskTier
@@ -55,13 +57,14 @@ class StoreFolder:
         if not read_only:
             lock = FolderLock.try_take(path)
             if lock is None:
-                raise LockedError(
-                    f"{path} is open in another writer; close that one, or open with read_only=True"
-                )
+                raise open_elsewhere(path)
             self.locks["writer"] = lock
 
     def read_head(self, first: Head | None = None) -> None:
         """`first` is the head to begin with, if the store is new."""
+        to_claim = not self.read_only and "claim" not in self.locks
+        if to_claim and machine.is_shared(self.path):
+            self.locks["claim"], to_claim = Claim.take(self.path), False
         if not self.read_only and not self._holds_store(may_create=True):
             sync_way_to(self.path / HEAD)
             self.publish(self.prepare_head(first or Head()))
@@ -69,6 +72,11 @@ class StoreFolder:
             # The last writer may have died between renaming the head and syncing it. A power cut
             # could then bring back the head before, whose commit is about to be removed.
             sync(self.path)
+        if to_claim:
+            # A local disk may be exported to other machines. Its claim follows the first head,
+            # without which release 0.1 refuses a folder, and is spared if the disk is too full.
+            with contextlib.suppress(OSError):
+                self.locks["claim"] = Claim.take(self.path)
         # The commits are listed before the head is read, since a writer may publish meanwhile.
         published = [int(p.name) for p in self._commit_folders() if (p / _PUBLISHED).exists()]
         head = envelope.read(self.path / HEAD, Head.KIND, Head.from_data)
@@ -205,7 +213,7 @@ class StoreFolder:
                 remove_tree(folder, ignore_errors=True)
 
     def close(self) -> None:
-        for lock in self.locks.values():
+        for lock in reversed(self.locks.values()):  # whoever gets the folder finds no claim
             lock.release()
 
     def commit_folder(self, number: int) -> Path:
@@ -256,7 +264,8 @@ def unmake(path: Path, *, keep_folder: bool) -> None:
 
 
 def contents_of(path: Path) -> set[str]:
-    return set(os.listdir(path)) - _NOT_CONTENT if path.exists() else set()
+    names = os.listdir(path) if path.exists() else []
+    return {name for name in names if not name.startswith(CLAIM_PREFIX)} - _NOT_CONTENT
 
 
 def shard_folder(path: Path, rank: int) -> Path:
