@@ -1,4 +1,6 @@
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -61,6 +63,30 @@ def flip_bit(path, offset=None):
 
 def truncate(file):
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+
+
+@contextlib.contextmanager
+def handling(number, handler):
+    """Give a signal a handler for the block, which must leave that one in place."""
+    former = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        left = signal.signal(number, former)
+    assert left == handler
+
+
+def signal_before(monkeypatch, owner, name, *numbers):
+    """Raise signals just before the next call of a function."""
+    function = getattr(owner, name)
+
+    def signalled(*arguments):
+        monkeypatch.setattr(owner, name, function)
+        for number in numbers:
+            signal.raise_signal(number)
+        return function(*arguments)
+
+    monkeypatch.setattr(owner, name, signalled)
 
 
 def python(code, *arguments, **options):

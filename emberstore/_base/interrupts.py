@@ -1,8 +1,8 @@
-"""Ctrl-C, put off to the end of a block that must not be cut in half.
+"""Signals, put off: Ctrl-C to the end of a change, and a scheduler's to the end of the whole call.
 
-SIGINT's handler is replaced only for the length of the block, so that asyncio, Jupyter and the
-user's own code always find the one that they set. Every training call pays for that, so the usual
-way through calls no other Python function, and `_signal` spares it the enums of `signal`.
+A handler is replaced only for the length of the block, so that asyncio, Jupyter and the user's own
+code always find the one that they set. Every training call pays for that, so the usual way through
+calls no other Python function, and `_signal` spares it the enums of `signal`.
 """
 
 import contextlib
@@ -10,14 +10,26 @@ import os
 import sys
 import threading
 import time
-from _signal import SIGINT, getsignal, signal  # type: ignore[import-not-found]
+from _signal import (  # type: ignore[import-not-found]
+    SIGHUP,
+    SIGINT,
+    SIGTERM,
+    SIGUSR1,
+    SIGUSR2,
+    getsignal,
+    signal,
+)
 from _thread import get_ident
 from collections.abc import Callable, Iterator
+from inspect import CO_GENERATOR
 from types import FrameType
 
-# A second Ctrl-C this long after the first is handled at once. A sooner one may be a key that
+# A second signal this long after the first is handled at once. A sooner one may be a key that
 # repeats, or a launcher passing on a signal that its workers also had from the terminal.
 PATIENCE_SECS = 1.0
+
+_PREEMPTIONS = SIGTERM, SIGHUP, SIGUSR1, SIGUSR2  # what schedulers send before they stop a job
+_NOTHING = contextlib.nullcontext()
 
 
 class _Deferral:
@@ -99,3 +111,92 @@ def undoing(undo: Callable[[], None]) -> Iterator[None]:
     except BaseException:  # Ctrl-C can also come after `deliver`, as the block ends.
         undo()
         raise
+
+
+def whole_call() -> contextlib.AbstractContextManager[None]:
+    """A block whose end the handlers of `_PREEMPTIONS` wait for, so that they can commit.
+
+    Enter it before any lock is taken. Those that are nested in it do nothing.
+    """
+    if (
+        not (  # A loop here would double what a program with no handler pays.
+            callable(getsignal(SIGTERM))
+            or callable(getsignal(SIGHUP))
+            or callable(getsignal(SIGUSR1))
+            or callable(getsignal(SIGUSR2))
+        )
+        or get_ident() != deferred._main_thread
+    ):
+        return _NOTHING
+    for number in _PREEMPTIONS:
+        if isinstance(stand_in := getsignal(number), _StandIn):
+            if stand_in.in_call():
+                return _NOTHING
+            stand_in.__exit__()
+    return _StandIn(sys._getframe(1))
+
+
+class _StandIn:
+    """The handler of `_PREEMPTIONS` for the length of one call.
+
+    Ctrl-C can keep `__exit__` from running, and a count of open blocks would then put SIGTERM off
+    for ever. So the call lasts only while its frame is on the stack.
+    """
+
+    def __init__(self, frame: FrameType) -> None:
+        # A context manager's frames leave the stack while its block runs.
+        while frame.f_back and (
+            frame.f_code.co_flags & CO_GENERATOR or frame.f_globals is vars(contextlib)
+        ):
+            frame = frame.f_back
+        self._call: FrameType | None = frame
+        self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
+        self.pending_since: dict[int, float] = {}
+
+    def __enter__(self) -> None:
+        try:
+            for number in _PREEMPTIONS:
+                if callable(handler := getsignal(number)):
+                    self._handlers[number] = handler
+                    signal(number, self)
+        except ValueError:  # An embedded Python may have another main thread, or none.
+            pass
+
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
+        self._call = None
+        for number, handler in self._handlers.items():
+            if getsignal(number) is self:  # A handler that was set inside the block stays.
+                signal(number, handler)
+        if self.pending_since:
+            try:
+                self._deliver(next(iter(self.pending_since)), sys._getframe(1))
+            finally:
+                self.__exit__()  # The others run even if this one raises.
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        now, repeated = time.monotonic(), number in self.pending_since
+        since = self.pending_since.setdefault(number, now)
+        if not self.in_call():
+            self.__exit__()
+        elif repeated and now - since >= PATIENCE_SECS:
+            self._deliver(number, frame)
+
+    def in_call(self) -> bool:
+        frame: FrameType | None = sys._getframe()
+        while frame and frame is not self._call:
+            frame = frame.f_back
+        return frame is not None
+
+    def _deliver(self, number: int, frame: FrameType | None) -> None:
+        if self.pending_since.pop(number, None) is not None:  # A repeat may have taken it.
+            self._handlers[number](number, frame)
+
+
+def _end_call_in_child() -> None:
+    for number in _PREEMPTIONS:
+        if isinstance(stand_in := getsignal(number), _StandIn):
+            stand_in.pending_since.clear()  # Those were sent to the parent.
+            stand_in.__exit__()
+
+
+os.register_at_fork(after_in_child=_end_call_in_child)

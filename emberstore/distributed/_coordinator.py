@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from emberstore._base import checks
+from emberstore._base import checks, interrupts
 from emberstore.distributed import _opening
 from emberstore.distributed._calls import Call, Message
 from emberstore.distributed._wire import PeerError, Wire
@@ -64,7 +64,7 @@ class RankCoordinator(Coordinator):
     @contextlib.contextmanager
     def rounds(self, name: str) -> Iterator[Call]:
         """The block of a collective call, also for one that comes before there is a store."""
-        with self.wire.lock:
+        with interrupts.whole_call(), self.wire.lock:
             if self._lost:
                 raise PeerError(
                     f"the ranks are out of step, because an earlier call ended with {self._lost}. "

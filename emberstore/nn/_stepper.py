@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from emberstore._base import interrupts
 from emberstore.nn import _sharded
 from emberstore.nn._gradients import Gradient
 from emberstore.nn._link import MAX_GRADIENT_MEMORY, MAX_MICRO_BATCHES, Limits, Link
@@ -44,7 +45,8 @@ class Stepper:
         """
         for link in self.links:
             link.begin_step()
-        with contextlib.ExitStack() as locks:
+        # A signal's handler that commits must find all of the stores stepped, or none.
+        with interrupts.whole_call(), contextlib.ExitStack() as locks:
             for link in sorted(self.links, key=id):  # A fixed lock order avoids deadlock.
                 locks.enter_context(link.lock)
             # A store with no gradients is listed too, since all ranks must make the same calls.

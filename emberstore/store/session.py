@@ -18,6 +18,7 @@ from dataclasses import dataclass
 
 from emberstore._base import checks
 from emberstore._base.folders import Scratch
+from emberstore._base.interrupts import whole_call
 from emberstore._base.threads import off_own_threads, skip_destructors_at_exit
 from emberstore.errors import ClosedError, EmberstoreError, ReadOnlyError
 from emberstore.store.locks import Locks, holding, is_held, refuse_if_called_back
@@ -111,7 +112,7 @@ class Session:
     def locked(self) -> Iterator[None]:
         """Hold the store's lock and every table's."""
         self._check_caller()
-        with self.locks.whole():
+        with whole_call(), self.locks.whole():
             yield
 
     @contextlib.contextmanager
@@ -128,14 +129,14 @@ class Session:
         wait for the store's lock there could deadlock with them.
         """
         self.check_process()
-        with contextlib.nullcontext() if self.locks.any_held() else self.locks.store:
+        with whole_call(), contextlib.nullcontext() if self.locks.any_held() else self.locks.store:
             yield self.engine(healthy=healthy)
 
     @contextlib.contextmanager
     def some(self, names: Iterable[str], *, writing: bool) -> Iterator[Engine]:
         """The engine, with these tables' locks."""
         self._check_caller()
-        with holding() as take:
+        with whole_call(), holding() as take:
             with self.locks.store:
                 take(map(self.locks.of_table, self.engine().tables.keys() & names))
                 engine = self.engine(writing=writing)
@@ -146,7 +147,7 @@ class Session:
         self._check_caller()
         if is_held(self.locks.refresh):
             refuse_if_called_back()
-        with self.locks.refresh:
+        with whole_call(), self.locks.refresh:
             yield
 
     def lease(self, engine: Engine) -> Lease:
@@ -232,11 +233,11 @@ class Session:
     def _unpin(self, pin: _Pin) -> None:
         """Send the tasks that inherited a pin to the newest commit, but none in mid-call."""
         lease = pin.lease  # this keeps its engine from closing until the locks are released
-        with self.locks.newest:
+        with whole_call(), self.locks.newest:
             if lease is self.newest:
                 pin.lease = None
                 return
-        with self.locks.whole():
+        with whole_call(), self.locks.whole():
             pin.lease = None
 
     def _abandon(self) -> None:

@@ -105,7 +105,8 @@ class Store:
             elif scratch:
                 scratch.remove()
 
-        with interrupts.undoing(undo):  # or Ctrl-C's traceback would keep the store locked
+        # Without the undoing, the traceback of a signal's handler would keep the store locked.
+        with interrupts.undoing(undo), interrupts.whole_call():
             engine = self._coordinator.open_engine(
                 folder, resources, create=create and not at, read_only=read_only, commit=at
             )

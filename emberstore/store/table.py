@@ -21,6 +21,7 @@ from emberstore._base.arrays import (
     matrix_as_bags,
     require_finite,
 )
+from emberstore._base.interrupts import whole_call
 from emberstore._base.record import Bools, Chunk, Floats
 from emberstore._rules import custom
 from emberstore.admit import Admission
@@ -62,7 +63,8 @@ class TableHandle:
         """
         train = self._training(train)
         flat, shape = as_ids(ids)
-        with self._locked():  # the generator of `_using` would slow a small call by a tenth
+        # The generator of `_using` would slow a small call by a tenth.
+        with whole_call(), self._locked():
             vectors = self._live(writing=train).lookup(flat, self._session.now() if train else None)
         return vectors.reshape(*shape, vectors.shape[1])
 
@@ -72,7 +74,7 @@ class TableHandle:
         Ids without a row are skipped. If a gradient or a result is not finite, no row changes.
         """
         flat, shape = as_ids(ids)
-        with self._locked():
+        with whole_call(), self._locked():
             table = self._live(writing=True)
             values = as_vectors(grads, "grads", shape, table.state.settings.dim, table.dtype)
             table.update(flat, values, self._session.now())
@@ -345,19 +347,19 @@ class TableHandle:
     def _describing(self) -> Iterator[TieredTable]:
         """The table, for its settings and counts alone. That is safe halfway through a call."""
         self._session.check_process()
-        with self._lock:
+        with whole_call(), self._lock:
             yield self._live()
 
     @contextlib.contextmanager
     def _unlocked(self) -> Iterator[TieredTable]:
         """The table without its lock. A refresh does not close it before the block ends."""
         self._session.check_process()
-        with self._session.pinned(wait=False):
+        with whole_call(), self._session.pinned(wait=False):
             yield self._live()
 
     @contextlib.contextmanager
     def _using(self, *, writing: bool = False) -> Iterator[TieredTable]:
-        with self._locked():
+        with whole_call(), self._locked():
             yield self._live(writing=writing)
 
     def _live(self, *, writing: bool = False) -> TieredTable:
@@ -391,9 +393,10 @@ class _Scan:
         if self._error:
             raise ClosedError(f"this scan was ended by {self._error!r}; start another")
         try:
-            for chunk in self._chunks:
-                if len(chunk.rows):
-                    return to_arrow(chunk.rows, self._schema)
+            with whole_call():
+                for chunk in self._chunks:
+                    if len(chunk.rows):
+                        return to_arrow(chunk.rows, self._schema)
         except BaseException as error:
             self._error, self._lease = error, None
             self._session.stop_daemon_at_exit()

@@ -1,6 +1,7 @@
 """Commits, opening, snapshots and readers of a sharded store."""
 
 import shutil
+import signal
 
 import numpy as np
 import pyarrow.dataset
@@ -20,7 +21,7 @@ from tests.distributed.support import (
     local_state,
     on_all,
 )
-from tests.support import Clock, files_in, flip_bit
+from tests.support import Clock, files_in, flip_bit, handling, signal_before
 
 RULES = {"optimizer": es.optim.Adam(0.1), "admission": es.admit.MinCount(2)}
 
@@ -308,3 +309,12 @@ def test_a_sharded_replica_follows_deltas_and_its_readers_refresh(group, folder)
                 assert (served.lookup(ids) == trainer["t"].lookup(ids, train=False)).all()
             with pytest.raises(es.ReadOnlyError):
                 served.lookup(ids, train=True)
+
+
+@on_ranks(2)
+def test_handlers_of_sigterm_that_come_in_the_same_call_commit_after_it(group, folder):
+    with started(folder / "store", group) as store, pytest.MonkeyPatch.context() as patch:
+        signal_before(patch, dist, "all_to_all_single", signal.SIGTERM)
+        with handling(signal.SIGTERM, lambda *_: store.commit(7)):
+            store["t"].lookup([1, 2])
+        assert (store.step, store.changed_since_commit) == (7, False)

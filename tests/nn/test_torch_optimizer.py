@@ -1,5 +1,6 @@
 """TableOptimizer among PyTorch's own tools, against the same loop over `torch.nn.Embedding`."""
 
+import signal
 import sys
 import warnings
 import weakref
@@ -12,8 +13,10 @@ from torch.testing import assert_close
 
 import emberstore as es
 import emberstore.nn.torch as enn
+from emberstore.cache import kernels
 from emberstore.nn import NotSteppedWarning
 from tests.nn.support import ROWS, START, Model, Twins, batches, dense, filled, matrix
+from tests.support import handling, signal_before
 
 EVERY_ID = torch.arange(ROWS + 2).remainder(ROWS).view(-1, 3)
 
@@ -360,3 +363,15 @@ def test_a_long_run_of_micro_batches_is_summed_as_it_comes(store, passes, size):
     assert alive[-1]() is not None
     optimizer.step()
     assert (layer.table.lookup([0]) == -passes * (ids == 0).sum().item()).all()
+
+
+def test_a_handler_of_sigterm_waits_for_the_step_of_every_store(store, monkeypatch):
+    with es.Store() as other:
+        tables, seen = [filled(store), filled(other)], []
+        model = torch.nn.ModuleList(map(enn.Embedding, tables))
+        optimizer = enn.TableOptimizer(model)
+        sum(layer(EVERY_ID).sum() for layer in model).backward()
+        signal_before(monkeypatch, kernels, "step", signal.SIGTERM)
+        with handling(signal.SIGTERM, lambda *_: seen.extend(table.updates for table in tables)):
+            optimizer.step()
+    assert seen == [1, 1]
