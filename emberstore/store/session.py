@@ -15,6 +15,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from time import time as _system_time
 
 from emberstore._base import checks
 from emberstore._base.folders import Scratch
@@ -25,6 +26,7 @@ from emberstore.store.locks import Locks, holding, is_held, refuse_if_called_bac
 from emberstore.tiers.engine import Engine
 
 _PATIENCE_SECS = 5.0  # how long an exit waits for a call that a daemon thread is making
+_LEAP_SECS = 7 * 86_400  # a clock that is wrong by less delays expiry by no more than this
 
 _ALL: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -53,6 +55,38 @@ class _Pin:
     lease: Lease | None
 
 
+class _ClockWatch:
+    """Warns once of a time that is far ahead, since a record's `last_seen` never goes back.
+
+    A pause leaps ahead and stays there, and a replay goes back to before its last leap.
+    """
+
+    def __init__(self) -> None:
+        self._leap = 0, 0  # the last one ahead: from when, and to when
+        self._warned = False
+
+    def note_jump(self, before: int, now: int) -> None:
+        latest, system, (left, reached) = max(before, now), _system_time(), self._leap
+        if latest > 100 * system:
+            cause = f"gave {latest}, which looks like milliseconds or finer, and not seconds"
+        elif latest > system + _LEAP_SECS:
+            cause = f"gave {latest}, {(latest - system) / 86_400:.0f} days ahead of the system's"
+        elif left <= now < min(before, reached - _LEAP_SECS):
+            cause = f"leapt from {left} to {reached} and came back to {now}"
+        else:
+            # A new store's time is 0, which no clock gave.
+            self._leap = (before, now) if 0 != before < now else (0, 0)
+            return
+        if not self._warned:
+            self._warned = True
+            logging.getLogger("emberstore").warning(
+                "the store's clock %s. Rows that were used then cannot expire before that time. "
+                "If it was wrong, put the clock right and call evict(clamp_times=True) on each "
+                "table.",
+                cause,
+            )
+
+
 class Session:
     def __init__(
         self, owner: object, engine: Engine, clock: Callable[[], float], scratch: Scratch | None
@@ -69,6 +103,7 @@ class Session:
         self.lost_changes = False  # whether it ended with changes, and without a `close`
         self.locks = Locks()
         self._clock = weakref.proxy(clock)
+        self._clock_watch = _ClockWatch()
         self._leases: list[weakref.ref[Lease]] = []
         self.newest = self.lease(engine)
         # This is no thread-local, so that asyncio's tasks on one thread each have their own.
@@ -82,7 +117,10 @@ class Session:
         seconds = self._clock()
         if not (type(seconds) is float and -1e18 <= seconds <= 1e18):
             seconds = checks.real("the clock's time", seconds, at_least=-1e18, at_most=1e18)
-        now = self.last_time = math.floor(seconds)
+        now = math.floor(seconds)
+        if abs(now - self.last_time) > _LEAP_SECS:
+            self._clock_watch.note_jump(self.last_time, now)
+        self.last_time = now
         return now
 
     def engine(self, *, writing: bool = False, healthy: bool = True) -> Engine:

@@ -189,13 +189,20 @@ class TableHandle:
         with self._using() as table:
             return table.contains(flat).reshape(shape)
 
-    def evict(self) -> int:
-        """Apply `max_cold_secs` and `demote_after_secs` now. Returns the number of rows deleted."""
+    def evict(self, *, clamp_times: bool = False) -> int:
+        """Apply `max_cold_secs` and `demote_after_secs` now. Returns the number of rows deleted.
+
+        `clamp_times` repairs what a clock that was ahead has left: it reads the whole table, and
+        sets every `last_seen` that is later than now to now.
+        """
         coordinator = self._coordinator
         with self._collective("evict"), self._using(writing=True) as table:
-            before, revision = coordinator.total_rows(table), table.state.revision
-            now = coordinator.now(self._session)
+            coordinator.require_same({"clamp_times": checks.flag("clamp_times", clamp_times)})
+            before, now = coordinator.total_rows(table), coordinator.now(self._session)
             coordinator.decide()
+            if clamp_times and any(coordinator.gather(expiry.clamp_times(table.residency, now))):
+                table.residency.note_touch()  # a change on one shard counts on all
+            revision = table.state.revision
             expiry.delete_expired(table.residency, now)
             expiry.demote_idle(table.residency, now)
             coordinator.conclude([table], [table.state.revision != revision])

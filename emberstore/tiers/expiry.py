@@ -67,3 +67,12 @@ def _sweep_cache(table: Residency, cutoff: int) -> int:
                 none = doomed[:0]
                 table.erase(Chunk(doomed, none) if arena is table.rows else Chunk(none, doomed))
     return min(oldest_use(arena.records[: arena.size]) for arena in table.arenas)
+
+
+def clamp_times(table: Residency, now: int) -> bool:
+    """Bring every `last_seen` that is later than `now` back to it. Returns whether any was."""
+    revision = table.state.revision
+    with table.health.changing:
+        for chunk in table.scan():
+            table.set_last_seen(chunk.where(lambda records: records["last_seen"] > now), now)
+    return table.state.revision != revision

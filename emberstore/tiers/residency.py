@@ -225,6 +225,16 @@ class Residency:
         self.state.waiting -= len(replaced.counters)
         self.note_change()
 
+    def set_last_seen(self, current: Chunk, now: int) -> None:
+        """Rewrite copies of current records with this time, even if theirs is later."""
+        if current.size:
+            for records in current:
+                is_new = ~existed_at(records, self.state.snapshot_change)
+                records["last_seen"], records["stamp"] = now, self.state.change << 1 | is_new
+                self._write_through(records)
+            self._uncache(current.ids)
+            self.note_touch()
+
     def put_words(self, batch: pa.RecordBatch) -> None:
         self.state.words += self.disk.put_words(batch)
         self.state.words_change = self.state.change

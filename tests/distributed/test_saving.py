@@ -318,3 +318,19 @@ def test_handlers_of_sigterm_that_come_in_the_same_call_commit_after_it(group, f
         with handling(signal.SIGTERM, lambda *_: store.commit(7)):
             store["t"].lookup([1, 2])
         assert (store.step, store.changed_since_commit) == (7, False)
+
+
+@on_ranks(2)
+def test_times_are_clamped_on_whichever_shard_has_them(group, folder):
+    with ShardedStore(folder / "store", group, clock=(clock := Clock(1e12))) as store:
+        table = store.table("t", 4, max_cold_secs=10)
+        table.lookup([1])
+        store.commit()
+        clock.now, token = 1000 + 99 * store.rank, table.state_token
+        with pytest.raises(ValueError, match="same clamp_times"):
+            table.evict(clamp_times=store.rank == 0)
+        assert table.evict(clamp_times=True) == 0
+        assert (table.state_token, store.changed_since_commit) == (token, True)
+        assert table.rows([1])["last_seen"].to_pylist() == [1000]
+        clock.now += 11
+        assert table.evict() == 1

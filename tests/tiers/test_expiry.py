@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import emberstore as es
+from emberstore.store import session
 from tests.support import column, contents
 
 
@@ -99,3 +100,94 @@ def test_rows_that_survive_one_sweep_go_in_a_later_one(store, clock, capacity):
     for left in (20, 10, 0):
         assert (table.evict(), len(table)) == (10, left)
         clock.now += 4
+
+
+TODAY, DAY = 1_800_000_000, 86_400
+
+
+@pytest.fixture
+def warnings_for(store, clock, caplog, monkeypatch):
+    """Gives what is logged over lookups at some times, while the system's clock says `TODAY`."""
+    monkeypatch.setattr(session, "_system_time", lambda: TODAY)
+
+    def look_up_at(times):
+        for clock.now in times:
+            store.table("t", 4, max_cold_secs=10).lookup([1])
+        return caplog.messages
+
+    return look_up_at
+
+
+@pytest.mark.parametrize(
+    ("times", "cause"),
+    [
+        ([TODAY, TODAY * 1000, TODAY, TODAY * 1000, TODAY * 1000 + 9], "milliseconds"),
+        ([TODAY * 1000], "milliseconds"),
+        ([TODAY, TODAY + 400 * DAY], "400 days ahead of the system's"),
+        ([1000, 1_000_000, 1_000_500, 1001], "leapt from 1000 to 1000000 and came back"),
+    ],
+)
+def test_a_clock_that_is_far_ahead_is_logged_once(warnings_for, times, cause):
+    (message,) = warnings_for(times)
+    assert cause in message
+    assert "evict(clamp_times=True)" in message
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        [TODAY - 900 * DAY, TODAY, TODAY - 3600],
+        [TODAY, *[TODAY - days * DAY for days in (900, 800, 799, 10, 900, 800, 799, 10)]],
+        [*range(0, 100 * DAY, 5 * DAY)] * 2,
+    ],
+    ids=["a pause", "a replay in two epochs", "a synthetic clock"],
+)
+def test_a_clock_may_pause_or_start_again(warnings_for, times):
+    assert warnings_for(times) == []
+
+
+def test_a_commit_from_far_ahead_is_logged_at_the_next_opening(path, caplog, monkeypatch):
+    monkeypatch.setattr(session, "_system_time", lambda: TODAY)
+    for now in (TODAY * 1000, TODAY):
+        with es.Store(path, clock=lambda now=now: now) as store:
+            store.table("t", 4).lookup([1])
+    assert ["milliseconds" in message for message in caplog.messages] == [True, True]
+
+
+@pytest.mark.parametrize("capacity", [1, 30, None])
+def test_times_that_are_ahead_are_clamped_in_every_tier_and_in_deltas(
+    store, clock, tmp_path, capacity
+):
+    rules = {"max_cold_secs": 60, "admission": es.admit.MinCount(2)}
+    table = store.table("t", 4, capacity=capacity, **rules)
+    table.lookup([*range(100), *range(120)])
+    clock.now = 1e12
+    table.lookup([*range(50), 119, 500])
+    store.snapshot(tmp_path / "base")
+    store.commit()
+    clock.now = 1030
+    assert (table.evict(), store.changed_since_commit) == (0, False)
+    before, token = contents(table), table.state_token
+    assert table.evict(clamp_times=True) == 0
+    store._session.engine().check()
+    clamped = {i: row | {"last_seen": min(row["last_seen"], 1030)} for i, row in before.items()}
+    assert (contents(table), table.state_token) == (clamped, token)
+    assert store.changed_since_commit
+    store.snapshot(tmp_path / "delta", base=tmp_path / "base")
+    with es.Store(clock=clock) as replica:
+        replica.restore(tmp_path / "base")
+        replica.restore(tmp_path / "delta")
+        assert contents(replica["t"]) == clamped
+        for clock.now, left in ((1061, (51, 1)), (1091, (0, 0))):
+            for each in (table, replica["t"]):
+                each.evict()
+                assert (len(each), each.stats().waiting) == left
+
+
+def test_clamping_changes_nothing_where_no_time_is_ahead(store):
+    table = store.table("t", 4, capacity=2)
+    table.lookup(range(9))
+    store.commit()
+    assert (table.evict(clamp_times=True), store.changed_since_commit) == (0, False)
+    with pytest.raises(TypeError, match="clamp_times"):
+        table.evict(clamp_times="yes")
