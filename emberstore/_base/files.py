@@ -55,8 +55,14 @@ class FileEntry:
         data = np.empty(self.size, np.uint8).data  # NumPy's huge pages save many page faults.
         with (folder / self.name).open("rb") as file:
             data = data[: file.readinto(data)]
-        if zlib.crc32(data) != self.crc32:
-            raise CorruptionError(f"{folder / self.name} is damaged: its checksum does not match")
+        self._check_sum(folder, data)
+        return data
+
+    def read_bytes(self, folder: Path) -> bytes:
+        """As `bytes(self.read(folder))`, without that copy, which would hold the GIL."""
+        self.check_size(folder)
+        with (folder / self.name).open("rb") as file:
+            self._check_sum(folder, data := file.read(self.size))
         return data
 
     def check(self, folder: Path) -> None:
@@ -64,6 +70,10 @@ class FileEntry:
             self.check_size(folder)
         else:
             self.read(folder)
+
+    def _check_sum(self, folder: Path, data: bytes | memoryview) -> None:
+        if zlib.crc32(data) != self.crc32:
+            raise CorruptionError(f"{folder / self.name} is damaged: its checksum does not match")
 
 
 def drop_from_page_cache(file: BinaryIO) -> None:

@@ -18,6 +18,7 @@ from emberstore.distributed import _opening
 from emberstore.distributed._calls import Call, Message
 from emberstore.distributed._wire import PeerError, Wire
 from emberstore.errors import ClosedError
+from emberstore.format import extra as extra_format
 from emberstore.store.coordinator import Coordinator
 from emberstore.store.session import Session
 from emberstore.tiers.engine import Engine
@@ -142,7 +143,7 @@ class RankCoordinator(Coordinator):
             part = data[start : start + _EXTRA_BYTES_PER_ROUND]
             arrays = [[part] if self.leads and not digest else [] for digest in digests]
             parts += self.current.exchange(arrays)[0].arrays
-        return packed or np.concatenate(parts).tobytes()
+        return packed or extra_format.joined(parts)
 
     def open_engine(self, path: Path, resources: Resources, **how: Any) -> Engine:
         return _opening.open_engine(self.current, path, resources, **how)

@@ -141,7 +141,7 @@ class StoreFolder:
         return Checkpoint(self.commit_folder(commit.number) / _CHECKPOINT, commit.files)
 
     def read_extra(self, commit: Commit) -> bytes | None:
-        return bytes(commit.extra.read(self.commit_folder(commit.number))) if commit.extra else None
+        return commit.extra.read_bytes(self.commit_folder(commit.number)) if commit.extra else None
 
     def check_out(self, commit: Commit) -> Path:
         """A private folder in which the disk tier can open a commit without touching it."""

@@ -32,7 +32,7 @@ class Snapshot(NamedTuple):
         entry = self.manifest.extra
         if entry is None:
             return None
-        data = bytes(entry.read(self.folder))
+        data = entry.read_bytes(self.folder)
         if not extra_format.is_valid(data):
             raise CorruptionError(f"{self.folder / entry.name} is not valid msgpack")
         return data
