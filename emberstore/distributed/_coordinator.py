@@ -57,6 +57,8 @@ class RankCoordinator(Coordinator):
                 yield
                 if not call.over:
                     call.agree(last=True)
+            except PeerError:
+                raise  # `_lost` refuses every later call, where `health` would blame the disk
             except BaseException as error:
                 if call.decided:  # the shards may differ now, so none of them must commit
                     engine.health.fail(f"a call over all ranks was cut short halfway by {error!r}")
@@ -155,8 +157,9 @@ class RankCoordinator(Coordinator):
         try:
             # After Ctrl-C there is no knowing whether a round was under way.
             if not call.over and isinstance(error, Exception) and not isinstance(error, PeerError):
-                with contextlib.suppress(PeerError):
-                    call.share(error)
+                # A PeerError from this wins, since a death may be the cause: a leader that hears
+                # of one removes the snapshot that the others are writing.
+                call.share(error)
         finally:
             if not call.over:
                 self._lost = checks.show(error)

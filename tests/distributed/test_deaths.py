@@ -8,6 +8,7 @@ import random
 import shutil
 import signal
 import subprocess
+import traceback
 from unittest import mock
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch.distributed as dist
 
 import emberstore as es
 from emberstore.distributed import PeerError, ShardedStore
+from emberstore.format.snapshot import writer
 from emberstore.tiers.store_folder import StoreFolder
 from tests.distributed import ranks
 from tests.distributed.ranks import Process, on_both
@@ -177,6 +179,59 @@ def test_kills_always_leave_all_ranks_on_one_commit(pair, tmp_path, kills):
     assert step >= kills // 2
     on_both(pair, reopened, tmp_path)
     assert [len(list(folder.iterdir())) for folder in tmp_path.glob("disk*/*/commits")] == [1, 1]
+
+
+@contextlib.contextmanager
+def wire_breaking_at(number):
+    """From this all-to-all on, each fails as it does once a peer has died."""
+    counter, all_to_all = itertools.count(), dist.all_to_all_single
+
+    def failing(*arguments):
+        if next(counter) >= number:
+            raise RuntimeError("Connection closed by peer")
+        all_to_all(*arguments)
+
+    with mock.patch.object(dist, "all_to_all_single", failing):
+        yield
+
+
+@ranks.on_ranks(2)
+def test_a_death_in_any_round_is_a_peer_error_from_then_on(group, folder):
+    for number in itertools.count():
+        store = ShardedStore(folder / str(number), group, disk_buffer="1MiB")
+        table = store.table("t", 2, optimizer=es.optim.SGD(1))
+        try:
+            with wire_breaking_at(number):
+                table.update([1, 2], table.lookup([1, 2]))
+                table.delete([1])
+                table.evict()
+                store.commit(1)
+            break
+        except PeerError:
+            assert (store["t"].dim, store.step in (None, 1)) == (2, True)
+            for call in (table.evict, store.commit, store.rollback, store.close):
+                with pytest.raises(PeerError):
+                    call()
+        finally:
+            store.close(commit=False)
+    assert number > 10
+
+
+@ranks.on_ranks(2)
+def test_a_death_that_makes_a_write_fail_is_a_peer_error(group, folder):
+    """The leader hears of a death first, and removes the folder that another rank is writing to."""
+
+    def write_tables(*_):
+        dist.barrier(group)  # both have found the folder
+        patches.enter_context(wire_breaking_at(0))
+        raise FileNotFoundError
+
+    store, patches = ShardedStore(folder / "store", group), contextlib.ExitStack()
+    patches.enter_context(mock.patch.object(writer, "write_tables", write_tables))
+    with patches, pytest.raises(PeerError) as raised:
+        store.snapshot(folder / "snapshot")
+    assert "cannot write" in "".join(traceback.format_exception(raised.value))
+    store.close(commit=False)
 
 
 def look_up_alone(rank, folder):
