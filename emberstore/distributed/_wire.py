@@ -60,7 +60,8 @@ class Wire:
         if "cpu:" not in (backends := dist.get_backend_config(group)):
             raise ValueError(
                 f"group must carry CPU tensors, but has only {backends}; pass "
-                'group=torch.distributed.new_group(backend="gloo")'
+                'group=torch.distributed.new_group(backend="gloo", timeout=timeout), with the '
+                "timeout of init_process_group, which a new group does not inherit"
             )
         world_size = checks.integer("the group's size", dist.get_world_size(group), 1, MAX_SHARDS)
         self.shard = Shard(dist.get_rank(group), world_size)

@@ -37,3 +37,19 @@ def test_two_ranks_under_torchrun_train_as_one_process_does(tmp_path):
             for row_id, row in expected.items():
                 assert found[row_id]["count"] == row["count"]
                 assert found[row_id]["vector"] == pytest.approx(row["vector"], abs=1e-5)
+
+
+def test_the_stores_group_has_the_jobs_timeout(tmp_path):
+    (script := tmp_path / "job.py").write_text(
+        """
+import datetime, sys, torch, torch.distributed as dist
+from emberstore.compat import mxrec
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=4321))
+with mxrec.init("examples/mxrec_clicks.toml", path=sys.argv[1]) as store:
+    backend = store._coordinator.wire._group._get_backend(torch.device("cpu"))
+    sys.stdout.write(f"Rank {store.rank}  {backend.options._timeout.seconds}\\n")
+dist.destroy_process_group()
+"""
+    )
+    printed = run_script(*TORCHRUN, script, tmp_path / "store", GLOO_SOCKET_IFNAME="lo")
+    assert (printed["Rank 0"], printed["Rank 1"]) == ("4321", "4321")

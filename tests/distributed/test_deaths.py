@@ -256,6 +256,15 @@ def test_a_silent_peer_gives_an_error_at_the_groups_timeout(pair, tmp_path):
     assert on_both(pair, look_up_alone, tmp_path / "store") == [1, 1]
 
 
+@ranks.on_ranks(2)
+def test_the_advice_for_a_group_without_cpu_tensors_names_the_timeout(group, folder):
+    with (
+        mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
+        pytest.raises(ValueError, match=r'new_group\(backend="gloo", timeout=timeout\)'),
+    ):
+        ShardedStore(folder, group)
+
+
 def interrupt_one(rank, folder):
     def interrupted(*_):
         raise KeyboardInterrupt

@@ -7,6 +7,7 @@ Ranks that run the same operations take as many rounds, and none blocks a thread
 """
 
 import atexit
+import contextlib
 from collections import defaultdict
 from typing import Any
 
@@ -70,4 +71,9 @@ def _group() -> Any:
     if not dist.is_initialized():
         dist.init_process_group("gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    return dist.new_group(backend="gloo")
+    # A new group does not inherit the job's timeout, and torch has no public way to read that.
+    job: Any = dist.group.WORLD
+    timeout = None
+    with contextlib.suppress(AttributeError):  # Some back ends, such as MPI, have no options.
+        timeout = job._get_backend(job._device_types[0]).options._timeout
+    return dist.new_group(backend="gloo", timeout=timeout)
