@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from emberstore._base import checks
+from emberstore._base import checks, interrupts
 from emberstore.distributed import _opening
 from emberstore.distributed._calls import Call, Message
 from emberstore.distributed._wire import PeerError, Wire
 from emberstore.errors import ClosedError
+from emberstore.format import extra as extra_format
 from emberstore.store.coordinator import Coordinator
 from emberstore.store.session import Session
 from emberstore.tiers.engine import Engine
@@ -56,6 +57,8 @@ class RankCoordinator(Coordinator):
                 yield
                 if not call.over:
                     call.agree(last=True)
+            except PeerError:
+                raise  # `_lost` refuses every later call, where `health` would blame the disk
             except BaseException as error:
                 if call.decided:  # the shards may differ now, so none of them must commit
                     engine.health.fail(f"a call over all ranks was cut short halfway by {error!r}")
@@ -64,7 +67,7 @@ class RankCoordinator(Coordinator):
     @contextlib.contextmanager
     def rounds(self, name: str) -> Iterator[Call]:
         """The block of a collective call, also for one that comes before there is a store."""
-        with self.wire.lock:
+        with interrupts.whole_call(), self.wire.lock:
             if self._lost:
                 raise PeerError(
                     f"the ranks are out of step, because an earlier call ended with {self._lost}. "
@@ -142,7 +145,7 @@ class RankCoordinator(Coordinator):
             part = data[start : start + _EXTRA_BYTES_PER_ROUND]
             arrays = [[part] if self.leads and not digest else [] for digest in digests]
             parts += self.current.exchange(arrays)[0].arrays
-        return packed or np.concatenate(parts).tobytes()
+        return packed or extra_format.joined(parts)
 
     def open_engine(self, path: Path, resources: Resources, **how: Any) -> Engine:
         return _opening.open_engine(self.current, path, resources, **how)
@@ -154,8 +157,9 @@ class RankCoordinator(Coordinator):
         try:
             # After Ctrl-C there is no knowing whether a round was under way.
             if not call.over and isinstance(error, Exception) and not isinstance(error, PeerError):
-                with contextlib.suppress(PeerError):
-                    call.share(error)
+                # A PeerError from this wins, since a death may be the cause: a leader that hears
+                # of one removes the snapshot that the others are writing.
+                call.share(error)
         finally:
             if not call.over:
                 self._lost = checks.show(error)

@@ -15,15 +15,18 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from time import time as _system_time
 
 from emberstore._base import checks
 from emberstore._base.folders import Scratch
+from emberstore._base.interrupts import whole_call
 from emberstore._base.threads import off_own_threads, skip_destructors_at_exit
 from emberstore.errors import ClosedError, EmberstoreError, ReadOnlyError
 from emberstore.store.locks import Locks, holding, is_held, refuse_if_called_back
 from emberstore.tiers.engine import Engine
 
 _PATIENCE_SECS = 5.0  # how long an exit waits for a call that a daemon thread is making
+_LEAP_SECS = 7 * 86_400  # a clock that is wrong by less delays expiry by no more than this
 
 _ALL: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -52,6 +55,37 @@ class _Pin:
     lease: Lease | None
 
 
+class _ClockWatch:
+    """Warns once of a time that is far ahead, since a record's `last_seen` never goes back.
+
+    A pause leaps ahead and stays there, and a replay goes back to before its last leap.
+    """
+
+    def __init__(self) -> None:
+        self._leap = 0, 0  # the last one ahead: from when, and to when
+        self._warned = False
+
+    def note_jump(self, before: int, now: int) -> None:
+        latest, system, (left, reached) = max(before, now), _system_time(), self._leap
+        if latest > 100 * system:
+            cause = f"gave {latest}, which looks like milliseconds or finer, and not seconds"
+        elif latest > system + _LEAP_SECS:
+            cause = f"gave {latest}, {(latest - system) / 86_400:.0f} days ahead of the system's"
+        elif left <= now < min(before, reached - _LEAP_SECS):
+            cause = f"leapt from {left} to {reached} and came back to {now}"
+        else:
+            # A new store's time is 0, which no clock gave.
+            self._leap = (before, now) if 0 != before < now else (0, 0)
+            return
+        if not self._warned:
+            self._warned = True
+            logging.getLogger("emberstore").warning(
+                "the store's clock %s. Rows that were used then cannot expire before that time. "
+                "If it was wrong, put the clock right and call clamp_times() on each table.",
+                cause,
+            )
+
+
 class Session:
     def __init__(
         self, owner: object, engine: Engine, clock: Callable[[], float], scratch: Scratch | None
@@ -68,6 +102,7 @@ class Session:
         self.lost_changes = False  # whether it ended with changes, and without a `close`
         self.locks = Locks()
         self._clock = weakref.proxy(clock)
+        self._clock_watch = _ClockWatch()
         self._leases: list[weakref.ref[Lease]] = []
         self.newest = self.lease(engine)
         # This is no thread-local, so that asyncio's tasks on one thread each have their own.
@@ -81,7 +116,10 @@ class Session:
         seconds = self._clock()
         if not (type(seconds) is float and -1e18 <= seconds <= 1e18):
             seconds = checks.real("the clock's time", seconds, at_least=-1e18, at_most=1e18)
-        now = self.last_time = math.floor(seconds)
+        now = math.floor(seconds)
+        if abs(now - self.last_time) > _LEAP_SECS:
+            self._clock_watch.note_jump(self.last_time, now)
+        self.last_time = now
         return now
 
     def engine(self, *, writing: bool = False, healthy: bool = True) -> Engine:
@@ -111,7 +149,7 @@ class Session:
     def locked(self) -> Iterator[None]:
         """Hold the store's lock and every table's."""
         self._check_caller()
-        with self.locks.whole():
+        with whole_call(), self.locks.whole():
             yield
 
     @contextlib.contextmanager
@@ -128,14 +166,14 @@ class Session:
         wait for the store's lock there could deadlock with them.
         """
         self.check_process()
-        with contextlib.nullcontext() if self.locks.any_held() else self.locks.store:
+        with whole_call(), contextlib.nullcontext() if self.locks.any_held() else self.locks.store:
             yield self.engine(healthy=healthy)
 
     @contextlib.contextmanager
     def some(self, names: Iterable[str], *, writing: bool) -> Iterator[Engine]:
         """The engine, with these tables' locks."""
         self._check_caller()
-        with holding() as take:
+        with whole_call(), holding() as take:
             with self.locks.store:
                 take(map(self.locks.of_table, self.engine().tables.keys() & names))
                 engine = self.engine(writing=writing)
@@ -146,7 +184,7 @@ class Session:
         self._check_caller()
         if is_held(self.locks.refresh):
             refuse_if_called_back()
-        with self.locks.refresh:
+        with whole_call(), self.locks.refresh:
             yield
 
     def lease(self, engine: Engine) -> Lease:
@@ -232,11 +270,11 @@ class Session:
     def _unpin(self, pin: _Pin) -> None:
         """Send the tasks that inherited a pin to the newest commit, but none in mid-call."""
         lease = pin.lease  # this keeps its engine from closing until the locks are released
-        with self.locks.newest:
+        with whole_call(), self.locks.newest:
             if lease is self.newest:
                 pin.lease = None
                 return
-        with self.locks.whole():
+        with whole_call(), self.locks.whole():
             pin.lease = None
 
     def _abandon(self) -> None:

@@ -68,3 +68,14 @@ def _sweep_cache(table: Residency, cutoff: int) -> int:
                 none = doomed[:0]
                 table.erase(Chunk(doomed, none) if arena is table.rows else Chunk(none, doomed))
     return min(oldest_use(arena.records[: arena.size]) for arena in table.arenas)
+
+
+def clamp_times(table: Residency, now: int) -> int:
+    """Bring every `last_seen` that is later than `now` back to it. Returns how many were."""
+    count = 0
+    with table.health.changing:
+        for chunk in table.scan():
+            ahead = chunk.where(lambda records: records["last_seen"] > now)
+            table.set_last_seen(ahead, now)
+            count += ahead.size
+    return count
