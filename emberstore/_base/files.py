@@ -76,10 +76,10 @@ class FileEntry:
             raise CorruptionError(f"{folder / self.name} is damaged: its checksum does not match")
 
 
-def drop_from_page_cache(file: BinaryIO) -> None:
+def drop_from_page_cache(file: BinaryIO, start: int = 0, size: int = 0) -> None:
     """Free a file's cached pages, where the system can. Only pages that are synced are freed."""
     if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
 
 
 def write_synced(path: Path, data: bytes | memoryview) -> None:

@@ -124,7 +124,7 @@ class Engine:
         return (
             (self.origin.number, self.origin.step) != (self.folder.head.latest, self.step)
             or self.new_extra is not None
-            or self._differs_from_origin(lambda state: state.to_data() | {"heat_clock": 0})
+            or self._differs_from_origin(_part_worth_saving)
         )
 
     def staging(self) -> contextlib.closing[Staging]:
@@ -238,6 +238,11 @@ class Engine:
 
 def _visible_part(state: TableState) -> object:
     return state.family, state.revision, state.settings.to_data() | {"capacity": None}
+
+
+def _part_worth_saving(state: TableState) -> object:
+    """These two also move when records only pass between the tiers."""
+    return state.to_data() | {"heat_clock": 0, "noted": 0}
 
 
 def _open_tables(

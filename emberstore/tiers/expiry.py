@@ -47,12 +47,12 @@ def _sweep_disk(table: Residency, cutoff: int) -> int:
     for chunk in table.disk.scan():
         doomed = []
         for records in chunk:
-            seen = records["last_seen"].copy()
-            oldest = int(seen.min(initial=oldest, where=seen >= cutoff))
-            due = select(records, seen < cutoff)
-            # The disk's copy of a cached record may be out of date, so the cache's sweep decides.
-            row_slots, counter_slots = (arena.find(due["id"].copy())[0] for arena in table.arenas)
-            doomed.append(select(due, (row_slots < 0) & (counter_slots < 0)))
+            old = select(records, records["last_seen"] < oldest)  # no other can be due or oldest
+            ids, seen = old["id"].copy(), old["last_seen"]
+            # The disk's copy of a cached record may be out of date.
+            current = (table.rows.find(ids)[0] < 0) & (table.counters.find(ids)[0] < 0)
+            doomed.append(select(old, current & (seen < cutoff)))
+            oldest = int(seen.min(initial=oldest, where=current & (seen >= cutoff)))
         table.erase(Chunk(*doomed))
     return oldest
 

@@ -98,3 +98,16 @@ def test_a_commit_by_a_release_that_notes_nothing_is_scanned(path, tmp_path, mon
     with es.Store(path) as store:
         store.snapshot(tmp_path / "delta", base=tmp_path / "base")
     assert ids_in(tmp_path / "delta", "rows") == {*IDS[:500]}
+
+
+def test_a_refused_update_leaves_a_close_nothing_to_commit(path, tmp_path):
+    with es.Store(path) as store:
+        table = store.table("t", 2, optimizer=es.optim.SGD())
+        store.snapshot(tmp_path / "base")
+        table.lookup([1])
+        store.commit()
+        committed = list(path.glob("commits/*"))
+        with pytest.raises(ValueError, match="finite"):
+            table.update([1], [[np.nan, 0]])
+        assert len(contents(table)) == 1  # the scan writes the row back, and notes it again
+    assert list(path.glob("commits/*")) == committed

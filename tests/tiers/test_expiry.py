@@ -189,3 +189,15 @@ def test_clamping_changes_nothing_where_no_time_is_ahead(store):
     table.lookup(range(9))
     store.commit()
     assert (table.clamp_times(), store.changed_since_commit) == (0, False)
+
+
+def test_a_stale_copy_on_disk_does_not_make_the_next_evict_scan(store, clock, monkeypatch):
+    table = store.table("t", 4, capacity=5, max_cold_secs=100)
+    for clock.now, ids in ((900, [0]), (1000, [1]), (1050, range(2, 20))):
+        table.lookup(ids)
+        store.commit()
+    table.lookup([1])
+    assert table.evict() == 1
+    monkeypatch.delattr("emberstore.tiers.disk.DiskTable.scan")
+    clock.now = 1120
+    assert table.evict() == 0

@@ -20,6 +20,7 @@ IndexEntries: TypeAlias = NDArray[np.uint64]
 
 _SMALLEST_ENTRY_BYTES = 9
 _BLOCKS_PER_CHECK = 256
+_LARGEST_PAGE_BYTES = 2 << 20
 
 
 class Unreadable(Exception):
@@ -143,7 +144,9 @@ class SstFile:
             if file.readinto(data[: stop - start].data) != stop - start:
                 raise Damaged("a file is damaged")
             if self._direct_io:
-                drop_from_page_cache(file)
+                # Only whole pages go, so this reaches back over those that the last piece left.
+                first = start - start % _LARGEST_PAGE_BYTES
+                drop_from_page_cache(file, first, stop - first)
         return data
 
 
