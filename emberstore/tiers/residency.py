@@ -90,7 +90,7 @@ class Residency:
         self.traffic = Traffic()
         record, huge_pages = state.settings.layout.record, runtime.resources.huge_pages
         self.rows, self.counters = Arena(record, 1, huge_pages), Arena(HEADER, 1, huge_pages)
-        self.disk = DiskTable(disk, state.family, record)  # others only read from it
+        self.disk = DiskTable(disk, state)  # others only read from it
         self.prefetcher = Prefetcher(state.family, self.rows, self.counters, self.disk, runtime)
         self.configure(state.settings)
 

@@ -18,6 +18,7 @@ from emberstore._base.record import HEADER, Chunk, Ints, Records, as_matrix
 from emberstore.cache.index import Words
 from emberstore.errors import CorruptionError
 from emberstore.format.layout import values_of
+from emberstore.format.manifest import TableState
 from emberstore.format.streams import ID, WORDS_SCHEMA, chunk_records
 from emberstore.tiers.disk.catalog import Catalog
 from emberstore.tiers.disk.checkpoint import Checkpoint
@@ -73,7 +74,8 @@ class DiskTier:
 class DiskTable:
     """One table in the disk tier. Only `read_here` may be called without the table's lock."""
 
-    def __init__(self, tier: DiskTier, family: str, record_dtype: np.dtype[np.void]) -> None:
+    def __init__(self, tier: DiskTier, state: TableState) -> None:
+        family, record_dtype = state.family, state.settings.layout.record
         self._database, self._catalog, self._buffers = tier._database, tier._catalog, tier._buffers
         self._runtime, self._family, self._dtype = tier._runtime, family, record_dtype
 
