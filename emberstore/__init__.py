@@ -4,6 +4,7 @@ from emberstore import admit, init, optim, random
 from emberstore._base.hashing import hash_ids
 from emberstore._rules.custom import DELETE
 from emberstore.errors import (
+    BackgroundError,
     ClosedError,
     CorruptionError,
     EmberstoreError,
@@ -23,6 +24,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DELETE",
+    "BackgroundError",
     "Bags",
     "ClosedError",
     "CorruptionError",

@@ -29,5 +29,9 @@ class ClosedError(EmberstoreError):
     """The store is closed, the table is gone, or the caller is a forked child."""
 
 
+class BackgroundError(EmberstoreError):
+    """Work that was started with `wait=False` failed, and nobody asked for its result."""
+
+
 class VersionError(EmberstoreError):
     """The files were written in a newer format than this release reads."""

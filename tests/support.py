@@ -4,10 +4,15 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
+from concurrent.futures import CancelledError
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+
+from emberstore.store.tasks import Task
 
 ROOT = Path(__file__).parent.parent
 # For two ranks on this host. The launcher binds its own port, so no other test can take it first.
@@ -137,3 +142,73 @@ class Background:
         while self.reads or self.turns:
             self.turn()
             self.read()
+
+
+class Gates:
+    """Stops each background task at its start and after each slice, until a test lets it go on.
+
+    A task that the store waits for, or cancels, runs freely from then on.
+    """
+
+    def __init__(self, monkeypatch):
+        self._gates = {}  # by future
+        start, wait = Task.start, Task.wait
+
+        def stop(task, _=0):
+            if (gate := self._gates.get(task.future)) and not gate.free:
+                gate.stopped.release()
+                gate.go.acquire()
+            task.check()
+
+        def start_stopped(task, work):
+            gate = self._gates[task.future] = SimpleNamespace(
+                go=threading.Semaphore(0), stopped=threading.Semaphore(0), free=False
+            )
+
+            def stopped_work():
+                with contextlib.suppress(CancelledError):  # the work has to tell the other ranks
+                    stop(task)
+                return work()
+
+            start(task, stopped_work)
+            task.future.add_done_callback(lambda _: gate.stopped.release())
+            assert gate.stopped.acquire(timeout=300)
+
+        monkeypatch.setattr(Task, "start", start_stopped)
+        monkeypatch.setattr(Task, "rest", stop)
+        monkeypatch.setattr(Task, "wait", lambda t, *secs: (self.free(t.future), wait(t, *secs)))
+
+    def advance(self, future, slices=1):
+        gate = self._gates[future]
+        for _ in range(slices):
+            if not (future.done() or gate.free):
+                gate.go.release()
+                assert gate.stopped.acquire(timeout=300)
+
+    def free(self, future):
+        if gate := self._gates.get(future):
+            gate.free = True
+            gate.go.release()
+        return future
+
+    def finish(self, future):
+        """Let it run to its end, without collecting its outcome."""
+        ended = threading.Event()
+        future.add_done_callback(lambda _: ended.set())  # the store's own callback comes before
+        self.free(future)
+        assert ended.wait(300)
+        return future
+
+
+def arrow_files(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.arrow")}
+
+
+def in_small_slices(monkeypatch):
+    """So that twenty ids span several sweeps, slices, chunks and files."""
+    monkeypatch.setattr("emberstore.cache.arena._SWEEP_SLOTS", 4)
+    monkeypatch.setattr("emberstore.tiers.expiry._SLOTS_PER_HOLD", 4)
+    monkeypatch.setattr("emberstore.tiers.frozen._SLOTS_PER_HOLD", 4)
+    monkeypatch.setattr("emberstore.format.streams._MAX_CHUNK_RECORDS", 3)
+    for name in ("_BATCH_BYTES", "FILE_BYTES", "DELTA_FILE_BYTES"):
+        monkeypatch.setattr(f"emberstore.format.snapshot.writer.{name}", 200)

@@ -4,9 +4,10 @@ import contextlib
 import functools
 import mmap
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -30,6 +31,16 @@ def slot_bytes(record_bytes: int) -> int:
     return record_bytes + _ENTRIES_PER_RECORD * index.ENTRY_BYTES + _MARK_BYTES
 
 
+class Keeper(Protocol):
+    """Someone who has yet to read some of an arena's records as they were at an earlier moment."""
+
+    def keep(self, slots: Ints) -> None:
+        """These records are about to change or leave. A slot may be -1."""
+
+    def follow(self, former_size: int) -> None:
+        """The records beyond the arena's size have moved into the slots of some that left."""
+
+
 class Arena:
     """Records in slots 0 to `size` - 1, with an index over them and two marks for each.
 
@@ -49,6 +60,9 @@ class Arena:
         self.capacity = capacity
         self.size = 0
         self.removals = 0
+        self.keepers: tuple[Keeper, ...] = ()
+        # Records come, go and move under this lock, so a keeper can read without the table's.
+        self.lock = threading.RLock()
         self.hand = 0  # where the replacement policy looks next
         self.forecast: Forecast | None = None  # what that policy has learned
         self._huge_pages = huge_pages
@@ -73,6 +87,12 @@ class Arena:
     def take(self, slots: Ints) -> Records:
         return self.records.take(slots)
 
+    def before_change(self, slots: Ints) -> None:
+        """Call this before writing to any field but `heat`, if there are `keepers`."""
+        with self.lock:
+            for keeper in self.keepers:
+                keeper.keep(slots)
+
     def reserve(self, more: int) -> None:
         """Make sure that so many records can be appended. If this raises, nothing has changed."""
         size = self.size + more
@@ -90,15 +110,18 @@ class Arena:
             self.reserve(len(records))
             self.words[start:stop].reshape(-1)[:] = records.view(np.int64)
             self.dirty[start:stop], self.expected[start:stop] = dirty, 0
-            index.insert(self._entries, self.words, start, stop)
-            self.size = stop
+            with self.lock:
+                index.insert(self._entries, self.words, start, stop)
+                self.size = stop
         return np.arange(start, stop)
 
     def replace(self, slots: Ints, records: Records) -> None:
         """Put clean records whose ids are not here yet in place of others. No other one moves."""
         if len(slots):
             self.removals += 1
-            index.replace(self._entries, self.words, slots, as_matrix(records, "int64"))
+            with self.lock:
+                self.before_change(slots)
+                index.replace(self._entries, self.words, slots, as_matrix(records, "int64"))
             self.dirty[slots], self.expected[slots] = False, 0
 
     def remove(self, slots: Ints) -> None:
@@ -106,8 +129,12 @@ class Arena:
         if len(slots):
             self.removals += 1
             marks = self.dirty.view(np.uint8), self.expected
-            index.remove(self._entries, self.words, marks, self.size, np.sort(slots))
-            self.size -= len(slots)
+            with self.lock:
+                self.before_change(slots)
+                index.remove(self._entries, self.words, marks, self.size, np.sort(slots))
+                self.size -= len(slots)
+                for keeper in self.keepers:
+                    keeper.follow(self.size + len(slots))
 
     def sweep(self) -> Iterator[slice]:
         """All slots in ranges of bounded size, last first, so that the caller may remove some."""
@@ -133,7 +160,7 @@ class Arena:
 
     def _resize(self, slots: int) -> None:
         usable = min(slots, len(self.records))
-        with interrupts.deferred:
+        with interrupts.deferred, self.lock:
             del self.records, self.words, self.dirty, self.expected
             try:
                 # A streamed copy of the last row reads to the end of its line of memory.
@@ -155,7 +182,7 @@ class Arena:
         size_bytes = entries * index.ENTRY_BYTES
         memory = Pages(size_bytes, self._huge_pages).view(size_bytes)
         rebuilt = memory.view(np.uint32).reshape(entries, 2)
-        with interrupts.deferred:
+        with interrupts.deferred, self.lock:
             vars(self).pop("_entries", None)  # the old index goes before the new one takes memory
             index.insert(rebuilt, self.words, 0, self.size)
             self._entries = rebuilt

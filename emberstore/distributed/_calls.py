@@ -5,6 +5,7 @@ round, so all have made the same number of rounds and the next call finds them i
 """
 
 from collections.abc import Sequence
+from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
 import msgpack
@@ -19,7 +20,8 @@ from emberstore.distributed._wire import Wire, padded
 _LENGTH = np.dtype("<i8")
 _OURS = [kind for kind in vars(errors).values() if isinstance(kind, type)]
 _ERRORS: dict[str, type[Exception]] = {
-    kind.__name__: kind for kind in (*_OURS, TypeError, ValueError, KeyError, FileExistsError)
+    kind.__name__: kind
+    for kind in (*_OURS, TypeError, ValueError, KeyError, FileExistsError, CancelledError)
 }
 
 

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,14 @@ import numpy as np
 from emberstore._base import checks, interrupts
 from emberstore.distributed import _opening
 from emberstore.distributed._calls import Call, Message
+from emberstore.distributed._mail import Mail
 from emberstore.distributed._wire import PeerError, Wire
 from emberstore.errors import ClosedError
 from emberstore.format import extra as extra_format
 from emberstore.store.coordinator import Coordinator
 from emberstore.store.session import Session
+from emberstore.store.tasks import Task
+from emberstore.store.upkeep import is_sweep
 from emberstore.tiers.engine import Engine
 from emberstore.tiers.runtime import Resources
 from emberstore.tiers.store_folder import StoreFolder
@@ -32,12 +36,16 @@ _EXTRA_BYTES_PER_ROUND = 8 << 20
 class RankCoordinator(Coordinator):
     """It makes one collective call at a time, under the lock of its group."""
 
-    def __init__(self, group: Any) -> None:
-        self.wire = Wire(group)
+    def __init__(self, wire: Wire) -> None:
+        self.wire = wire
         self.shard = self.wire.shard
         self._current: Call | None = None
         self._lost: str | None = None
+        self._sweeping = False  # whether any rank may have a sweep in the background
+        # Sweeps go at each rank's own pace, so the first includes their rows and the second is
+        # raised only at their end.
         self._rows_elsewhere = weakref.WeakKeyDictionary[TieredTable, int]()
+        self._expired_elsewhere = weakref.WeakKeyDictionary[TieredTable, int]()
 
     @property
     def current(self) -> Call:
@@ -50,6 +58,11 @@ class RankCoordinator(Coordinator):
         if session.closed:
             raise ClosedError(f"the store at {session.path} is closed")
         with self.rounds(name) as call:
+            if self._sweeping:
+                # Another rank may be waiting for this one's sweep, and so be late. To wait for it
+                # with a table's lock held would stop that sweep, so the ranks meet first.
+                running = bool(session.tasks.running(is_sweep))
+                self._sweeping = any(Call(self.wire, name).agree(running))
             engine = session.engine(healthy=False)
             if same_commit:
                 call.same["store and commit"] = engine.origin.store_id[:8], engine.origin.number
@@ -89,6 +102,27 @@ class RankCoordinator(Coordinator):
             finally:
                 self._current = None
 
+    def aside(self, session: Session, task: Task) -> contextlib.AbstractContextManager[Coordinator]:
+        mail = Mail(self.wire, self.current.nonce, lambda: task.alone or bool(self._lost))
+        peers, decided = RankCoordinator(mail), self.current.decided
+        health = session.engine().health
+        self._sweeping |= is_sweep(task)
+
+        @contextlib.contextmanager
+        def block() -> Iterator[Coordinator]:
+            try:
+                with peers.rounds(task.kind):
+                    yield peers
+            except BaseException as error:
+                if peers._lost:
+                    self._lost = self._lost or peers._lost
+                    mail.leave()
+                elif decided and not (task.cancelled or isinstance(error, CancelledError)):
+                    health.fail(f"a call over all ranks was cut short halfway by {error!r}")
+                raise
+
+        return block()
+
     def require_same(self, facts: Mapping[str, Any]) -> None:
         self.current.same |= facts
 
@@ -111,12 +145,13 @@ class RankCoordinator(Coordinator):
         times_only: bool = False,
     ) -> list[Message]:
         """As `conclude`, with arrays for each rank. A change on one shard counts on all."""
-        call, rows = self.current, {table.state.name: table.state.rows for table in tables}
+        call = self.current
+        rows = {table.state.name: table.state.rows + table.residency.expired for table in tables}
         messages = call.exchange(replies, (rows, changed), last=True)
         rows_by_rank, changed_by_rank = zip(*(message.note for message in messages), strict=True)
         for table in tables:
             total = sum(counts[table.state.name] for counts in rows_by_rank)
-            self._rows_elsewhere[table] = total - table.state.rows
+            self._rows_elsewhere[table] = total - rows[table.state.name]
         for table, changed_here, *flags in zip(tables, changed, *changed_by_rank, strict=False):
             if any(flags) and not changed_here:
                 table.residency.note_touch()
@@ -127,7 +162,11 @@ class RankCoordinator(Coordinator):
         return messages
 
     def total_rows(self, table: TieredTable) -> int:
-        return table.state.rows + self._rows_elsewhere.get(table, 0)
+        elsewhere = self._rows_elsewhere.get(table, 0) - self._expired_elsewhere.get(table, 0)
+        return table.state.rows + elsewhere
+
+    def note_expired(self, table: TieredTable, elsewhere: int) -> None:
+        self._expired_elsewhere[table] = self._expired_elsewhere.get(table, 0) + elsewhere
 
     def shared_extra(self, packed: bytes | None) -> bytes | None:
         """Rank 0's extra. Another rank may leave it out, but one that differs would be lost."""

@@ -169,9 +169,11 @@ class Router:
         self._change(table, route, NO_IDS, lambda a: table.touch(a.ids, self._now), times_only=True)
 
     def delete(self, table: TieredTable, ids: Ints) -> int:
+        # A pending sweep may delete some of these rows first, and they count as its own.
         before, route = self._ranks.total_rows(table), self._route(table, ids)
+        expired = table.residency.expired
         self._change(table, route, NO_IDS, lambda arrival: table.delete(arrival.ids))
-        return before - self._ranks.total_rows(table)
+        return before - self._ranks.total_rows(table) - (table.residency.expired - expired)
 
     def contains(self, table: TieredTable, ids: Ints) -> Bools:
         route = self._route(table, ids)

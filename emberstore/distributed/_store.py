@@ -11,10 +11,11 @@ from emberstore._base.record import Floats, Ints
 from emberstore.distributed._coordinator import RankCoordinator
 from emberstore.distributed._router import NO_IDS, Router
 from emberstore.distributed._table import ShardedTable
+from emberstore.distributed._wire import Wire
 from emberstore.format.manifest import TableState
 from emberstore.store import multi_table
 from emberstore.store.config import read_config
-from emberstore.store.declare import declare
+from emberstore.store.declare import declare, declaring
 from emberstore.store.multi_table import TableCall
 from emberstore.store.store import Store
 from emberstore.tiers.store_folder import shard_folder
@@ -41,7 +42,7 @@ class ShardedStore(Store):
     def __init__(
         self, path: str | os.PathLike[str] | None = None, group: Any = None, **options: Any
     ) -> None:
-        ranks = self._coordinator = RankCoordinator(group)
+        ranks = self._coordinator = RankCoordinator(Wire(group))
         with contextlib.ExitStack() as on_failure:
             with ranks.rounds("ShardedStore"):
                 root = None if path is None else checks.path("path", path)
@@ -56,7 +57,7 @@ class ShardedStore(Store):
     @classmethod
     def from_config(cls, file: str | os.PathLike[str], **overrides: Any) -> Self:
         """As `Store.from_config`. Each rank reads its own copy of the file."""
-        with RankCoordinator(overrides.get("group")).rounds("from_config"):
+        with RankCoordinator(Wire(overrides.get("group"))).rounds("from_config"):
             read_config(checks.path("file", file))
         return super().from_config(file, **overrides)
 
@@ -71,11 +72,12 @@ class ShardedStore(Store):
 
     def table(self, *arguments: Any, **settings: Any) -> ShardedTable:
         """As `Store.table`. `capacity` is this rank's, and the only setting that may differ."""
-        with self._collective("table"), self._session.whole() as engine:
+        with self._collective("table"):
             given = _TABLE_SIGNATURE.bind(self, *arguments, **settings).arguments
             name, _ = given.pop("name"), given.pop("self")
-            declare(engine, self._coordinator, name, given)
-            return cast(ShardedTable, self._handle(engine, name))
+            with declaring(self._session, self._coordinator, name, given) as engine:
+                declare(engine, self._coordinator, name, given)
+                return cast(ShardedTable, self._handle(engine, name))
 
     def lookup(self, ids: Mapping[str, Any], *, train: bool | None = None) -> dict[str, Floats]:
         with self._collective("lookup"):

@@ -70,6 +70,12 @@ class Wire:
         self.lock = _LOCKS.setdefault(group or dist.group.WORLD, threading.RLock())
         self._group = group
 
+    def meeting_place(self) -> tuple[Any, float]:
+        """The key-value store at which the group's ranks met, and its timeout in seconds."""
+        group: Any = self._group or dist.group.WORLD
+        timeout = group._get_backend(torch.device("cpu")).options._timeout
+        return dist.distributed_c10d._get_process_group_store(group), timeout.total_seconds()
+
     def exchange(self, messages: Sequence[Sequence[Bytes]]) -> list[Bytes]:
         """Send each other rank its pieces, each `padded`. Returns what each sent to this one."""
         rank, world_size = self.shard
@@ -82,7 +88,7 @@ class Wire:
         _headers(frames)[:] = [(size, any(long_sizes)) for size in sizes]
         long = np.empty(sum(long_sizes), np.uint8)
         for other, place in enumerate(_places(frames, long, sizes)):
-            _pack(messages[other] if other != rank else (), place)
+            pack(messages[other] if other != rank else (), place)
 
         equal = [_FRAME_BYTES] * world_size
         frames = self._all_to_all(frames.reshape(-1), equal, equal).reshape(frames.shape)
@@ -122,7 +128,7 @@ def _places(frames: Bytes, long: Bytes, sizes: list[int]) -> list[Bytes]:
     return places
 
 
-def _pack(pieces: Sequence[Bytes], place: Bytes) -> None:
+def pack(pieces: Sequence[Bytes], place: Bytes) -> None:
     start = 0
     for piece in pieces:
         stop = start + padded(len(piece))

@@ -4,11 +4,15 @@ A new head is prepared on every shard before any publishes it, so that a death b
 phases leaves a state that all shards can reach.
 """
 
+import logging
+
 from emberstore._base import interrupts
 from emberstore._base.files import storage_errors
 from emberstore.errors import ClosedError
+from emberstore.store import upkeep
 from emberstore.store.coordinator import Coordinator, all_shared_settings
 from emberstore.store.session import Session
+from emberstore.store.tasks import Task
 from emberstore.tiers import expiry
 from emberstore.tiers.engine import CommitRequest, Engine
 
@@ -34,7 +38,8 @@ def release(engine: Engine, coordinator: Coordinator, name: str) -> None:
         engine.publish(head)
 
 
-def rollback(engine: Engine, coordinator: Coordinator, name: str | None) -> None:
+def rollback(session: Session, coordinator: Coordinator, name: str | None) -> None:
+    engine = session.engine(healthy=False)
     coordinator.require_same({"name": name})
     with storage_errors("roll back"):
         # This reads the head anew, since a commit that was cut short may have been published.
@@ -44,12 +49,21 @@ def rollback(engine: Engine, coordinator: Coordinator, name: str | None) -> None
             raise ValueError("there is nothing to roll back to: commit() was never called")
         target = engine.folder.read_commit(number)
         coordinator.decide()
-        engine.rollback(target)
+        with interrupts.deferred:
+            sweeps = session.tasks.running(upkeep.is_sweep)
+            session.tasks.cancel(lambda _: True)
+            if sweeps:  # this shows only if the engine stays as it is
+                engine.health.fail("a rollback cancelled an evict, and then failed itself")
+            engine.rollback(target)
     coordinator.conclude(engine.tables.values())
 
 
 def close(session: Session, coordinator: Coordinator, *, committing: bool) -> None:
-    with interrupts.deferred, session.without_refreshes(), session.locked():
+    def awaited(task: Task) -> bool:
+        return committing or task.blocking
+
+    unheard, tasks = None, session.tasks
+    with interrupts.deferred, session.without_refreshes(), tasks.after(awaited, session.locked):
         try:
             saving = committing and not (session.read_only or session.scratch)
             if saving and session.lost_changes:
@@ -62,8 +76,16 @@ def close(session: Session, coordinator: Coordinator, *, committing: bool) -> No
             if saving and not session.closed:
                 with coordinator.call("close", session):
                     engine = session.engine()
+                    unheard = upkeep.settle(session, coordinator)
                     if any(coordinator.gather(engine.has_unsaved_state)):
                         time = coordinator.gather(session.last_time)[0]
                         commit(engine, coordinator, CommitRequest(False, time))
+            if unheard is None:
+                unheard = [t for t in tasks.all if t.error and not t.future.collected]
+            failure = tasks.report(unheard)
         finally:
             session.close()
+    if failure and committing:
+        raise failure
+    if failure:  # an exception may be leaving a `with` block, and must not be replaced
+        logging.getLogger("emberstore").error("%s", failure)

@@ -21,6 +21,7 @@ from emberstore._base.files import new_id
 from emberstore.format.settings import TableSettings
 from emberstore.format.shards import WHOLE
 from emberstore.store.session import Session
+from emberstore.store.tasks import Task
 from emberstore.tiers.engine import Engine
 from emberstore.tiers.runtime import Resources
 from emberstore.tiers.store_folder import StoreFolder
@@ -35,6 +36,12 @@ class Coordinator:
     ) -> contextlib.AbstractContextManager[object]:
         """The block of one call. An error in it is raised on every shard."""
         return contextlib.nullcontext()
+
+    def aside(
+        self, session: Session, task: Task
+    ) -> contextlib.AbstractContextManager["Coordinator"]:
+        """The block of the present call's background work, with a coordinator of its own."""
+        return contextlib.nullcontext(self)
 
     def require_same(self, facts: Mapping[str, Any]) -> None:
         """Refuse the call, at the latest in `decide`, unless all shards give these values."""
@@ -51,6 +58,9 @@ class Coordinator:
 
     def total_rows(self, table: TieredTable) -> int:
         return table.state.rows
+
+    def note_expired(self, table: TieredTable, elsewhere: int) -> None:
+        """Count the rows that a sweep has deleted on the other shards."""
 
     def shared_extra(self, packed: bytes | None) -> bytes | None:
         """The `extra` that all shards commit, given this one's."""

@@ -1,5 +1,6 @@
 """`Store.table`'s work: create a table, or bring an existing one to the settings asked for."""
 
+import contextlib
 import dataclasses
 import warnings
 from typing import Any
@@ -12,11 +13,33 @@ from emberstore.cache.arena import slot_bytes
 from emberstore.errors import ReadOnlyError
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
+from emberstore.optim import Optimizer
+from emberstore.store import upkeep
 from emberstore.store.coordinator import Coordinator, shared_settings
+from emberstore.store.session import Session
+from emberstore.store.tasks import Task
 from emberstore.tiers import bulk
 from emberstore.tiers.engine import Engine
 from emberstore.tiers.residency import capacity_rows
 from emberstore.tiers.table import TieredTable
+
+
+def declaring(
+    session: Session, coordinator: Coordinator, name: str, given: dict[str, Any]
+) -> contextlib.AbstractContextManager[Engine]:
+    """The engine for `declare`. A table's rows are not rewritten while a task works on them."""
+
+    def awaited(task: Task) -> bool:
+        if not (isinstance(name, str) and name in task.tables):
+            return False
+        table, optimizer = session.engine().tables.get(name), given.get("optimizer")
+        if table and isinstance(optimizer, Optimizer) and not table.state.settings.state:
+            gains_state = bool(optimizer._state_lengths(table.state.settings.dim))
+        else:
+            gains_state = False
+        return gains_state or checks.flag("reset_optimizer", given.get("reset_optimizer", False))
+
+    return upkeep.settled(session, coordinator, awaited, writing=False)
 
 
 def declare(engine: Engine, coordinator: Coordinator, name: str, given: dict[str, Any]) -> None:

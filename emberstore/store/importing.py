@@ -16,6 +16,7 @@ from emberstore._base.record import HEADER, Bools, Ints
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import WORDS_SCHEMA, TableInfo
+from emberstore.store import upkeep
 from emberstore.store.store import Store
 from emberstore.tiers import bulk, store_folder
 from emberstore.tiers.engine import Staging
@@ -74,8 +75,12 @@ class TableImport:
 def importing(store: Store, name: str) -> Iterator[TableImport]:
     """Other calls on the store wait until the block ends."""
     session = store._session
-    with session.whole(writing=True) as engine, engine.staging() as staging:
+    with session.outline() as engine:
         engine.folder.require_unsharded()
+    with (
+        upkeep.settled(session, store._coordinator, lambda task: name in task.tables) as engine,
+        engine.staging() as staging,
+    ):
         yield TableImport(name, engine.tables.get(name), staging, session.now())
 
 

@@ -24,6 +24,7 @@ class Locks:
         self.store = threading.RLock()
         self.tables: dict[str, threading.RLock] = {}
         self.newest = threading.Lock()  # held to set which engine a reader serves, and taken last
+        self.in_task: set[int] = set()  # threads that are halfway through a call, with no lock
 
     def of_table(self, name: str) -> threading.RLock:
         """The lock of all tables ever given this name. Call with the store's or a table's held."""
@@ -33,8 +34,11 @@ class Locks:
         """Whether this thread holds the store's lock or a table's."""
         return any(map(is_held, (self.store, *self.tables.copy().values())))
 
+    def in_call(self) -> bool:
+        return threading.get_ident() in self.in_task or self.any_held()
+
     def refuse_nesting(self) -> None:
-        if self.any_held():
+        if self.in_call():
             refuse_if_called_back()
 
     @contextlib.contextmanager

@@ -23,6 +23,7 @@ from emberstore._base.interrupts import whole_call
 from emberstore._base.threads import off_own_threads, skip_destructors_at_exit
 from emberstore.errors import ClosedError, EmberstoreError, ReadOnlyError
 from emberstore.store.locks import Locks, holding, is_held, refuse_if_called_back
+from emberstore.store.tasks import Tasks
 from emberstore.tiers.engine import Engine
 
 _PATIENCE_SECS = 5.0  # how long an exit waits for a call that a daemon thread is making
@@ -101,6 +102,7 @@ class Session:
         self.closed = self.forked = False
         self.lost_changes = False  # whether it ended with changes, and without a `close`
         self.locks = Locks()
+        self.tasks = Tasks(self.locks)
         self._clock = weakref.proxy(clock)
         self._clock_watch = _ClockWatch()
         self._leases: list[weakref.ref[Lease]] = []
@@ -252,11 +254,13 @@ class Session:
             stack.callback(self.newest.engine.folder.close)
             for lease in self._live_leases():
                 stack.callback(lease.end)
+            self._cancel_tasks()
 
     def disown(self) -> None:
         """In a forked child, end without touching anything that the parent uses."""
         self.forked = self.closed = True
         self._finalizer.detach()
+        self.tasks.disown()
         for lease in self._live_leases():
             lease.disown()
 
@@ -283,11 +287,22 @@ class Session:
         self._abandoned = self.closed = True
         with self.locks.every_one_within(_PATIENCE_SECS) as idle:
             self.lost_changes = not idle or self.newest.engine.has_unsaved_state
+            for task in self.tasks.running(lambda task: bool(task.path) and not task.blocking):
+                logging.getLogger("emberstore").warning(
+                    "the store ended without close(), which cancels the snapshot %s", task.path
+                )
             if idle:
                 self.close()
             else:  # closing under a call could damage what it commits, which a kill cannot
                 skip_destructors_at_exit()
+                self._cancel_tasks()
                 self._remove_scratch()
+
+    def _cancel_tasks(self) -> None:
+        self.tasks.cancel(lambda _: True, alone_within=_PATIENCE_SECS)
+        if self._abandoned and self.tasks.running(lambda _: True):
+            skip_destructors_at_exit()
+        self.tasks.all = ()
 
     def _remove_scratch(self) -> None:
         if self.scratch:

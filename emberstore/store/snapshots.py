@@ -1,12 +1,12 @@
-"""`Store.snapshot` and `Store.restore`, given checked paths and sole use of the engine."""
+"""`Store.snapshot` and `Store.restore`, given checked paths."""
 
-import contextlib
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+import errno
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from emberstore._base import checks
+from emberstore._base import interrupts
 from emberstore._base.files import new_id, storage_errors, sync
 from emberstore.errors import CorruptionError, StorageError
 from emberstore.format import extra as extra_format
@@ -18,10 +18,14 @@ from emberstore.format.snapshot.history import History
 from emberstore.format.snapshot.manifest import Manifest, SavedTable
 from emberstore.format.snapshot.reader import Snapshot
 from emberstore.format.streams import Meter, Progress, TableInfo, check_counts
+from emberstore.store import upkeep
 from emberstore.store.coordinator import Coordinator, all_shared_settings
+from emberstore.store.session import Session
+from emberstore.store.tasks import Task
 from emberstore.tiers import bulk
 from emberstore.tiers.engine import Engine, Staging
-from emberstore.tiers.residency import carried_over
+from emberstore.tiers.frozen import FrozenTable, Preserved
+from emberstore.tiers.residency import PendingBase, Residency, carried_over
 from emberstore.tiers.table import TieredTable
 
 
@@ -33,52 +37,101 @@ class SnapshotRequest(NamedTuple):
     progress: Progress | None
 
 
-def save(engine: Engine, coordinator: Coordinator, request: SnapshotRequest, now: int) -> None:
+def begin(
+    session: Session, coordinator: Coordinator, task: Task, request: SnapshotRequest
+) -> upkeep.Work:
     """The leading shard makes a hidden folder, all write into it, and the leader names it."""
-    path = request.path
-    engine.health.require_whole()
-    names = _chosen_tables(request.tables, engine.tables)
-    manifest, deltas = _plan(engine, request, names, now)
-    coordinator.require_same(
-        {
-            "name": path.name,
-            "base": manifest.base and manifest.base.id,
-            "tables": names,
-            "track": request.track,
-            "settings": all_shared_settings(engine),
-        }
-    )
-    extra = engine.extra if coordinator.leads else None
-    shard, tables = coordinator.shard, [engine.tables[name].residency for name in names]
-    manifest = dataclasses.replace(manifest, id=coordinator.new_id(), world_size=shard.world_size)
-    with writer.staged_folder(path) if coordinator.leads else contextlib.nullcontext(path) as made:
-        draft = path.resolve().parent / coordinator.gather(made.name)[0]
-        if not draft.is_dir():
-            raise StorageError(
-                f"a snapshot needs a folder that all ranks share, and {path.parent} is not the one "
-                "that rank 0 writes to"
-            )
-        meter = Meter(request.progress, [table.state.info for table in tables])
-        streams = (
-            (bulk.read_changes if table.state.name in deltas else bulk.read)(table, meter)
-            for table in tables
-        )
-        with storage_errors(f"write {path}"):
-            own = writer.write_tables(draft, streams, shard)
-            if not coordinator.leads:  # the leader syncs the folder once the manifest is there
-                sync(draft)
-        by_rank = coordinator.gather([table.to_data() for table in own])
+    path, wanted = request.path.resolve(), request.tables
+    if wanted is not None and not isinstance(wanted, str):
+        wanted = list(wanted)
+
+    def awaited(other: Task) -> bool:
+        shared = wanted is None or any(name in other.tables for name in map(str, wanted))
+        if other.kind == "snapshot":
+            return request.base is not None and (shared or other.path == request.base.resolve())
+        return shared and upkeep.is_sweep(other)
+
+    with upkeep.settled(session, coordinator, awaited, writing=bool(request.base)) as engine:
+        engine.health.require_whole()
+        now, names = coordinator.now(session), upkeep.chosen_tables(wanted, engine.tables)
+        manifest, deltas = _plan(engine, request, names, now)
+        if session.tasks.running(lambda other: other.path == path and not other.cancelled):
+            raise FileExistsError(errno.EEXIST, "A snapshot is being written", str(request.path))
         if coordinator.leads:
-            saved = [_joined(draft, parts) for parts in zip(*by_rank, strict=True)]
-            writer.finish(draft, manifest, saved, extra)
-    coordinator.decide()
-    with engine.health.changing:
-        for table in tables if request.track else ():
-            table.start_tracking(manifest.id)
+            writer.refuse_taken(request.path)
+        coordinator.require_same(
+            {
+                "name": request.path.name,
+                "base": manifest.base and manifest.base.id,
+                "tables": names,
+                "track": request.track,
+                "wait": task.blocking,
+                "settings": all_shared_settings(engine),
+            }
+        )
+        extra = engine.extra if coordinator.leads else None
+        shard, tables = coordinator.shard, [engine.tables[name].residency for name in names]
+        manifest = dataclasses.replace(
+            manifest, id=coordinator.new_id(), world_size=shard.world_size
+        )
+        with interrupts.deferred:
+            task.path = path
+            session.tasks.add(task, names)
+            frozen = _freeze(session, task, tables, deltas, manifest.id if request.track else None)
+    made = task.cleanup.enter_context(writer.draft_for(path)) if coordinator.leads else path
+    draft = path.parent / coordinator.gather(made.name)[0]
+    if not draft.is_dir():
+        raise StorageError(
+            f"a snapshot needs a folder that all ranks share, and {request.path.parent} is not "
+            "the one that rank 0 writes to"
+        )
+    report = task.reporter(request.progress, lambda: upkeep.activity(tables))
+    meter = Meter(report, [table.info for table in frozen])
+
+    def work(peers: Coordinator) -> None:
+        with storage_errors(f"write {request.path}"):
+            own = writer.write_tables(draft, (table.stream(meter) for table in frozen), shard)
+            if not peers.leads:  # the leader syncs the folder once the manifest is there
+                sync(draft)
+        task.check()
+        by_rank = peers.gather([table.to_data() for table in own])
+        if peers.leads:
+            with storage_errors(f"write {request.path}", but=(FileExistsError,)):
+                saved = [_joined(draft, parts) for parts in zip(*by_rank, strict=True)]
+                writer.finish(draft, manifest, saved, extra)
+                task.check()
+                writer.publish(draft, path)
+        peers.gather(None)
+
+    return work
+
+
+def _freeze(
+    session: Session, task: Task, tables: list[Residency], deltas: set[str], base_id: str | None
+) -> list[FrozenTable]:
+    """Fix the moment. With `base_id`, the tables follow this snapshot once it is whole."""
+    lease, frozen = session.lease_in_use(), []
+    bases: list[tuple[Residency, PendingBase]] = []
+    health, preserved = lease.engine.health, Preserved(lease.engine.work_folder)
+    task.cleanup.callback(lambda: lease)  # a reader's refresh must not close this engine
+    task.cleanup.callback(preserved.close)
+
+    def settle(whole: bool) -> None:
+        with health.changing:
+            for table, base in bases:
+                table.settle_base(base, whole=whole and not health.fault)
+
+    task.on_settling = settle if base_id else None
+    for table in tables:
+        frozen.append(FrozenTable(table, preserved, delta=table.state.name in deltas))
+        task.cleanup.callback(frozen[-1].close)
+        if base_id:
+            bases.append((table, table.add_pending_base(base_id, frozen[-1].view)))
+    return frozen
 
 
 def restore(
-    engine: Engine,
+    session: Session,
     coordinator: Coordinator,
     path: Path,
     tables: Iterable[str] | None,
@@ -87,18 +140,21 @@ def restore(
     """All is read and checked first, and only then does any table change.
 
     A table that is a replica of the base of some deltas takes just those, in place. Any other is
-    loaded beside the live one.
+    loaded beside the live one. The caller holds every lock.
     """
+    engine = session.engine()
+    # The counts and the token of a table are not its own until its sweep has ended.
+    swept = {name for task in session.tasks.running(upkeep.is_sweep) for name in task.tables}
     with storage_errors(f"restore {path}"), engine.staging() as staging:
         chain = Chain(path, lazy=True)
         manifest = chain.manifest
-        names = _chosen_tables(tables, [*manifest.tables, *manifest.dropped])
+        names = upkeep.chosen_tables(tables, [*manifest.tables, *manifest.dropped])
         everything = manifest.tables.keys() <= set(names)
         extra = chain.snapshots[0].extra() if everything else None
         histories = [
-            chain.history(name, _held(engine, manifest.tables[name].info), coordinator.shard)
+            chain.history(name, None if name in swept else _held(engine, info), coordinator.shard)
             for name in names
-            if name in manifest.tables
+            if name in manifest.tables and (info := manifest.tables[name].info)
         ]
         meter = Meter(progress, [], sum(history.size for history in histories))
         infos = [
@@ -113,6 +169,7 @@ def restore(
             check_counts(history.info, *map(sum, zip(*counts, strict=True)))
         coordinator.decide()
         with engine.health.changing:
+            session.tasks.cancel(lambda task: any(name in task.tables for name in names))
             for history, info in zip(histories, infos, strict=True):
                 if not history.whole:
                     _apply_deltas(engine.tables[info.name], history, info, manifest.id)
@@ -141,17 +198,6 @@ def _plan(
         left_out=() if request.tables is None else absent,
     )
     return manifest, deltas
-
-
-def _chosen_tables(wanted: Iterable[str] | None, known: Collection[str]) -> list[str]:
-    if wanted is None:
-        return list(known)
-    if isinstance(wanted, str):
-        raise TypeError(f"tables must be a list of names, such as [{wanted!r}]")
-    names = list(dict.fromkeys(checks.name("each of tables", name) for name in wanted))
-    if not names or not set(names) <= set(known):
-        raise ValueError(f"tables must be some of {list(known)}, not {names}")
-    return names
 
 
 def _tracked_since(base: Snapshot, states: list[TableState], store_id: str) -> set[str]:

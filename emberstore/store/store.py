@@ -7,9 +7,10 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from types import MappingProxyType, TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 from weakref import WeakValueDictionary
 
 from numpy.typing import DTypeLike
@@ -23,12 +24,13 @@ from emberstore.format.manifest import TableState
 from emberstore.format.streams import Progress
 from emberstore.init import Initializer
 from emberstore.optim import Optimizer
-from emberstore.store import commits, multi_table, refresh, snapshots
+from emberstore.store import commits, multi_table, refresh, snapshots, upkeep
 from emberstore.store.config import read_config
 from emberstore.store.coordinator import Coordinator
-from emberstore.store.declare import declare
+from emberstore.store.declare import declare, declaring
 from emberstore.store.session import Session
 from emberstore.store.table import TableHandle
+from emberstore.store.tasks import Awaited, Kind, Task
 from emberstore.tiers.engine import CommitRequest, Engine
 from emberstore.tiers.runtime import Resources
 
@@ -165,8 +167,9 @@ class Store:
             "seed": seed,
         }
         given = {key: value for key, value in arguments.items() if value is not _STORED}
-        with self._session.whole() as engine:
-            declare(engine, self._coordinator, name, given | {"reset_optimizer": reset_optimizer})
+        given["reset_optimizer"] = reset_optimizer
+        with declaring(self._session, self._coordinator, name, given) as engine:
+            declare(engine, self._coordinator, name, given)
             return self._handle(engine, name)
 
     def __getitem__(self, name: str) -> Table:
@@ -186,10 +189,18 @@ class Store:
 
     def drop(self, name: str) -> None:
         """Remove a table. Like any change, this is durable at the next commit."""
-        with self._collective("drop"), self._session.whole(writing=True) as engine:
+
+        def on_table(task: Task) -> bool:
+            return name in task.tables
+
+        with (
+            self._collective("drop"),
+            self._settled(lambda task: task.blocking and on_table(task)) as engine,
+        ):
             self._coordinator.require_same({"name": self._handle(engine, name).name})
             self._coordinator.decide()
-            with engine.staging() as staging:
+            with engine.staging() as staging, engine.health.changing:
+                self._session.tasks.cancel(on_table)
                 staging.install(dropping=[name])
 
     def lookup(self, ids: Mapping[str, Any], *, train: bool | None = None) -> dict[str, Floats]:
@@ -218,31 +229,62 @@ class Store:
         """Make the present state of all tables durable, as one moment.
 
         `step` is a label, and `extra` any value that msgpack takes; left out, both stay as they
-        were. `keep` holds this commit under a name until `release`.
+        were. `keep` holds this commit under a name until `release`. Once it has committed, it
+        raises `BackgroundError` if work with `wait=False` failed and nobody took its result.
         """
         with self._collective("commit"):
             step = None if step is None else checks.integer("step", step)
             keep = None if keep is None else checks.name("keep", keep)
             packed = None if extra is None else extra_format.pack(extra)
-            with self._session.whole(writing=True) as engine:
+            with self._session.tasks.after(upkeep.is_sweep, self._session.locked):
+                engine = self._session.engine(writing=True)
+                unheard = upkeep.settle(self._session, self._coordinator)
                 if self._session.scratch:
                     warnings.warn(_SCRATCH_WARNING, stacklevel=2)
                 now = self._coordinator.now(self._session)
                 request = CommitRequest(True, now, step, packed, keep)
                 commits.commit(engine, self._coordinator, request)
+                failure = self._session.tasks.report(unheard)
+        if failure:
+            raise failure
 
     def rollback(self, name: str | None = None) -> None:
         """Return to the last explicit commit, or to a kept one. Durable at the next commit."""
         # A commit that was cut short may have left the shards at different ones.
         with self._coordinator.call("rollback", self._session, same_commit=False):
             name = None if name is None else checks.name("name", name)
-            with self._session.whole(writing=True, healthy=False) as engine:
-                commits.rollback(engine, self._coordinator, name)
+            with self._session.tasks.after(upkeep.is_blocking, self._session.locked):
+                self._session.engine(writing=True, healthy=False)
+                commits.rollback(self._session, self._coordinator, name)
 
     def release(self, name: str) -> None:
         """Let go of a kept commit."""
         with self._collective("release"), self._session.whole(writing=True) as engine:
             commits.release(engine, self._coordinator, checks.name("name", name))
+
+    @overload
+    def snapshot(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        base: str | os.PathLike[str] | None = None,
+        tables: Iterable[str] | None = None,
+        track: bool = True,
+        progress: Progress | None = None,
+        wait: Literal[False],
+    ) -> Future[None]: ...
+
+    @overload
+    def snapshot(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        base: str | os.PathLike[str] | None = None,
+        tables: Iterable[str] | None = None,
+        track: bool = True,
+        progress: Progress | None = None,
+        wait: bool = True,
+    ) -> Future[None] | None: ...
 
     def snapshot(
         self,
@@ -252,12 +294,15 @@ class Store:
         tables: Iterable[str] | None = None,
         track: bool = True,
         progress: Progress | None = None,
-    ) -> None:
-        """Write the present state as Arrow files, in a new folder. Other calls wait meanwhile.
+        wait: bool = True,
+    ) -> Future[None] | None:
+        """Write the present state as Arrow files, in a new folder. Other threads go on meanwhile.
 
         With `base`, the last snapshot written or restored, it holds only the changes since.
         `track=False` leaves that base as it is. `progress` is called with (done, total).
+        With `wait=False` it returns a future as soon as the moment is fixed.
         """
+        session, coordinator = self._session, self._coordinator
         with self._collective("snapshot"):
             request = snapshots.SnapshotRequest(
                 checks.path("path", path),
@@ -266,9 +311,47 @@ class Store:
                 checks.flag("track", track) and not self.read_only,
                 progress,
             )
-            with self._session.whole(writing=base is not None) as engine:
-                now = self._coordinator.now(self._session)
-                snapshots.save(engine, self._coordinator, request, now)
+            return self._run(
+                "snapshot", wait, lambda task: snapshots.begin(session, coordinator, task, request)
+            )
+
+    @overload
+    def compact(
+        self,
+        tables: Iterable[str] | None = None,
+        *,
+        wait: Literal[False],
+        progress: Progress | None = None,
+    ) -> Future[None]: ...
+
+    @overload
+    def compact(
+        self,
+        tables: Iterable[str] | None = None,
+        *,
+        wait: bool = True,
+        progress: Progress | None = None,
+    ) -> Future[None] | None: ...
+
+    def compact(
+        self,
+        tables: Iterable[str] | None = None,
+        *,
+        wait: bool = True,
+        progress: Progress | None = None,
+    ) -> Future[None] | None:
+        """Merge away replaced and deleted rows. It changes no row, and other threads go on.
+
+        The space is free at the next commit, unless the last explicit commit, a kept one or a
+        reader holds it. `progress` is called with (done, total) in bytes.
+        """
+        session, coordinator = self._session, self._coordinator
+        with self._collective("compact"):
+            return self._run(
+                "compact",
+                wait,
+                lambda task: upkeep.begin_compaction(session, coordinator, task, tables, progress),
+            )
 
     def restore(
         self,
@@ -284,8 +367,8 @@ class Store:
         """
         with self._collective("restore"):
             folder = checks.path("path", path)
-            with self._session.whole(writing=True) as engine:
-                snapshots.restore(engine, self._coordinator, folder, tables, progress)
+            with self._settled(lambda task: task.blocking or task.path == folder.resolve()):
+                snapshots.restore(self._session, self._coordinator, folder, tables, progress)
 
     def refresh(self, *, warm: bool = True) -> bool:
         """Move a read-only store to the newest commit, and return whether there was one.
@@ -302,7 +385,10 @@ class Store:
         return self._session.pinned()
 
     def close(self, commit: bool = True) -> None:
-        """Commit, then release everything. The last explicit commit stays open to `rollback`."""
+        """Commit, then release everything. The last explicit commit stays open to `rollback`.
+
+        It waits for background work, and with `commit=False` cancels it.
+        """
         commit = checks.flag("commit", commit)
         if not self._session.forked:
             commits.close(self._session, self._coordinator, committing=commit)
@@ -357,11 +443,21 @@ class Store:
     @property
     def changed_since_commit(self) -> bool:
         """Whether the tables have moved on from the last explicit commit."""
-        with self._session.whole() as engine:
-            return engine.changed_since_commit
+        with self._session.tasks.after(upkeep.is_sweep, self._session.locked):
+            return self._session.engine().changed_since_commit
 
     def _collective(self, name: str) -> contextlib.AbstractContextManager[object]:
         return self._coordinator.call(name, self._session)
+
+    def _settled(self, awaited: Awaited) -> contextlib.AbstractContextManager[Engine]:
+        return upkeep.settled(self._session, self._coordinator, awaited)
+
+    def _run(
+        self, kind: Kind, wait: bool, begin: Callable[[Task], upkeep.Work]
+    ) -> Future[None] | None:
+        task = Task(kind, self._session.locks, wait=checks.flag("wait", wait))
+        future: Future[None] | None = upkeep.run(self._session, self._coordinator, task, begin)
+        return future
 
     def _handle(self, engine: Engine, name: str) -> Table:
         if name not in engine.tables:

@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import logging
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from concurrent.futures import Future
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,7 @@ from emberstore._base.arrays import (
     matrix_as_bags,
     require_finite,
 )
-from emberstore._base.interrupts import whole_call
+from emberstore._base.interrupts import deferred, whole_call
 from emberstore._base.record import Bools, Chunk, Floats
 from emberstore._rules import custom
 from emberstore.admit import Admission
@@ -32,12 +32,14 @@ from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Meter, Progress
 from emberstore.init import Initializer
 from emberstore.optim import Optimizer
+from emberstore.store import upkeep
 from emberstore.store.coordinator import Coordinator
-from emberstore.store.declare import declare
+from emberstore.store.declare import declare, declaring
 from emberstore.store.locks import is_held, refuse_if_called_back
 from emberstore.store.multi_table import TableCall
 from emberstore.store.session import Lease, Session
 from emberstore.store.stats import TableStats
+from emberstore.store.tasks import Task
 from emberstore.tiers import bulk, expiry
 from emberstore.tiers.bulk import Transformed
 from emberstore.tiers.table import TieredTable
@@ -151,7 +153,7 @@ class TableHandle:
             function = custom.checked_function("function", function)
             values = dict(custom.named(checks.real)("params", params or {}))
             coordinator.require_same({"function": name, "params": repr(params)})
-            with self._using(writing=True) as table, self._session.engine().staging() as staging:
+            with self._swept(writing=True) as table, self._session.engine().staging() as staging:
                 state, now = table.state, coordinator.now(self._session)
                 arrays = tuple(dict(state.settings.state))
                 custom.check_compiles(function, "transform", arrays, tuple(values))
@@ -195,35 +197,44 @@ class TableHandle:
         It reads the whole table. Returns the number of rows and counters that it repaired.
         """
         coordinator = self._coordinator
-        with self._collective("clamp_times"), self._using(writing=True) as table:
+        with self._collective("clamp_times"), self._swept(writing=True) as table:
             now = coordinator.now(self._session)
             coordinator.decide()
             if repaired := sum(coordinator.gather(expiry.clamp_times(table.residency, now))):
                 table.residency.note_touch()  # a change on one shard counts on all
         return int(repaired)
 
-    def evict(self) -> int:
-        """Apply `max_cold_secs` and `demote_after_secs` now. Returns the number of rows deleted."""
-        coordinator = self._coordinator
-        with self._collective("evict"), self._using(writing=True) as table:
-            before, revision = coordinator.total_rows(table), table.state.revision
-            now = coordinator.now(self._session)
-            coordinator.decide()
-            expiry.delete_expired(table.residency, now)
-            expiry.demote_idle(table.residency, now)
-            coordinator.conclude([table], [table.state.revision != revision])
-            deleted, settings = before - coordinator.total_rows(table), table.state.settings
-        if 2 * deleted > before and coordinator.leads:
-            logging.getLogger("emberstore").warning(
-                "evict deleted %d of the %d rows of table %r, idle for more than %d seconds. "
-                "If the clock is wrong, roll back before the next commit.",
-                *(deleted, before, self._name, settings.max_cold_secs),
-            )
+    @overload
+    def evict(self, *, wait: Literal[True] = True) -> int: ...
+
+    @overload
+    def evict(self, *, wait: Literal[False]) -> Future[int]: ...
+
+    @overload
+    def evict(self, *, wait: bool) -> int | Future[int]: ...
+
+    def evict(self, *, wait: bool = True) -> int | Future[int]:
+        """Apply `max_cold_secs` and `demote_after_secs` now. Returns the number of rows deleted.
+
+        With `wait=False` it returns a future of that number. Later calls find the rows gone either
+        way; those that count or read all rows, and a commit, wait for the sweep.
+        """
+        session, coordinator = self._session, self._coordinator
+
+        def begin(task: Task) -> upkeep.Work:
+            coordinator.require_same({"wait": wait})
+            with self._swept(writing=True) as table:
+                return upkeep.begin_eviction(session, coordinator, task, table)
+
+        # Half a sweep cannot be taken back, so Ctrl-C waits for its end.
+        with deferred, self._collective("evict"):
+            task = Task("evict", session.locks, wait=checks.flag("wait", wait))
+            deleted: int | Future[int] = upkeep.run(session, coordinator, task, begin)
         return deleted
 
     def scan(self, columns: Sequence[str] | None = None) -> pa.RecordBatchReader:
         """Every row as of this call, in any order and bounded memory. Training may go on."""
-        with self._using() as table:
+        with self._swept() as table:
             schema = _project(table.state.settings.layout.schema, columns)
             scan = _Scan(self, table.residency.scan(), schema)
         return pa.RecordBatchReader.from_batches(schema, scan)
@@ -236,11 +247,11 @@ class TableHandle:
             return pa.Table.from_batches([to_arrow(table.rows(flat), schema)])
 
     def stats(self) -> TableStats:
-        with self._describing() as table:
+        with self._counting() as table:
             return TableStats._of(table.residency)
 
     def __len__(self) -> int:
-        with self._describing() as table:
+        with self._counting() as table:
             return self._coordinator.total_rows(table)
 
     def __contains__(self, row_id: int) -> bool:
@@ -266,7 +277,7 @@ class TableHandle:
     @property
     def state_token(self) -> str:
         """A name for the present vectors and counts, which commits and snapshots preserve."""
-        with self._describing() as table:
+        with self._counting() as table:
             return table.state.token()
 
     @property
@@ -283,9 +294,13 @@ class TableHandle:
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer | None) -> None:
         session, coordinator = self._session, self._coordinator
-        with coordinator.call("table", session), session.whole(writing=True) as engine:
-            self._live()
-            declare(engine, coordinator, self._name, {"optimizer": optimizer})
+        given = {"optimizer": optimizer}
+        with (
+            coordinator.call("table", session),
+            declaring(session, coordinator, self._name, given) as engine,
+        ):
+            self._live(writing=True)
+            declare(engine, coordinator, self._name, given)
 
     @property
     def initializer(self) -> Initializer:
@@ -352,7 +367,8 @@ class TableHandle:
 
     def _locked(self) -> threading.RLock:
         self._session.check_process()
-        if is_held(self._lock):
+        in_task = self._session.locks.in_task
+        if is_held(self._lock) or (in_task and threading.get_ident() in in_task):
             refuse_if_called_back()
         return self._lock
 
@@ -362,6 +378,17 @@ class TableHandle:
         self._session.check_process()
         with whole_call(), self._lock:
             yield self._live()
+
+    def _counting(self) -> contextlib.AbstractContextManager[TieredTable]:
+        """As `_describing`, once the counts and the token are final."""
+        return self._session.tasks.after(self._is_own_sweep, self._describing)
+
+    def _swept(self, *, writing: bool = False) -> contextlib.AbstractContextManager[TieredTable]:
+        """As `_using`, for a pass over the whole table."""
+        return self._session.tasks.after(self._is_own_sweep, lambda: self._using(writing=writing))
+
+    def _is_own_sweep(self, task: Task) -> bool:
+        return upkeep.is_sweep(task) and self._name in task.tables
 
     @contextlib.contextmanager
     def _unlocked(self) -> Iterator[TieredTable]:

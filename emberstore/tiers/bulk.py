@@ -11,7 +11,6 @@ from emberstore._base.record import (
     Ints,
     Records,
     as_matrix,
-    changed_since,
     joined,
     select,
 )
@@ -42,19 +41,6 @@ def read(table: Residency, meter: Meter | None = None) -> TableStream:
     chunks = counted(_records(table), table.state.info)
     return TableStream(
         table.state.info, meter.watch(chunks) if meter else chunks, table.disk.words()
-    )
-
-
-def read_changes(table: Residency, meter: Meter) -> TableStream:
-    """The changes since the table's last snapshot. If they are few, nothing else is read."""
-    state, since = table.state, table.state.snapshot_change
-    chunks = read(table, meter).chunks if state.noted < 0 else _noted_records(table, meter)
-    return TableStream(
-        state.info,
-        (chunk.where(lambda records: changed_since(records, since)) for chunk in chunks),
-        table.disk.words() if state.words_change > since else (),
-        table.disk.deletions(),
-        whole=False,
     )
 
 
@@ -122,25 +108,6 @@ def _records(table: Residency) -> Iterator[Chunk]:
     else:
         layers = [*(_in_order(arena, _dirty(arena)) for arena in table.arenas), table.disk.scan()]
     yield from overlay(layers, table.rows.dtype)
-
-
-def _noted_records(table: Residency, meter: Meter) -> Iterator[Chunk]:
-    """Every record that changed since the last snapshot: it is dirty, or its id was noted."""
-    state, size, layers = table.state, chunk_records(table.rows.dtype), []
-    for arena in table.arenas:
-        slots = _dirty(arena)
-        changed = arena.records["stamp"][slots] >> 1 > state.snapshot_change
-        layers.append(_in_order(arena, slots[changed]))
-    on_disk = (
-        [select(kind, kind["id"].argsort()) for kind in table.disk.read(ids[start : start + size])]
-        for ids in table.disk.changes()
-        for start in range(0, len(ids), size)
-    )
-    unread = state.rows + state.waiting
-    for chunk in meter.watch(overlay([*layers, on_disk], table.rows.dtype)):
-        unread -= chunk.size
-        yield chunk
-    meter.add(unread)
 
 
 def _dirty(arena: Arena) -> Ints:

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 from emberstore._base import interrupts
 from emberstore._base.files import remove_tree, storage_errors
-from emberstore.errors import CorruptionError
+from emberstore.errors import CorruptionError, StorageError
 from emberstore.format.manifest import Commit, Head, TableState
 from emberstore.tiers.disk import DiskTier, before_opening
 from emberstore.tiers.residency import carried_over
@@ -68,6 +68,7 @@ class Engine:
     health: Health  # the runtime's, which every call checks
     step: int | None
     new_extra: bytes | None  # None while `extra` is still the origin's
+    compacted: bool  # whether a commit would free space, though no row has changed
     _disk: DiskTier
 
     def __init__(self, folder: StoreFolder, resources: Resources, number: int) -> None:
@@ -124,8 +125,14 @@ class Engine:
         return (
             (self.origin.number, self.origin.step) != (self.folder.head.latest, self.step)
             or self.new_extra is not None
+            or self.compacted
             or self._differs_from_origin(_part_worth_saving)
         )
+
+    @property
+    def work_folder(self) -> Path:
+        """On the store's disk, and removed when the engine closes."""
+        return self._disk.path
 
     def staging(self) -> contextlib.closing[Staging]:
         return contextlib.closing(Staging(self.tables, self._disk, self.runtime))
@@ -133,7 +140,10 @@ class Engine:
     def prepare(self, request: CommitRequest, head_id: str) -> tuple[Head, Commit]:
         """The first phase of a commit: all is durable, but the store opens at the one before."""
         self.health.require_whole()
+        if any(table.residency.sweep for table in self.tables.values()):
+            raise StorageError("a commit cannot be made halfway through an evict")
         explicit, time, step, extra, keep = request
+        self.compacted = False
         head, changed = self.folder.head, not explicit and self.changed_since_commit
         for table in self.tables.values():
             table.residency.flush()
@@ -222,7 +232,7 @@ class Engine:
         with runtime.health.changing:
             self.runtime, self.health, self._disk = runtime, runtime.health, disk
             self.origin, self.step, self.new_extra = commit, commit.step, None
-            self.tables, self.is_open = tables, True
+            self.tables, self.is_open, self.compacted = tables, True, False
         if old:
             _shut(*old)
         self._remove_unused()

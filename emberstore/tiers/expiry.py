@@ -1,34 +1,51 @@
 """The cold-time rules: demote rows that are idle, and delete those that are idle for longer."""
 
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
 import numpy as np
 
 from emberstore._base import checks
-from emberstore._base.record import Chunk, Ints, oldest_use, select
+from emberstore._base.record import Ints
 from emberstore.cache.arena import Arena
 from emberstore.format.streams import chunk_records
-from emberstore.tiers.residency import Residency
+from emberstore.tiers.residency import NO_SLOTS, Residency, Sweep
+
+Hold = Callable[[], contextlib.AbstractContextManager[None]]  # the table's lock, for one slice
+
+# Each of these takes some milliseconds.
+_SLOTS_PER_HOLD, _IDS_PER_HOLD = 1 << 16, 2048
 
 
-def demote_idle(table: Residency, now: int) -> None:
+def demote_idle(table: Residency, now: int, hold: Hold = contextlib.nullcontext) -> None:
     limit = table.state.settings.demote_after_secs
     if limit is not None:
         for arena in table.arenas:
-            for part in arena.sweep():
-                table.demote(arena, _seen_before(arena, part, _cutoff(now, limit)))
+            _each_idle(arena, _cutoff(now, limit), hold, functools.partial(table.demote, arena))
 
 
-def delete_expired(table: Residency, now: int) -> None:
-    state = table.state
-    if state.settings.max_cold_secs is None:
-        return
-    cutoff = _cutoff(now, state.settings.max_cold_secs)
-    if state.oldest_seen >= cutoff:
-        return
-    # The disk goes first, because only that part can meet damage; but a partial sweep cannot be
-    # taken back, so the whole of it is one change.
-    with table.health.changing:
-        oldest_on_disk = checks.INT64_MAX if table.all_cached else _sweep_disk(table, cutoff)
-        table.note_oldest(min(oldest_on_disk, _sweep_cache(table, cutoff)))
+def begin(table: Residency, now: int) -> Sweep:
+    """From here on the table behaves as if its expired records were gone. `finish` must follow."""
+    limit = table.state.settings.max_cold_secs
+    return table.begin_sweep(checks.INT64_MIN if limit is None else _cutoff(now, limit))
+
+
+def finish(table: Residency, now: int, hold: Hold) -> None:
+    """Delete the doomed records and demote the idle ones, while other calls use the table.
+
+    The cache goes first. Whatever is doomed after that is in the disk tier, even if it has been
+    cached again, since a doomed record never changes.
+    """
+    if sweep := table.sweep:
+        _each_idle(table.rows, sweep.cutoff, hold, lambda s: table.expire_slots(s, NO_SLOTS))
+        _each_idle(table.counters, sweep.cutoff, hold, lambda s: table.expire_slots(NO_SLOTS, s))
+        for ids in _candidates(table, sweep, hold):
+            with hold():
+                table.peek(ids)  # this deletes those whose current record is doomed
+        with hold():
+            table.sweep = None
+    demote_idle(table, now, hold)
 
 
 def _cutoff(now: int, limit_secs: int) -> int:
@@ -36,38 +53,28 @@ def _cutoff(now: int, limit_secs: int) -> int:
     return max(now - limit_secs, checks.INT64_MIN)
 
 
-def _seen_before(arena: Arena, part: slice, cutoff: int) -> Ints:
-    slots: Ints = part.start + np.flatnonzero(arena.records["last_seen"][part] < cutoff)
-    return slots
+def _each_idle(arena: Arena, cutoff: int, hold: Hold, remove: Callable[[Ints], object]) -> None:
+    """Go through the slots from the top. A record only moves down, so none is missed."""
+    stop, most = arena.size, chunk_records(arena.dtype)
+    while stop > 0:
+        with hold():
+            stop = min(stop, arena.size)
+            start = max(0, stop - _SLOTS_PER_HOLD)
+            slots = start + np.flatnonzero(arena.records["last_seen"][start:stop] < cutoff)
+            stop = int(slots[-most]) if len(slots) > most else start
+            remove(slots[-most:])
 
 
-def _sweep_disk(table: Residency, cutoff: int) -> int:
-    """Delete expired records that are not cached. Returns a bound on the oldest that is left."""
-    oldest = checks.INT64_MAX
-    for chunk in table.disk.scan():
-        doomed = []
-        for records in chunk:
-            old = select(records, records["last_seen"] < oldest)  # no other can be due or oldest
-            ids, seen = old["id"].copy(), old["last_seen"]
-            # The disk's copy of a cached record may be out of date.
-            current = (table.rows.find(ids)[0] < 0) & (table.counters.find(ids)[0] < 0)
-            doomed.append(select(old, current & (seen < cutoff)))
-            oldest = int(seen.min(initial=oldest, where=current & (seen >= cutoff)))
-        table.erase(Chunk(*doomed))
-    return oldest
-
-
-def _sweep_cache(table: Residency, cutoff: int) -> int:
-    """Delete expired records that are cached. Returns when the oldest that is left was seen."""
-    for arena in table.arenas:
-        for part in arena.sweep():
-            # They go from the top down, so that removing some does not move the others.
-            slots, size = _seen_before(arena, part, cutoff)[::-1], chunk_records(arena.dtype)
-            for start in range(0, len(slots), size):
-                doomed = arena.take(slots[start : start + size])
-                none = doomed[:0]
-                table.erase(Chunk(doomed, none) if arena is table.rows else Chunk(none, doomed))
-    return min(oldest_use(arena.records[: arena.size]) for arena in table.arenas)
+def _candidates(table: Residency, sweep: Sweep, hold: Hold) -> Iterator[Ints]:
+    """The ids in the disk tier that may be doomed. It reads nothing that is newer."""
+    with contextlib.ExitStack() as stack:
+        with hold():
+            if table.all_cached and table.traffic.disk_reads == sweep.disk_reads:
+                return
+            view = stack.enter_context(contextlib.closing(table.disk.freeze()))
+        size = min(chunk_records(table.rows.dtype), _IDS_PER_HOLD)
+        for ids in view.seen_between(sweep.start, sweep.cutoff):
+            yield from (ids[start : start + size] for start in range(0, len(ids), size))
 
 
 def clamp_times(table: Residency, now: int) -> int:

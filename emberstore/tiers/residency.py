@@ -9,14 +9,17 @@ It keeps these invariants between calls, and `Residency.check` asserts them:
 3. Each arena is within its capacity. Counters have their own, so they never displace a row.
 4. A prefetched record lands only if its id was neither written nor cached since it was announced.
 5. `rows`, `waiting` and `words` count the current rows, counters and words of all tiers.
-6. No record was last seen before `oldest_seen`, and none is stamped later than `change`.
+6. No record was last seen before `oldest_seen`, unless the pending sweep dooms it, and none is
+   stamped later than `change`.
 7. While the table tracks a snapshot and `noted` is not -1, the disk tier has noted the id of each
-   of its records that changed since that snapshot.
+   of its records that changed since that snapshot. The same holds for each pending base.
+8. No call is given a record that the pending sweep dooms: whoever meets one deletes it.
 """
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +27,7 @@ import pyarrow as pa
 from emberstore._base import checks
 from emberstore._base.record import (
     HEADER,
+    Bools,
     Chunk,
     Ints,
     Records,
@@ -35,12 +39,16 @@ from emberstore._base.record import (
 )
 from emberstore.cache import kernels, parallel, policy
 from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
+from emberstore.format.layout import headers_of
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Changes, TableInfo, counted
 from emberstore.tiers.disk import DiskTable, DiskTier
 from emberstore.tiers.prefetch import Landing, Prefetcher
 from emberstore.tiers.runtime import Runtime
+
+if TYPE_CHECKING:
+    from emberstore.tiers.disk import DiskView
 
 MAX_CACHED_COUNTERS = 1 << 20
 NO_SLOTS = np.empty(0, np.int64)
@@ -57,6 +65,33 @@ class Traffic:
     prefetched: int = 0
     disk_writes: int = 0
     demotions: int = 0
+
+
+@dataclass
+class Sweep:
+    """An eviction, whose records count as deleted from its call on, and how many it has met."""
+
+    start: int  # no record was last seen before this
+    cutoff: int
+    change: int  # a clock that steps back can give a later record a time before the cutoff
+    disk_reads: int  # the table's, at the call; each later one may bring a doomed record back
+    rows: int = 0
+    counters: int = 0
+
+    def dooms(self, records: Records) -> Bools:
+        doomed: Bools = (records["last_seen"] < self.cutoff) & ~changed_since(records, self.change)
+        return doomed
+
+
+@dataclass(eq=False)
+class PendingBase:
+    """A snapshot that is being written, and what the table's state will say if it succeeds."""
+
+    snapshot_id: str
+    change: int
+    revision: int
+    view: "DiskView"
+    noted: int = 0
 
 
 def capacity_rows(settings: TableSettings) -> int | None:
@@ -88,6 +123,9 @@ class Residency:
     def __init__(self, state: TableState, disk: DiskTier, runtime: Runtime) -> None:
         self.state, self.runtime, self.health = state, runtime, runtime.health
         self.traffic = Traffic()
+        self.sweep: Sweep | None = None
+        self.expired = 0  # the rows that sweeps have deleted since the table was opened
+        self._pending: list[PendingBase] = []
         record, huge_pages = state.settings.layout.record, runtime.resources.huge_pages
         self.rows, self.counters = Arena(record, 1, huge_pages), Arena(HEADER, 1, huge_pages)
         self.disk = DiskTable(disk, state)  # others only read from it
@@ -102,6 +140,15 @@ class Residency:
     def all_cached(self) -> bool:
         """Whether every record is cached, so that a miss is a new id and needs no disk read."""
         return self.rows.size == self.state.rows and self.counters.size == self.state.waiting
+
+    @property
+    def _newest_base(self) -> int:
+        """The change number that NEW_BIT and deletions go by.
+
+        If a pending base fails, the former one's delta lists some ids as deleted that it never had,
+        which does no harm.
+        """
+        return self._pending[-1].change if self._pending else self.state.snapshot_change
 
     def configure(self, settings: TableSettings) -> None:
         """Take new settings with the same row layout. `trim` must follow."""
@@ -129,6 +176,9 @@ class Residency:
             if len(missing) and (found := self._read_uncached(ids[missing])).size:
                 self._cache(found, slots[slots >= 0])
                 slots[missing] = self.rows.find(ids[missing])[0]
+        if self.sweep and self.expire_cached(ids):
+            slots, missing_now = self.rows.find(ids)
+            misses = max(misses, missing_now)
         return slots, len(ids) - misses
 
     def announce(self, ids: Ints, work_ahead: Callable[[], None]) -> None:
@@ -183,12 +233,15 @@ class Residency:
 
     def peek(self, ids: Ints) -> Chunk:
         """Copies of the records of distinct ids, in any order, leaving them where they are."""
+        self.expire_cached(ids)
         row_slots, counter_slots = (arena.find(ids)[0] for arena in self.arenas)
         rows = self.rows.take(row_slots[row_slots >= 0])
         counters = self.counters.take(counter_slots[counter_slots >= 0])
         if self.all_cached:
             return Chunk(rows, counters)
         found = self._read_uncached(ids[row_slots < 0])
+        if (sweep := self.sweep) and self._expire(found.where(sweep.dooms)):
+            found = found.where(lambda records: ~sweep.dooms(records))
         return Chunk.joined([Chunk(rows, counters), found])
 
     def scan(self) -> Iterator[Chunk]:
@@ -200,9 +253,11 @@ class Residency:
 
     def moment(self, now: int) -> kernels.Moment:
         state = self.state
-        return kernels.Moment(now, state.change, state.snapshot_change, int(state.heat_clock))
+        return kernels.Moment(now, state.change, self._newest_base, int(state.heat_clock))
 
     def mark_used(self, arena: Arena, slots: Ints, sightings: Ints, now: int) -> None:
+        if arena.keepers:
+            arena.before_change(slots)
         parallel.mark_used(self.runtime.workers, arena, slots, sightings, self.moment(now))
 
     def add_rows(self, rows: Records, counter_slots: Ints, now: int) -> Ints:
@@ -235,7 +290,7 @@ class Residency:
         """Rewrite copies of current records with this time, even if theirs is later."""
         if current.size:
             for records in current:
-                is_new = ~existed_at(records, self.state.snapshot_change)
+                is_new = ~existed_at(records, self._newest_base)
                 records["last_seen"], records["stamp"] = now, self.state.change << 1 | is_new
                 self._write_through(records)
             self._uncache(current.ids)
@@ -247,14 +302,33 @@ class Residency:
 
     def erase(self, doomed: Chunk) -> None:
         """Delete from every tier. Only the headers are read, and they must be current."""
-        if not doomed.size:
-            return
-        ids, state = doomed.ids, self.state
-        in_snapshot = doomed.where(lambda records: existed_at(records, state.snapshot_change)).ids
-        self._delete(ids, remembered=in_snapshot if state.tracks_changes else ids[:0])
-        state.rows -= len(doomed.rows)
-        state.waiting -= len(doomed.counters)
-        self.note_change()
+        if doomed.size:
+            self._erase(doomed)
+            self.note_change()
+
+    def begin_sweep(self, cutoff: int) -> Sweep:
+        """Doom the records that were last seen before this. The caller has to meet them all."""
+        state = self.state
+        sweep = Sweep(state.oldest_seen, cutoff, state.change, self.traffic.disk_reads)
+        if state.oldest_seen < cutoff:
+            self.sweep, state.oldest_seen = sweep, cutoff
+            self.end_period()
+        return sweep
+
+    def expire_cached(self, ids: Ints) -> bool:
+        """Delete the doomed among the cached records of distinct ids. Returns whether any was."""
+        if not self.sweep:
+            return False
+        found = (arena.find(ids)[0] for arena in self.arenas)
+        return self.expire_slots(*(slots[slots >= 0] for slots in found))
+
+    def expire_slots(self, row_slots: Ints, counter_slots: Ints) -> bool:
+        assert self.sweep is not None
+        old = (
+            headers_of(arena.take(slots[arena.records["last_seen"][slots] < self.sweep.cutoff]))
+            for arena, slots in zip(self.arenas, (row_slots, counter_slots), strict=True)
+        )
+        return self._expire(Chunk(*old).where(self.sweep.dooms))
 
     def load(self, chunks: Iterable[Chunk], words: Iterable[pa.RecordBatch] = ()) -> None:
         """Fill an empty table, which nobody can see yet, from streams in the order of the ids."""
@@ -302,10 +376,6 @@ class Residency:
         self.state.revision += 1
         self.state.token_revision += 1
 
-    def note_oldest(self, last_seen: int) -> None:
-        """Raise `oldest_seen` to what a sweep of the whole table has found."""
-        self.state.oldest_seen = last_seen
-
     def set_token(self, token: str) -> None:
         self.state.last_token, self.state.token_revision = token, self.state.revision
 
@@ -320,6 +390,23 @@ class Residency:
         state.snapshot_id, state.snapshot_change = snapshot_id, state.change
         state.snapshot_revision, state.noted = state.revision, 0
         self.end_period()
+
+    def add_pending_base(self, snapshot_id: str, view: "DiskView") -> PendingBase:
+        """Count changes from this snapshot too, which will hold the table as it is now."""
+        base = PendingBase(snapshot_id, self.state.change, self.state.revision, view)
+        self._pending.append(base)
+        self.end_period()
+        return base
+
+    def settle_base(self, base: PendingBase, *, whole: bool) -> None:
+        """Forget a pending base, or make it the table's. Then no earlier one can be."""
+        if base in self._pending:
+            position, state = self._pending.index(base), self.state
+            del self._pending[0 if whole else position : position + 1]
+            if whole:
+                base.view.forget_notes()
+                state.snapshot_id, state.snapshot_change = base.snapshot_id, base.change
+                state.snapshot_revision, state.noted = base.revision, base.noted
 
     def check(self) -> None:
         """Assert the invariants above. It moves no record, but holds them all in memory at once."""
@@ -339,11 +426,32 @@ class Residency:
         counts = len(current.rows), len(current.counters), sum(map(len, self.disk.words()))
         assert counts == (state.rows, state.waiting, state.words), "a count is wrong"
         for records in current:
-            assert oldest_use(records) >= state.oldest_seen, "expiry would pass over a record"
+            spared = select(records, ~self.sweep.dooms(records)) if self.sweep else records
+            assert oldest_use(spared) >= state.oldest_seen, "expiry would pass over a record"
             assert (records["stamp"] >> 1 <= state.change).all(), "a stamp is ahead of the table"
+        bases = [base.change for base in self._pending if base.noted >= 0]
         if state.tracks_changes and state.noted >= 0:
-            changed = on_disk.where(lambda records: changed_since(records, state.snapshot_change))
-            assert np.isin(changed.ids, noted).all(), "a delta would miss a record"
+            bases.append(state.snapshot_change)
+        for records in on_disk if bases else ():
+            changed = records["id"][changed_since(records, min(bases))]
+            assert np.isin(changed, noted).all(), "a delta would miss a record"
+
+    def _erase(self, doomed: Chunk) -> None:
+        ids, state = doomed.ids, self.state
+        in_snapshot = doomed.where(lambda records: existed_at(records, self._newest_base)).ids
+        self._delete(ids, in_snapshot if state.tracks_changes or self._pending else ids[:0])
+        state.rows -= len(doomed.rows)
+        state.waiting -= len(doomed.counters)
+
+    def _expire(self, doomed: Chunk) -> bool:
+        """The sweep's end counts as the change, since that is the same call on every shard."""
+        if doomed.size and self.sweep:
+            with self.health.changing:
+                self._erase(doomed)
+                self.expired += len(doomed.rows)
+                self.sweep.rows += len(doomed.rows)
+                self.sweep.counters += len(doomed.counters)
+        return doomed.size > 0
 
     def _land(self, landing: Landing, in_use: Ints) -> None:
         places = self._cache(landing.records, in_use)
@@ -401,17 +509,28 @@ class Residency:
             ids = records["id"][positions]
             if self.prefetcher.active:
                 self.prefetcher.cancel(ids)
-            if self.state.tracks_changes and self.state.noted >= 0:
-                self._note(ids[records["stamp"][positions] >> 1 > self.state.snapshot_change])
+            if self._pending or (self.state.snapshot_id and self.state.noted >= 0):
+                self._note(ids, records["stamp"][positions] >> 1)
             self.disk.write(ids, records, positions)
 
-    def _note(self, changed: Ints) -> None:
-        state = self.state
-        state.noted += len(changed)
-        if state.noted > max((state.rows + state.waiting) // _RECORDS_PER_NOTE, _MIN_NOTES):
-            state.noted = -1
-        else:
-            self.disk.note_changes(changed)
+    def _note(self, ids: Ints, changes: Ints) -> None:
+        """Note the ids that changed since any base, present or pending, that still takes notes."""
+        state, wanted = self.state, np.zeros(len(ids), np.bool_)
+        limit = max((state.rows + state.waiting) // _RECORDS_PER_NOTE, _MIN_NOTES)
+
+        def noted_after(noted: int, base_change: int) -> int:
+            changed = changes > base_change
+            if noted < 0 or (noted := noted + int(np.count_nonzero(changed))) > limit:
+                return -1
+            wanted[changed] = True
+            return noted
+
+        if state.tracks_changes:
+            state.noted = noted_after(state.noted, state.snapshot_change)
+        for base in self._pending:
+            base.noted = noted_after(base.noted, base.change)
+        if wanted.any():
+            self.disk.note_changes(ids[wanted])
 
     def _delete(self, ids: Ints, remembered: Ints) -> None:
         self.prefetcher.cancel(ids)

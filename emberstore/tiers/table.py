@@ -147,6 +147,8 @@ class TieredTable:
         if bags is not None:  # the step would not come across an empty bag's gradient
             require_finite(grads, "grads", None)
         batch, slots = self._locate(ids)
+        if self.residency.rows.keepers:
+            self.residency.rows.before_change(slots)
         cells, dirty, moment = self._cells, self.residency.rows.dirty, self.residency.moment(now)
         undo = kernels.room_for_undo(len(slots), cells)
         update = kernels.Update(cells, dirty, slots, batch.gradients(grads, bags), moment, undo)
@@ -172,6 +174,7 @@ class TieredTable:
                 rows, state = self.rules.blank_rows(new.headers), self.rules.fresh_state()
                 residency.rows.reserve(len(rows))
                 with self.runtime.health.changing:
+                    residency.rows.before_change(slots)
                     slots[new.positions] = residency.add_rows(rows, new.counter_slots, now)
                     kernels.overwrite(self._cells, slots, batch.groups, vectors, state)
                     residency.mark_used(residency.rows, slots, _NO_SIGHTINGS, now)
@@ -203,6 +206,7 @@ class TieredTable:
 
     def contains(self, ids: Ints) -> Bools:
         batch, rows = Batch.of(ids), self.residency.rows
+        self.residency.expire_cached(batch.distinct)
         found = rows.find(batch.distinct)[0] >= 0
         uncached = batch.distinct[~found]
         if len(uncached) and rows.size < self.state.rows:
@@ -278,7 +282,7 @@ class TieredTable:
             batch = Batch.of(ids)
             self._in_use = self.residency.promote(batch.distinct)[0]
             self._warm(self._in_use)
-        elif last.valid_at == self.residency.rows.removals:
+        elif last.valid_at == self.residency.rows.removals and not self.residency.sweep:
             self.runtime.claim_threads()
             batch, self._in_use = last.batch, last.slots
         else:

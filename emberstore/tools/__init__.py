@@ -1,6 +1,7 @@
 """The `emberstore` command, and the function behind each of its subcommands."""
 
 from emberstore.format.vectors import VectorFileError
+from emberstore.tools.compacting import Compaction, compact
 from emberstore.tools.exporting import export_table
 from emberstore.tools.importing import Imported, import_table
 from emberstore.tools.inspecting import Inspection, TableReport, inspect
@@ -13,6 +14,7 @@ from emberstore.tools.verifying import Verification, verify
 
 __all__ = [
     "CapacityReport",
+    "Compaction",
     "Imported",
     "Inspection",
     "Plan",
@@ -21,6 +23,7 @@ __all__ = [
     "TableReport",
     "VectorFileError",
     "Verification",
+    "compact",
     "export_table",
     "import_table",
     "inspect",

@@ -23,7 +23,7 @@ from emberstore.tools.stressing.options import BUILD_ORDERS, TRAFFICS
 from emberstore.tools.stressing.reference import OPTIMIZERS
 
 app = typer.Typer(
-    help="Inspect, check, export, import and stress emberstore's stores and snapshots.",
+    help="Inspect, check, export, import, compact and stress emberstore's stores and snapshots.",
     add_completion=False,
     rich_markup_mode=None,
 )
@@ -187,6 +187,26 @@ def _merge(
         display.show_json(report)
     else:
         say(f"wrote {out} ({format_bytes(report.size_bytes)})")
+
+
+@app.command("compact")
+def _compact(
+    store: Annotated[Path, Argument(help="A store that no writer has open.")],
+    tables: Annotated[
+        list[str] | None, Option("--table", help="By default all; may be repeated.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Merge away replaced and deleted rows, and give their space back."""
+    with progress_bar("Compacting") as progress:
+        report = tools.compact(store, tables=tables or None, progress=progress)
+    if as_json:
+        display.show_json(report)
+        return
+    before, after = format_bytes(report.before_bytes), format_bytes(report.after_bytes)
+    say(f"compacted {store} from {before} to {after}")
+    if report.held_by:
+        say(f"{format_bytes(report.held_bytes)} is still held by {' and '.join(report.held_by)}")
 
 
 @app.command("stress")

@@ -8,7 +8,7 @@ import pytest
 import emberstore as es
 from emberstore.format import envelope
 from emberstore.format.manifest import Commit
-from emberstore.tiers.disk import DiskTable
+from emberstore.tiers.disk import DiskTable, DiskView
 from tests.support import contents
 
 IDS = es.hash_ids(np.arange(20_000))
@@ -17,8 +17,8 @@ IDS = es.hash_ids(np.arange(20_000))
 @pytest.fixture
 def scans(monkeypatch):
     """Has an entry for each scan of all of a table's records."""
-    made, scan = [], DiskTable.scan
-    monkeypatch.setattr(DiskTable, "scan", lambda table: made.append(1) or scan(table))
+    made, scan = [], DiskView.scan
+    monkeypatch.setattr(DiskView, "scan", lambda view: made.append(1) or scan(view))
     return made
 
 

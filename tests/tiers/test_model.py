@@ -1,9 +1,11 @@
 """Random calls on a real store and on plain dicts, which must agree to the bit."""
 
 import copy
+import itertools
 import shutil
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ from hypothesis.stateful import (
 
 import emberstore as es
 from tests.model import ModelTable
-from tests.support import EDGE_IDS, Background, Clock, contents
+from tests.support import EDGE_IDS, Background, Clock, Gates, arrow_files, contents, in_small_slices
 
 POOL = [*EDGE_IDS, *range(1, 14)]
 names = st.sampled_from(["a", "A"])
@@ -54,14 +56,18 @@ def prune_and_flip(vector, count, rare):
 
 
 class StoreAgainstDicts(RuleBasedStateMachine):
-    def __init__(self, background):
+    def __init__(self, background, gates):
         super().__init__()
-        self.background = background
+        self.background, self.gates = background, gates
+        self.sweeps = []  # each one's future, and the number of rows that it must delete
+        self.compactions = []
+        self.writing = None  # a snapshot in the background
         self.folder = Path(tempfile.mkdtemp())
         self.clock = Clock()
         self.store = es.Store(self.folder / "store", clock=self.clock)
         self.models, self.step = {}, None
         self.durable = ({}, None)  # what a reopen finds
+        self.numbers = itertools.count()
         self.snapshots = []  # each one's folder, models, step and dropped tables
         self.commits = {}  # what a rollback finds: None is the last explicit commit
 
@@ -213,6 +219,24 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         table, model = self.pair(name)
         assert table.evict() == model.evict(self.clock.now)
 
+    @rule(name=names, secs=st.sampled_from([0, 5, 11]), ids=batches, slices=st.integers(0, 6))
+    def evict_in_the_background(self, name, secs, ids, slices):
+        self.move_clock(secs)
+        table, model = self.pair(name)
+        self.sweeps.append((table.evict(wait=False), model.evict(self.clock.now)))
+        self.advance(slices)
+        self.train(name, ids, 0)
+
+    @rule()
+    def compact_in_the_background(self):
+        self.compactions.append(self.store.compact(wait=False))
+
+    @rule(slices=st.integers(1, 8))
+    def advance(self, slices):
+        futures = [future for future, _ in self.sweeps] + self.compactions
+        for future in futures + ([self.writing.future] if self.writing else []):
+            self.gates.advance(future, slices)
+
     @rule(name=names)
     def scan(self, name):
         table, model = self.pair(name)
@@ -236,6 +260,7 @@ class StoreAgainstDicts(RuleBasedStateMachine):
     def reopen(self, commit, threads):
         changed = self.store.changed_since_commit
         self.store.close(commit=commit)
+        self.collect()
         self.durable = self.state() if commit else self.durable
         self.store = es.Store(self.folder / "store", clock=self.clock, threads=threads)
         self.models, self.step = copy.deepcopy(self.durable)
@@ -243,19 +268,67 @@ class StoreAgainstDicts(RuleBasedStateMachine):
 
     @rule(delta=st.booleans(), track=st.sampled_from([True, True, False]))
     def snapshot(self, delta, track):
+        folder, base, dropped = self.plan_snapshot(delta)
+        self.store.snapshot(folder, base=base, track=track)
+        if track and self.writing:
+            self.writing.tracked = []
+        tracked = self.models.values() if track else ()
+        self.note_snapshot(folder, copy.deepcopy(self.models), self.step, dropped, tracked)
+
+    @precondition(lambda self: not self.writing)
+    @rule(
+        delta=st.booleans(),
+        track=st.sampled_from([True, True, False]),
+        fails=st.sampled_from([False, False, True]),
+        name=names,
+        ids=batches,
+        slices=st.integers(0, 3),
+    )
+    def snapshot_in_the_background(self, delta, track, fails, name, ids, slices):
+        folder, base, dropped = self.plan_snapshot(delta)
+        self.store.snapshot(folder.with_suffix(".twin"), base=base, track=False)
+        progress = (lambda done, total: 1 / (total - done)) if fails else None
+        self.writing = SimpleNamespace(
+            future=self.store.snapshot(
+                folder, base=base, track=track, progress=progress, wait=False
+            ),
+            moment=(folder, copy.deepcopy(self.models), self.step, dropped),
+            tracked=list(self.models.values()) if track else [],
+            fails=fails,
+        )
+        self.writing.future.add_done_callback(lambda f: f.cancelled() or f.exception())
+        self.advance(slices)
+        self.train(name, ids, 0)
+
+    def plan_snapshot(self, delta):
+        if delta and self.writing:
+            self.gates.finish(self.writing.future)
+            self.collect()
         bases = {model.snapshot for model in self.models.values()}
         base = next(iter(bases)) if delta and len(bases) == 1 else None
-        dropped = set()
-        if base is not None:
-            dropped = {*self.snapshots[base][1], *self.snapshots[base][3]} - self.models.keys()
-        folder = self.folder / f"snapshot{len(self.snapshots)}"
-        self.store.snapshot(
-            folder, base=None if base is None else self.snapshots[base][0], track=track
-        )
-        saved = copy.deepcopy(self.models)
-        for model in (*saved.values(), *(self.models.values() if track else ())):
+        folder = self.folder / f"snapshot{next(self.numbers)}"
+        if base is None:
+            return folder, None, set()
+        base_folder, saved, _, dropped = self.snapshots[base]
+        return folder, base_folder, {*saved, *dropped} - self.models.keys()
+
+    def collect(self):
+        """Check the outcomes of the background work that has ended."""
+        for future, expected in [*self.sweeps, *((future, None) for future in self.compactions)]:
+            assert not future.done() or future.cancelled() or future.result() == expected
+        if (writing := self.writing) and writing.future.done():
+            self.writing, folder = None, writing.moment[0]
+            if writing.future.cancelled() or writing.future.exception():
+                assert writing.fails or writing.future.cancelled()
+                assert not folder.exists()
+            else:
+                assert arrow_files(folder) == arrow_files(folder.with_suffix(".twin"))
+                self.note_snapshot(*writing.moment, writing.tracked)
+
+    def note_snapshot(self, folder, saved, step, dropped, tracked):
+        for model in (*saved.values(), *tracked):
             model.snapshot = len(self.snapshots)
-        self.snapshots.append((folder, saved, self.step, dropped))
+        self.snapshots.append((folder, saved, step, dropped))
         with es.Store() as other:
             other.restore(folder)
             assert other.tables.keys() == saved.keys()
@@ -275,8 +348,12 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         """Through calls that move no row, so that checking does not hide a fault."""
         with self.store._session.whole() as engine:
             engine.check()
+            swept = {name for name, table in engine.tables.items() if table.residency.sweep}
+        self.collect()
         assert (self.store.tables.keys(), self.store.step) == (self.models.keys(), self.step)
         for name, model in self.models.items():
+            if name in swept:  # counting would end the sweep, and reading would do its work
+                continue
             table, stats = self.store[name], self.store[name].stats()
             assert {row.pop("id"): row for row in table.rows(POOL).to_pylist()} == model.contents()
             assert table.contains(POOL).tolist() == [i in model.rows for i in POOL]
@@ -287,16 +364,12 @@ class StoreAgainstDicts(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("examples", [15, pytest.param(150, marks=pytest.mark.slow)])
 def test_the_store_is_a_dict(monkeypatch, caplog, examples):
-    background = Background(monkeypatch)
+    background, gates = Background(monkeypatch), Gates(monkeypatch)
     monkeypatch.setattr("emberstore.tiers.prefetch._PERIOD_CALLS", 2)
-    # So that twenty ids span several sweeps, chunks and files.
-    monkeypatch.setattr("emberstore.cache.arena._SWEEP_SLOTS", 4)
+    in_small_slices(monkeypatch)
     monkeypatch.setattr("emberstore.tiers.residency._MIN_NOTES", 40)  # some deltas scan, some not
-    monkeypatch.setattr("emberstore.format.streams._MAX_CHUNK_RECORDS", 3)
-    for name in ("_BATCH_BYTES", "FILE_BYTES", "DELTA_FILE_BYTES"):
-        monkeypatch.setattr(f"emberstore.format.snapshot.writer.{name}", 200)
     run_state_machine_as_test(
-        lambda: StoreAgainstDicts(background),
+        lambda: StoreAgainstDicts(background, gates),
         settings=settings(max_examples=examples, stateful_step_count=50, phases=[Phase.generate]),
     )
     assert "prefetching" not in caplog.text

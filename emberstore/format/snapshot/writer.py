@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from emberstore._base.files import FileEntry, storage_errors, sync, sync_way_to, write_synced
 from emberstore._base.folders import draft_folder
+from emberstore._base.record import Records, joined
 from emberstore._base.threads import Background
 from emberstore.format import envelope
 from emberstore.format.layout import to_arrow
@@ -94,7 +95,7 @@ class _Saver:
 
 
 class _Series:
-    """One table's files of one kind."""
+    """One table's files of one kind. Their bytes do not depend on how the records come in."""
 
     def __init__(
         self,
@@ -107,14 +108,27 @@ class _Series:
         self._file_bytes, self._save = file_bytes, save
         self._batches: list[pa.RecordBatch] = []
         self._small: list[pa.RecordBatch] = []
-        self._bytes = self._small_bytes = 0
+        self._records: list[Records] = []
+        self._bytes = self._small_bytes = self._count = 0
+
+    def add_records(self, records: Records) -> None:
+        size = max(1, _BATCH_BYTES // records.itemsize)
+        while len(records):
+            part, records = records[: size - self._count], records[size - self._count :]
+            self._records.append(part)
+            self._count += len(part)
+            if self._count == size:
+                self._end_batch()
+            elif len(self._records) >= 1024:  # a delta gets a few rows from each chunk
+                self._records = [joined(self._records)]
+            if self._bytes >= self._file_bytes:
+                self.end_file()
 
     def add(self, batch: pa.RecordBatch) -> None:
         step = max(1, 2 * _BATCH_BYTES * len(batch) // max(1, batch.nbytes))
         for start in range(0, len(batch), step):
             self._small.append(batch.slice(start, step))
             self._small_bytes += self._small[-1].nbytes
-            # A delta gets a few rows from each chunk, and every batch costs a header.
             if self._small_bytes >= _BATCH_BYTES or len(self._small) >= 1024:
                 self._end_batch()
             if self._bytes >= self._file_bytes:
@@ -128,6 +142,10 @@ class _Series:
             self.files.append(self._save(len(self.files), table))
 
     def _end_batch(self) -> None:
+        if parts := self._records:
+            batch = to_arrow(parts[0] if len(parts) == 1 else joined(parts), self.schema)
+            self._batches.append(batch)
+            self._records, self._count, self._bytes = [], 0, self._bytes + batch.nbytes
         if self._small:
             small = self._small
             self._batches.append(small[0] if len(small) == 1 else pa.concat_batches(small))
@@ -149,11 +167,10 @@ def _write_table(number: int, table: TableStream, saver: _Saver) -> SavedTable:
     rows, counters, deleted, words = all_series = [series_of(kind) for kind in KINDS]
     for chunk in table.chunks:
         for series, records in zip((rows, counters), chunk, strict=True):
-            if len(records):
-                series.add(to_arrow(records, series.schema))
+            series.add_records(records)
     rows.end_file(even_if_empty=table.whole and not rows.files)  # it gives the columns
     for ids in table.deletions:
-        deleted.add(to_arrow(ids.view(ID), deleted.schema))
+        deleted.add_records(ids.view(ID))
     for batch in table.words if saver.shard.rank == 0 else ():  # every rank has them all
         words.add(batch)
     for series in all_series:
@@ -165,20 +182,29 @@ def _write_table(number: int, table: TableStream, saver: _Saver) -> SavedTable:
 @contextlib.contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
     """A hidden folder beside `path`, which takes its name if the block ends well."""
-    _refuse_taken(path)
-    with storage_errors(f"write {path}"):
-        path = path.resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        storage_errors(f"write {path}", but=(FileExistsError,)),
-        draft_folder(path.parent, ".", UNFINISHED_SUFFIX) as draft,
-    ):
+    with draft_for(path) as draft, storage_errors(f"write {path}", but=(FileExistsError,)):
         yield draft
-        _refuse_taken(path)
-        draft.rename(path)  # this fails if a folder with files in it has just taken the name
-        sync_way_to(path)
+        publish(draft, path.resolve())
 
 
-def _refuse_taken(path: Path) -> None:
+@contextlib.contextmanager
+def draft_for(path: Path) -> Iterator[Path]:
+    """A hidden folder beside `path`, which is removed unless the block publishes it."""
+    refuse_taken(path)
+    with contextlib.ExitStack() as stack:
+        with storage_errors(f"write {path}"):
+            parent = path.resolve().parent
+            parent.mkdir(parents=True, exist_ok=True)
+            draft = stack.enter_context(draft_folder(parent, ".", UNFINISHED_SUFFIX))
+        yield draft
+
+
+def publish(draft: Path, path: Path) -> None:
+    refuse_taken(path)
+    draft.rename(path)  # this fails if a folder with files in it has just taken the name
+    sync_way_to(path)
+
+
+def refuse_taken(path: Path) -> None:
     if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
         raise FileExistsError(errno.EEXIST, "A snapshot never overwrites anything", str(path))

@@ -1,0 +1,76 @@
+"""Rounds for background work, through the key-value store at which the group's ranks met.
+
+The group itself belongs to the caller, whose collectives these would get in among. Nothing here
+blocks in that store either, since all threads of a process share one connection to it.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from emberstore._base.record import Bytes
+from emberstore.distributed._wire import PeerError, Wire, pack, padded
+
+_FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS = 0.001, 0.1
+
+
+class Mail(Wire):
+    """The wire of one task, on which a rank sends the same message to all."""
+
+    def __init__(self, wire: Wire, nonce: str, given_up: Callable[[], bool]) -> None:
+        super().__init__(wire._group)
+        self.lock = threading.RLock()
+        self._store, self._timeout_secs = self.meeting_place()
+        self._prefix, self._given_up, self._rounds = f"emberstore/{nonce}", given_up, 0
+
+    def exchange(self, messages: Sequence[Sequence[Bytes]]) -> list[Bytes]:
+        (rank, world_size), store = self.shard, self._store
+        self._rounds += 1
+        keys = [f"{self._prefix}/{self._rounds}/{other}" for other in range(world_size)]
+        readers = f"{self._prefix}/{self._rounds}/readers"
+        message = np.empty(sum(padded(len(piece)) for piece in messages[rank]), np.uint8)
+        pack(messages[rank], message)
+        try:
+            self._require_peers()
+            store.set(keys[rank], message.tobytes())
+            self._wait_for(keys)
+            received = [np.frombuffer(store.get(key), np.uint8) for key in keys]
+        except (RuntimeError, ValueError) as error:
+            raise self._lost(f"the ranks' key-value store failed: {error}") from error
+        with contextlib.suppress(RuntimeError):  # the rank that hosts the store may have finished
+            if store.add(readers, 1) == world_size:
+                for key in (*keys, readers):
+                    store.delete_key(key)
+        return received
+
+    def leave(self) -> None:
+        """Spare the others the wait for a rank that will send no more."""
+        with contextlib.suppress(RuntimeError, ValueError):
+            self._store.set(f"{self._prefix}/left", b"")
+
+    def _wait_for(self, keys: list[str]) -> None:
+        deadline, pause = time.monotonic() + self._timeout_secs, _FIRST_PAUSE_SECS
+        while True:
+            left = self._store.check([f"{self._prefix}/left"])  # it may have sent its part first
+            if self._store.check(keys):
+                return
+            self._require_peers()
+            if left:
+                raise self._lost("another rank has closed its store or given up")
+            if time.monotonic() > deadline:
+                raise self._lost("another rank has died or did not end within the group's timeout")
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECS)
+
+    def _require_peers(self) -> None:
+        if self._given_up():
+            raise self._lost("the ranks are out of step")
+
+    def _lost(self, cause: str) -> PeerError:
+        return PeerError(
+            f"rank {self.shard.rank} cannot finish its background work, because {cause}. "
+            "Restart all ranks"
+        )

@@ -1,0 +1,249 @@
+"""Snapshots, evictions and compactions that are under way, and who has heard of their end.
+
+A task works without the store's lock: on its caller's thread, or with `wait=False` on its own.
+Whoever needs its end waits before taking any lock, so that other tables go on meanwhile.
+"""
+
+import contextlib
+import ctypes
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import CancelledError, Future
+from pathlib import Path
+from typing import Any, Literal
+
+from emberstore.errors import BackgroundError, ClosedError
+from emberstore.format.streams import Progress
+from emberstore.store.locks import Locks
+
+POLL_SECS = 0.02
+_PATIENCE_SECS = 1.0  # how long a cancellation waits for a user's progress function to return
+
+Kind = Literal["snapshot", "evict", "compact"]
+Awaited = Callable[["Task"], bool]
+
+
+class _Outcome(Future[Any]):
+    """The future of work that has started already, so that only the store can cancel it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.collected = self.forked = False
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self.forked:
+            raise ClosedError("this work belongs to the process that this one was forked from")
+        error = super().exception(timeout)
+        self.collected = True
+        return error
+
+    def cancel(self) -> bool:
+        return self.cancelled()
+
+    def running(self) -> bool:
+        return not self.done()
+
+    def _set_cancelled(self) -> None:
+        super().cancel()
+        self.set_running_or_notify_cancel()
+
+
+class Task:
+    def __init__(self, kind: Kind, locks: Locks, *, wait: bool) -> None:
+        self.kind, self.blocking = kind, wait
+        self.tables: Collection[str] = ()
+        self.path: Path | None = None  # a snapshot's
+        self.future = _Outcome()
+        self.error: BaseException | None = None  # a failure in the background
+        self.succeeded = self.cancelled = False
+        self.alone = False  # whether it was cancelled without the other shards
+        self.cleanup = contextlib.ExitStack()  # closed when the work ends, however it ends
+        # This is called once after that, with every lock held, and told whether it succeeded.
+        self.on_settling: Callable[[bool], None] | None = None
+        self.in_call = threading.Lock()  # held by the call that makes the task
+        self._in_thread = threading.Lock()
+        self._locks, self._reporting = locks, False
+
+    @property
+    def running(self) -> bool:
+        return self.in_call.locked() or self._in_thread.locked()
+
+    def wait(self, secs: float = -1) -> None:
+        for lock in (self.in_call, self._in_thread):
+            if secs < 0:
+                with lock:  # in this form, Ctrl-C cannot leave it held
+                    pass
+            elif lock.acquire(timeout=secs):
+                lock.release()
+
+    def check(self) -> None:
+        if self.cancelled:
+            raise CancelledError(f"the {self.kind} was cancelled")
+
+    def rest(self, secs: float) -> None:
+        """Leave the locks and the cores to others. Each slice of the work ends here."""
+        if secs:
+            time.sleep(secs)
+        self.check()
+
+    def reporter(self, progress: Progress | None, activity: Callable[[], object]) -> Progress:
+        """What the work calls after each slice.
+
+        While `activity` shows that the tables are in use, a task in the background rests for as
+        long as it works. On few cores, that is what leaves training most of its speed.
+        """
+        before, since = activity(), time.monotonic()
+
+        def report(done: int, total: int) -> None:
+            nonlocal before, since
+            now, worked = activity(), min(time.monotonic() - since, POLL_SECS)
+            self.rest(0 if self.blocking or now == before else worked)
+            self._reporting = True
+            try:
+                self.check()
+                if progress:
+                    progress(done, total)
+            finally:
+                self._reporting = False
+            self.check()
+            before, since = now, time.monotonic()
+
+        return report
+
+    @contextlib.contextmanager
+    def holding(self, lock: threading.RLock) -> Iterator[None]:
+        """Take a table's lock, unless its holder cancels this task. Put Ctrl-C off first."""
+        while not lock.acquire(timeout=POLL_SECS):
+            self.check()
+        try:
+            self.check()
+            yield
+        finally:
+            lock.release()
+
+    def perform(self, work: Callable[[], Any]) -> Any:
+        try:
+            self._locks.in_task.add(threading.get_ident())
+            result = work()
+            self.succeeded = True
+            return result
+        finally:
+            self._locks.in_task.discard(threading.get_ident())
+            self.cleanup.__exit__(*sys.exc_info())
+
+    def start(self, work: Callable[[], Any]) -> None:
+        """Put Ctrl-C off first."""
+        self._in_thread.acquire()
+        # This callback comes first, so a waiter finds the future done and waits for no other.
+        release = self._in_thread.release
+        self.future.add_done_callback(lambda _: release())
+        thread = threading.Thread(None, self._run, "emberstore-upkeep", ([work],), daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # no thread starts while Python exits
+            thread.run()
+
+    def join_cancelled(self, secs: float) -> None:
+        """A progress function may wait for a lock that the caller holds. It stops the task next."""
+        start = time.monotonic()
+        while self.running:
+            if time.monotonic() - start > (_PATIENCE_SECS if self._reporting else secs):
+                return
+            self.wait(POLL_SECS)
+
+    def settle(self) -> None:
+        on_settling, self.on_settling = self.on_settling, None
+        if on_settling:
+            on_settling(self.succeeded)
+
+    def _run(self, work: list[Callable[[], Any]]) -> None:
+        """The work is in a list, so that nothing holds on to its tables once the future is done."""
+        try:
+            result = self.perform(work.pop())
+        except BaseException as error:
+            if self.cancelled or isinstance(error, CancelledError):
+                self.future._set_cancelled()
+            else:
+                self.error = error
+                self.future.set_exception(error)
+        else:
+            self.future.set_result(result)
+
+
+class Tasks:
+    """A session's tasks, until they are settled and any failure is heard of.
+
+    A task is added with its tables' locks held. All shards have the same list.
+    """
+
+    def __init__(self, locks: Locks) -> None:
+        self.all: tuple[Task, ...] = ()
+        self._locks, self._changing = locks, threading.Lock()
+
+    def add(self, task: Task, tables: Collection[str]) -> None:
+        task.tables = frozenset(tables)
+        with self._changing:
+            self.all += (task,)
+
+    def running(self, wanted: Awaited) -> list[Task]:
+        return [task for task in self.all if task.running and wanted(task)]
+
+    @contextlib.contextmanager
+    def after(
+        self, awaited: Awaited, locked: Callable[[], contextlib.AbstractContextManager[Any]]
+    ) -> Iterator[Any]:
+        """Enter `locked()` at a time when no `awaited` task runs.
+
+        A thread that is halfway through another call cannot wait, and enters at once.
+        """
+        while True:
+            with locked() as value:
+                pending = self.running(awaited) if self.all else []
+                if not pending:
+                    yield value
+                    return
+            if self._locks.in_call():
+                with locked() as value:
+                    yield value
+                return
+            pending[0].wait()
+
+    def forget(self, ended: Collection[Task]) -> None:
+        with self._changing:
+            self.all = tuple(task for task in self.all if task not in ended)
+
+    def cancel(self, wanted: Awaited, *, alone_within: float | None = None) -> None:
+        """Stop tasks, on all shards at once unless a time is given to wait for them."""
+        chosen = [task for task in self.all if wanted(task)]
+        for task in chosen:
+            task.alone, task.cancelled = alone_within is not None, True
+        for task in chosen:
+            task.join_cancelled(float("inf") if alone_within is None else alone_within)
+        for task in chosen if alone_within is None else ():
+            task.settle()
+
+    def report(self, failed: Collection[Task]) -> BackgroundError | None:
+        """One error for these tasks, which are then forgotten."""
+        self.forget(failed)
+        if not failed:
+            return None
+        causes = "; ".join(f"{task.path or task.kind}: {task.error!r}" for task in failed)
+        error = BackgroundError(
+            f"work that was started with wait=False failed, and nobody asked for its result "
+            f"({causes}). The call that raises this has done its own work"
+        )
+        error.__cause__ = next(iter(failed)).error
+        return error
+
+    def disown(self) -> None:
+        """In a forked child, never free what would remove the parent's unfinished snapshot."""
+        for task in self.all:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(task))
+            task.future.forked = task.running
+        self.all = ()
