@@ -1,5 +1,6 @@
 """Processes that run a test's functions as the ranks of a gloo group."""
 
+import contextlib
 import datetime
 import importlib
 import multiprocessing
@@ -90,7 +91,7 @@ class Pool:
     SIZE = 4
 
     def __init__(self):
-        self._processes = []
+        self._processes, self._meeting = [], contextlib.ExitStack()
 
     def run(self, size, function, *arguments):
         try:
@@ -106,13 +107,14 @@ class Pool:
     def close(self):
         while self._processes:
             self._processes.pop().kill()
+        self._meeting.close()
 
     def _start(self):
         self._processes = [Process() for _ in range(self.SIZE)]
-        with tempfile.TemporaryDirectory() as folder:
-            for rank, process in enumerate(self._processes):
-                process.start(_join_pool, f"{folder}/meeting", rank)
-            results(self._processes)
+        folder = self._meeting.enter_context(tempfile.TemporaryDirectory())
+        for rank, process in enumerate(self._processes):
+            process.start(_join_pool, f"{folder}/meeting", rank)
+        results(self._processes)
 
 
 def on_ranks(*sizes):
