@@ -16,8 +16,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import emberstore as es
 from emberstore.tiers.disk.rocks_guards import footer_entry
+
+import emberstore as es
 from torture import trials
 from torture.damaging import harms, specimens, watched
 from torture.damaging.uses import USES, Scene, Step, Use, state_of

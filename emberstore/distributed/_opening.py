@@ -15,7 +15,6 @@ from emberstore.errors import CorruptionError, EmberstoreError, NotAStoreError
 from emberstore.format import envelope
 from emberstore.format.manifest import Head
 from emberstore.tiers import store_folder
-from emberstore.tiers.disk import before_opening
 from emberstore.tiers.engine import Engine
 from emberstore.tiers.runtime import Resources
 from emberstore.tiers.store_folder import StoreFolder
@@ -38,7 +37,6 @@ def open_engine(
     """`path` is this rank's shard."""
     call.same |= {"read_only": read_only, "create": create, "at": commit}
     with storage_errors(f"open {path}"), contextlib.ExitStack() as on_failure:
-        before_opening(read_only=read_only)
         folder = None
         if path.is_dir() and store_folder.contents_of(path):
             folder = StoreFolder(path, create=False, read_only=read_only)

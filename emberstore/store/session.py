@@ -45,7 +45,6 @@ class Lease:
 
     def disown(self) -> None:
         self._finalizer.detach()
-        self.engine.disown()
 
 
 @dataclass

@@ -13,7 +13,7 @@ from emberstore._base import interrupts
 from emberstore._base.files import remove_tree, storage_errors
 from emberstore.errors import CorruptionError
 from emberstore.format.manifest import Commit, Head, TableState
-from emberstore.tiers.disk import DiskTier, before_opening
+from emberstore.tiers.disk import DiskTier
 from emberstore.tiers.residency import carried_over
 from emberstore.tiers.runtime import Health, Resources, Runtime
 from emberstore.tiers.store_folder import StoreFolder
@@ -96,7 +96,6 @@ class Engine:
         with storage_errors(f"open {path}"):
             folder = StoreFolder(path, create=create, read_only=read_only)
             try:
-                before_opening(read_only=read_only)
                 number = folder.choose(commit)
                 if not allow_shard:
                     folder.require_unsharded()
@@ -188,11 +187,6 @@ class Engine:
         assert families == sorted(self._disk.families), "tables and families do not match"
         for table in self.tables.values():
             table.residency.check()
-
-    def disown(self) -> None:
-        """In a forked child, leave the parent's files alone for good."""
-        if self.is_open:
-            self._disk.disown()
 
     def close(self) -> None:
         with interrupts.deferred:

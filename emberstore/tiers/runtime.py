@@ -1,11 +1,12 @@
 """What the tables of one open commit run on: their threads, their budgets and their health.
 
-If `threads` is below the number of cores, all busy threads are kept within it. The disk tier's
-merges cannot be told to pause, so they go first: the writer, prefetching and the callers wait for a
-free thread, and a call uses only as many helpers as there are threads left.
+If `threads` is below the number of cores, all busy threads are kept within it. Writing and merging
+files go first, and a call uses only as many helpers as there are threads left. If there is none
+left for the call itself, the two sides take turns.
 """
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -23,6 +24,8 @@ Result = TypeVar("Result")
 
 _MAX_IDS_PER_READ = 2048  # a few milliseconds, so that threads can share the work evenly
 _POLL_SECS = 0.001
+_TURN_SECS = 0.025
+_PATIENCE_SECS = 0.1  # how much longer the callers' turn lasts while none of them ends a call
 
 
 @dataclass(frozen=True)
@@ -74,8 +77,8 @@ class Resources:
         return self.disk_buffer_bytes * 15 // 32
 
     @property
-    def block_cache_bytes(self) -> int:
-        """For the disk tier's scans and merges."""
+    def merge_bytes(self) -> int:
+        """For the pieces of files that a merge has read."""
         return self.disk_buffer_bytes // 32
 
     @property
@@ -179,8 +182,9 @@ class Runtime:
         self.in_flight = Share(resources.prefetch_bytes // 4)  # those that are not cached
         self.fetched = Share(resources.prefetch_bytes // 2)  # their records, until they land
         # The disk tier sets these two, to say how many threads it keeps busy.
-        self.writing = False
-        self.count_merges: Callable[[], int] = lambda: 0
+        self.writing = self.merging = False
+        self._callers_until = -math.inf  # the disk tier pauses until then
+        self._waiting_since: float | None = None  # of whoever found no thread free
         self._prefetching: set[int] = set()  # the threads that are in a read
 
     def claim_threads(self) -> None:
@@ -189,16 +193,37 @@ class Runtime:
             free = self.workers.threads = self.wait_for_threads()
             self._readers.threads = self.resources.readers * free // self.resources.threads
 
-    def wait_for_threads(self, *, as_writer: bool = False) -> int:
+    def wait_for_threads(self) -> int:
         """Wait until a thread may run, and return how many may."""
         threads = self.resources.threads
-        while self.resources.paced and not (self.closed or self.health.fault):
-            busy = self.count_merges() + (self.writing and not as_writer)
-            busy += len(self._prefetching) * threads // self.resources.readers
+        while self._is_pacing:
+            now = time.monotonic()
+            busy = len(self._prefetching) * threads // self.resources.readers
+            busy += (self.writing + self.merging) * (now >= self._callers_until)
             if busy < threads:
+                self._waiting_since = None
                 return threads - busy
+            self._waiting_since = self._waiting_since or now
             time.sleep(_POLL_SECS)
         return threads
+
+    def pace(self, *, merging: bool) -> None:
+        """Between two steps of a write or a merge, let in the callers who have waited a turn."""
+        since = self._waiting_since
+        if since and time.monotonic() > since + _TURN_SECS:
+            self._waiting_since, self._callers_until = None, time.monotonic() + _TURN_SECS
+        while self._is_pacing:
+            # A call that began in their turn may outlast it, and has ended when the next one waits.
+            ends = self._callers_until + (0 if self._waiting_since else _PATIENCE_SECS)
+            crowded = merging and self.writing and self.resources.threads == 1
+            if time.monotonic() >= ends and not crowded:
+                break
+            time.sleep(_POLL_SECS)
+        self.check_running()
+
+    def give_way(self) -> None:
+        """End the callers' turn, since one of them is about to wait for the disk tier."""
+        self._callers_until = -math.inf
 
     def read_in_parts(self, read: Callable[[Ints], Result], ids: Ints) -> list[Result]:
         """Share a read between this thread and others. The results are in any order."""
@@ -242,13 +267,17 @@ class Runtime:
             raise ClosedError("the store was closed")
 
     def close(self) -> None:
-        self.closed, self.count_merges = True, lambda: 0
+        self.closed = True
         self._prefetchers.close(wait=True)
         # The planner is not waited for, since it may want a lock that the caller holds.
         for threads in (self._planner, self.workers, self._readers):
             threads.close()
         if self.resources.direct_io:
             aio.free_idle_queues()
+
+    @property
+    def _is_pacing(self) -> bool:
+        return self.resources.paced and not (self.closed or self.health.fault)
 
     def _ids_per_read(self, ids: int, readers: int) -> int:
         # For fewer ids, waking a thread costs more than the reads that it takes over.

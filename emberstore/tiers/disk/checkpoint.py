@@ -1,16 +1,16 @@
 """The disk tier's part of a commit: a folder of RocksDB's files, which never changes."""
 
+import itertools
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, Self
 
-import numpy as np
-
-from emberstore._base.files import FileEntry, link_or_copy, sync
+from emberstore._base.files import FileEntry, link_or_copy, sync, write_synced
 from emberstore.errors import CorruptionError
 from emberstore.format.manifest import FooterEntry
-from emberstore.tiers.disk.rocks_guards import footer_entry, is_whole_log
+from emberstore.tiers.disk import descriptor
+from emberstore.tiers.disk.live_files import Files, footer_entry
 from emberstore.tiers.disk.sst.file import Damaged, SstFile, Unreadable
 
 
@@ -19,11 +19,20 @@ class Checkpoint(NamedTuple):
     files: tuple[FileEntry, ...]  # as the commit's manifest lists them
 
     @classmethod
-    def sealed(cls, folder: Path) -> Self:
-        """List the files of a checkpoint that RocksDB has just made, and make them durable."""
-        checkpoint = cls(folder, tuple(map(_seal, sorted(folder.iterdir()))))
+    def write(cls, folder: Path, families: Mapping[str, Files]) -> Self:
+        """Make a durable folder of links to table files, which were synced when they were made."""
+        folder.mkdir()
+        entries: list[FileEntry] = []
+        for file in itertools.chain(*families.values()):
+            file.check_footer()
+            link_or_copy(file.path, folder / file.path.name)
+            entries.append(file.footer)
+            file.committed = True
+        for name, data in descriptor.small_files(families).items():
+            write_synced(folder / name, data)
+            entries.append(FileEntry.of(name, data))
         sync(folder)
-        return checkpoint
+        return cls(folder, tuple(sorted(entries, key=lambda entry: entry.name)))
 
     def check(self) -> None:
         """Raise unless each file is there and is the one that was listed.
@@ -41,11 +50,11 @@ class Checkpoint(NamedTuple):
         for file in self.files:
             try:
                 if isinstance(file, FooterEntry):
-                    SstFile.at(self.folder / file.name).check_all_blocks()
+                    SstFile(self.folder / file.name).check_all_blocks()
             except Damaged:
                 yield self.folder / file.name
             except Unreadable:
-                pass  # only RocksDB knows this layout, and it checks the blocks in a scan
+                pass  # only RocksDB knows this layout, and it checks the blocks at the open
 
     def copy_to(self, target: Path, *, read_only: bool) -> None:
         """Fill an empty folder, in which a `DiskTier` can open without touching the checkpoint."""
@@ -57,18 +66,3 @@ class Checkpoint(NamedTuple):
                 (target / file.name).symlink_to(source)
             else:
                 link_or_copy(source, target / file.name)
-
-
-def _seal(path: Path) -> FileEntry:
-    if path.suffix == ".sst":  # these were synced when they were written
-        return footer_entry(path)
-    sync(path)
-    data = bytearray(path.read_bytes())
-    # RocksDB copies its list of files unread, and takes damage near its end for a stop in
-    # mid-write. A checksum given to it now would make an older list pass for this commit's.
-    if path.name.startswith("MANIFEST-") and not is_whole_log(np.frombuffer(data, np.uint8)):
-        raise CorruptionError(
-            f"RocksDB's {path.name} was damaged while the store was open, so nothing was "
-            "committed; reopen the store, or roll it back"
-        )
-    return FileEntry.of(path.name, memoryview(data))

@@ -1,6 +1,7 @@
 """Entries in a table's column family. A key is one byte for the kind of entry, then the id.
 
-The id is big-endian with its sign bit flipped, so RocksDB's order is the order of int64.
+The id is big-endian with its sign bit flipped, so RocksDB's order is the order of int64. That
+number is the id's rank. Python holds a key as the integer that its nine bytes spell.
 """
 
 import enum
@@ -11,7 +12,7 @@ import numpy as np
 
 from emberstore._base.record import Bytes, Ints, Records
 
-_KEY = np.dtype([("space", "u1"), ("id", ">i8")])
+KEY_BYTES = 9
 
 
 class Space(enum.IntEnum):
@@ -19,33 +20,49 @@ class Space(enum.IntEnum):
     DELETION = 1  # the id was deleted since the table's last snapshot; the value is the id
     WORD = 2  # the value is the id, then the word that it stands for
     CHANGE = 3  # the id's record was written since the table's last snapshot; the value is the id
-    END = 254  # one key, which makes small files overlap so that they are merged
+    END = 254  # one key without a meaning, with which release 0.1.0 ends its small files
 
-    def keys(self, ids: Ints) -> list[bytes]:
-        keys = np.empty(len(ids), _KEY)
-        keys["space"] = self
-        keys["id"] = ids ^ np.int64(-(2**63))
-        return as_bytes(keys)
+    def key(self, row_id: int) -> int:
+        return self << 64 | int(row_id) + 2**63
 
-    @property
-    def bounds(self) -> tuple[bytes, bytes]:
-        return bytes([self]), bytes([self + 1])
+
+NOTES = Space.DELETION, Space.CHANGE
+
+
+def space_of(key: int) -> int:
+    return key >> 64
+
+
+def rank_of(key: int) -> int:
+    return key & 2**64 - 1
+
+
+def id_of(key: int) -> int:
+    return rank_of(key) - 2**63
 
 
 class Entries(NamedTuple):
-    """Ascending ids, and where in `data` their values are. An empty value deletes."""
+    """Ascending ids, and the addresses and sizes of their values. An empty value deletes."""
 
     space: Space
     ids: Ints
-    data: Bytes
-    starts: Ints
+    addresses: Ints
     sizes: Ints
+    held: object  # what the addresses point into
+
+    @classmethod
+    def within(cls, space: Space, ids: Ints, data: Bytes, starts: Ints, sizes: Ints) -> "Entries":
+        return cls(space, ids, data.ctypes.data + starts, np.ascontiguousarray(sizes), data)
 
     @classmethod
     def of(cls, space: Space, ids: Ints, values: Sequence[bytes]) -> "Entries":
         sizes = np.fromiter(map(len, values), np.int64, len(values))
         data = np.frombuffer(b"".join(values), np.uint8)
-        return cls(space, ids, data, sizes.cumsum() - sizes, sizes)
+        return cls.within(space, ids, data, sizes.cumsum() - sizes, sizes)
+
+    def part(self, start: int, stop: int) -> "Entries":
+        ids, addresses, sizes = (array[start:stop] for array in self[1:4])
+        return Entries(self.space, ids, addresses, sizes, self.held)
 
 
 def as_bytes(items: Records | Ints) -> list[bytes]:

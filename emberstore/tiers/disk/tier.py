@@ -1,87 +1,95 @@
 """The records that are not cached, and the words behind ids.
 
-A write waits in a buffer, and then goes to RocksDB in a sorted file. A read tries the buffers, and
-then searches the files in compiled code; RocksDB reads only what that search gives up on. So a read
-sees every earlier write, wherever that is by now. Scans read the files likewise.
-Each table is a column family.
+A write waits in a buffer, and then becomes part of a sorted file. A read tries the buffers, and
+then searches the files, so it sees every earlier write wherever that is by now. Each table is a
+column family, and each checkpoint is a database that RocksDB opens.
 """
 
-import itertools
-from collections.abc import Iterable, Iterator
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from emberstore._base.record import HEADER, Chunk, Ints, Records, as_matrix
+from emberstore._base.files import storage_errors
+from emberstore._base.record import Chunk, Ints, Records, as_matrix
 from emberstore.cache.index import Words
-from emberstore.errors import CorruptionError
+from emberstore.errors import ClosedError, EmberstoreError
 from emberstore.format.layout import values_of
 from emberstore.format.manifest import TableState
-from emberstore.format.streams import ID, WORDS_SCHEMA, chunk_records
+from emberstore.format.streams import ID, Progress
+from emberstore.tiers.disk import opening, reading
 from emberstore.tiers.disk.catalog import Catalog
 from emberstore.tiers.disk.checkpoint import Checkpoint
+from emberstore.tiers.disk.families import Family, Version
 from emberstore.tiers.disk.keys import Entries, Space, as_bytes
-from emberstore.tiers.disk.rocks import Cursor, Database
-from emberstore.tiers.disk.rocks_guards import keep_for_ever
+from emberstore.tiers.disk.live_files import MAX_FILE_BYTES, Files, bytes_of, file_errors
+from emberstore.tiers.disk.merger import Merger
 from emberstore.tiers.disk.sst.search import Found
 from emberstore.tiers.disk.write_buffer import DELETED, WriteBuffers
 from emberstore.tiers.runtime import Runtime
 
-_WORDS_PER_READ = 1024  # a word may have 64 KiB
+Item = TypeVar("Item")
 
 
 class DiskTier:
     """What all of a store's tables share on disk, in a folder that nobody else uses."""
 
     def __init__(self, path: Path, runtime: Runtime, *, read_only: bool) -> None:
-        self.path = path
-        self._runtime = runtime
-        self._database = Database(path, runtime.resources, read_only=read_only)
-        self._catalog = Catalog(self._database, runtime.resources)
-        self._buffers = WriteBuffers(self._database, runtime)
-        runtime.count_merges = self._database.running_jobs
+        """The folder is empty, or has a copy of a checkpoint."""
+        self.path, self._runtime, direct_io = path, runtime, runtime.resources.direct_io
+        if direct_io and not read_only:
+            _require_direct_io(path)
+        self._families = opening.open_families(path, direct_io=direct_io, read_only=read_only)
+        self._catalog = Catalog(runtime.resources)
+        self._families.on_change = self._catalog.follow
+        self._merger = Merger(self._families, runtime)
+        self._buffers = WriteBuffers(self._families, self._merger, runtime)
 
     @property
     def families(self) -> list[str]:
-        return self._database.families
+        return list(self._families.by_name)
 
     def create(self, family: str) -> None:
-        self._database.create_family(family)
+        self._families.by_name[family] = Family(family)
 
     def drop(self, family: str) -> None:
-        self._buffers.discard(family)
-        self._database.drop_family(family)
-        self._catalog.forget(family)
+        dropped = self._families.by_name[family]
+        self._buffers.discard(dropped)
+        self._families.drop(dropped)
 
     def checkpoint(self, folder: Path) -> Checkpoint:
         """Make every write so far durable in a new folder, once the buffers are all written."""
         self._buffers.drain()
-        self._database.checkpoint(folder)
-        return Checkpoint.sealed(folder)
-
-    def disown(self) -> None:
-        """Keep RocksDB's handles in a forked child, where freeing one writes to shared files."""
-        keep_for_ever(self, *self._database.cursors)
+        self._merger.before_commit()
+        with file_errors("commit"):
+            return Checkpoint.write(
+                folder, {each.name: each.files for each in self._families.all()}
+            )
 
     def close(self) -> None:
         """Abandon what no checkpoint holds. The runtime must be closed first."""
+        self._merger.stop()
         self._buffers.stop()
-        self._database.close()
 
 
 class DiskTable:
-    """One table in the disk tier. Only `read_here` may be called without the table's lock."""
+    """One table in the disk tier. Only `read_here` and `compact` need no lock of the table's."""
 
     def __init__(self, tier: DiskTier, state: TableState) -> None:
-        family, record_dtype = state.family, state.settings.layout.record
-        self._database, self._catalog, self._buffers = tier._database, tier._catalog, tier._buffers
-        self._runtime, self._family, self._dtype = tier._runtime, family, record_dtype
+        self._tier, self._buffers, self._runtime = tier, tier._buffers, tier._runtime
+        self._family, self._dtype = (
+            tier._families.by_name[state.family],
+            state.settings.layout.record,
+        )
+        self._family.state = state
 
     @property
     def size_bytes(self) -> int:
-        return self._database.file_bytes(self._family)
+        return bytes_of(self._family.files)
 
     def read(self, ids: Ints) -> Chunk:
         """The records of these distinct ids, in any order. Several threads share the work."""
@@ -90,16 +98,18 @@ class DiskTable:
     def read_here(self, ascending: Ints) -> Chunk:
         """As `read`, on this thread alone."""
         found = Found.with_room(len(ascending), self._dtype)
-        ids = self._buffers.read(self._family, ascending, found)
-        if not len(ids) or self._catalog.read(self._family, ids, found):
-            return found.records(self._dtype)
-        rest = self._decode(self._database.get(self._family, Space.RECORD.keys(ids)), self._dtype)
-        return Chunk.joined([found.records(self._dtype), rest])
+        if len(ids := self._buffers.read(self._family, ascending, found)):
+            try:
+                self._tier._catalog.read(self._family, ids, found)
+            except Exception:  # a `with` around the read would slow down small calls
+                with _reading(self._runtime):
+                    raise
+        return found.records(self._dtype)
 
     def read_all(self) -> tuple[Chunk, Ints]:
         """Every record, and the ids noted as changed. Unlike a scan, it leaves the buffers alone.
 
-        It is for checks: it holds them all at once, and has RocksDB read the files.
+        It is for checks, and holds them all at once.
         """
         return self._read_all(Space.RECORD, self._dtype), self._read_all(Space.CHANGE, ID).ids
 
@@ -112,96 +122,164 @@ class DiskTable:
         self._put(Space.RECORD, ids, DELETED)
         self._put(Space.DELETION, remembered, remembered.reshape(-1, 1))
 
-    def scan(self) -> Iterator[Chunk]:
-        """Every record as of this call, in the order of their ids."""
-        return self._scan(Space.RECORD, self._dtype)
-
     def load(self, chunks: Iterable[Chunk]) -> None:
         """Fill an empty table, without the buffers, from chunks that follow each other by id."""
-        self._database.ingest(self._family, map(_encode_records, chunks))
+        self._add_run(map(_encode_records, chunks), file_bytes=MAX_FILE_BYTES)
 
     def note_changes(self, ids: Ints) -> None:
         """Note for the next delta that the records of these distinct ids are about to change."""
         self._put(Space.CHANGE, ids, ids.reshape(-1, 1))
 
+    def freeze(self) -> "DiskView":
+        """The table as of this call, which returns at once."""
+        return DiskView(self)
+
+    def scan(self) -> Iterator[Chunk]:
+        return self.freeze().scan()
+
     def changes(self) -> Iterator[Ints]:
-        """The ids noted by `note_changes` as of this call, in order."""
-        return (chunk.ids for chunk in self._scan(Space.CHANGE, ID))
+        return self.freeze().changes()
 
     def deletions(self) -> Iterator[Ints]:
-        """The ids noted by `delete` as of this call, in order. Some may have come back since."""
-        return (chunk.ids for chunk in self._scan(Space.DELETION, ID))
+        return self.freeze().deletions()
 
     def forget_notes(self) -> None:
-        """Forget both kinds of noted ids, which no later delta needs."""
-        for space, noted in {
-            Space.DELETION: self.deletions(),
-            Space.CHANGE: self.changes(),
-        }.items():
-            for ids in noted:
-                self._put(space, ids, DELETED)
+        self.freeze().forget_notes()
 
     def words(self) -> Iterator[pa.RecordBatch]:
-        """The words in the order of their ids. They come with an import, and outlast the rows."""
-        cursor = self._database.cursor(self._family, *Space.WORD.bounds)
-        while values := cursor.read(_WORDS_PER_READ):
-            entries = pa.array(values, pa.binary())
-            ids = np.frombuffer(b"".join(pc.binary_slice(entries, 0, 8).to_pylist()), "<i8")
-            words = pc.binary_replace_slice(entries, 0, 8, b"")
-            yield pa.record_batch([ids, words], schema=WORDS_SCHEMA)
+        """As a view's. Words never wait in the buffers, so this leaves those alone."""
+        return _checked(self._runtime, reading.words(self._family.files))
 
     def load_words(self, batches: Iterable[pa.RecordBatch]) -> None:
         """Give words to a table that has none, from batches in the order of the ids."""
-        self._database.ingest(self._family, map(_encode_words, batches))
+        self._add_run(map(_encode_words, batches))
 
     def put_words(self, batch: pa.RecordBatch) -> int:
         """Set the words of distinct ids. Returns how many had none."""
         entries = _encode_words(batch.sort_by("id"))
-        known = len(self._database.get(self._family, Space.WORD.keys(entries.ids)))
-        self._database.ingest(self._family, [entries])
+        with _reading(self._runtime):
+            known = reading.count_words(self._family.files, entries.ids)
+        self._tier._merger.admit(self._family, int(entries.sizes.sum()))
+        self._add_run([entries])
+        self._tier._merger.wake()
         return len(entries.ids) - known
+
+    def compact(self, progress: Progress) -> None:
+        """Merge away every replaced and deleted record. What `progress` raises ends that."""
+        self._buffers.drain(self._family)
+        self._tier._merger.compact(self._family, progress)
 
     def _put(self, space: Space, ids: Ints, values: Words) -> None:
         self._buffers.put(self._family, space, ids, values, np.arange(len(ids)))
 
-    def _scan(self, space: Space, dtype: np.dtype[np.void]) -> Iterator[Chunk]:
-        self._buffers.drain(self._family)
-        cursor = self._database.cursor(self._family, *space.bounds)
-        return itertools.chain(self._catalog.scan(cursor, space, dtype), self._rest(cursor, dtype))
-
-    def _rest(self, cursor: Cursor, dtype: np.dtype[np.void]) -> Iterator[Chunk]:
-        while values := cursor.read(chunk_records(dtype)):
-            yield self._decode(values, dtype)
+    def _add_run(self, chunks: Iterable[Entries], **how: int) -> None:
+        self._buffers.wait_for_versions(self._family)
+        self._tier._families.add_run(self._family, chunks, **how)
 
     def _read_all(self, space: Space, dtype: np.dtype[np.void]) -> Chunk:
         # The buffers go first, since the writer thread moves records from them into files.
         buffered, known = self._buffers.read_all(self._family, space, dtype)
-        in_files = self._rest(self._database.cursor(self._family, *space.bounds), dtype)
+        in_files = _checked(self._runtime, reading.records(self._family.files, space, dtype))
         older = [chunk.where(lambda records: ~np.isin(records["id"], known)) for chunk in in_files]
         return Chunk.joined([buffered, *older])
 
-    def _decode(self, values: list[bytes], row_dtype: np.dtype[np.void]) -> Chunk:
-        """Rows and counters are told apart by their length."""
-        data = b"".join(values)
-        if len(data) == len(values) * row_dtype.itemsize:
-            return Chunk(np.frombuffer(data, row_dtype), np.empty(0, HEADER))
-        lengths = np.fromiter(map(len, values), np.int64, len(values))
 
-        def records_of(dtype: np.dtype[np.void]) -> Records:
-            matching = itertools.compress(values, (lengths == dtype.itemsize).tolist())
-            return np.frombuffer(b"".join(matching), dtype)
+class DiskView:
+    """A table in the disk tier at one moment. It needs no lock, and outlasts the table."""
 
-        chunk = Chunk(records_of(row_dtype), records_of(HEADER))
-        if chunk.size != len(values):
-            raise CorruptionError(f"{self._database.path} holds a record of the wrong size")
-        return chunk
+    def __init__(self, table: DiskTable) -> None:
+        self._tier, self._family, self._dtype = table._tier, table._family, table._dtype
+        self._version = self._tier._buffers.version(self._family)
+
+    def read(self, ids: Ints) -> Chunk:
+        """The records of these distinct ids, in any order."""
+        found, files = Found.with_room(len(ids), self._dtype), self._files
+        with _reading(self._tier._runtime):
+            if len(ids):
+                self._tier._catalog.read_from(files, np.sort(ids), found)
+        return found.records(self._dtype)
+
+    def scan(self) -> Iterator[Chunk]:
+        """Every record, in the order of their ids."""
+        return self._stream(reading.records, Space.RECORD, self._dtype)
+
+    def changes(self) -> Iterator[Ints]:
+        """The ids noted by `note_changes`, in order."""
+        return (chunk.ids for chunk in self._stream(reading.records, Space.CHANGE, ID))
+
+    def deletions(self) -> Iterator[Ints]:
+        """The ids noted by `delete`, in order. Some may have come back since."""
+        return (chunk.ids for chunk in self._stream(reading.records, Space.DELETION, ID))
+
+    def words(self) -> Iterator[pa.RecordBatch]:
+        """The words in the order of their ids. They come with an import, and outlast the rows."""
+        return self._stream(reading.words)
+
+    def seen_between(self, start: int, stop: int) -> Iterator[Ints]:
+        """The ids of the records with `start <= last_seen < stop`, and of some that once had that.
+
+        Each array ascends, but an id may come again in a later one.
+        """
+        return self._stream(reading.seen_between, self._dtype, start, stop)
+
+    def forget_notes(self) -> None:
+        """Have the table forget the ids that were noted up to this view's moment."""
+        self._tier._buffers.files_of(self._version)
+        self._tier._families.forget_notes(self._family, self._version.run)
+
+    def close(self) -> None:
+        """Let go of the files. Streams that were asked for before go on."""
+        vars(self).pop("_version", None)
+
+    @property
+    def _files(self) -> Files:
+        return self._tier._buffers.files_of(self._version)
+
+    def _stream(self, read: Callable[..., Iterator[Item]], *arguments: object) -> Iterator[Item]:
+        def later(buffers: WriteBuffers, version: Version) -> Iterator[Item]:
+            items = read(buffers.files_of(version), *arguments)
+            del version  # a long scan must not keep notes from being merged
+            yield from items
+
+        return _checked(self._tier._runtime, later(self._tier._buffers, self._version))
+
+
+@contextlib.contextmanager
+def _reading(runtime: Runtime) -> Iterator[None]:
+    try:
+        with file_errors("read rows"):
+            yield
+    except EmberstoreError:
+        _require_open(runtime)  # a close removes the files
+        raise
+
+
+def _checked(runtime: Runtime, items: Iterator[Item]) -> Iterator[Item]:
+    with _reading(runtime):
+        for item in items:
+            _require_open(runtime)
+            yield item
+
+
+def _require_open(runtime: Runtime) -> None:
+    if runtime.closed:
+        raise ClosedError("the store was closed or rolled back during this scan") from None
+
+
+def _require_direct_io(folder: Path) -> None:
+    """Refuse at the open a filesystem that would refuse the first read."""
+    flags = os.O_CREAT | os.O_RDONLY | getattr(os, "O_DIRECT", 0)
+    with storage_errors(f"use direct_io in {folder}"):
+        os.close(os.open(folder / "trial", flags))
+        os.unlink(folder / "trial")
 
 
 def _encode_records(chunk: Chunk) -> Entries:
     ids, data = chunk.ids, np.concatenate([records.view(np.uint8) for records in chunk])
     sizes = np.repeat([records.itemsize for records in chunk], [*map(len, chunk)])
     order = ids.argsort() if len(chunk.counters) else slice(None)
-    return Entries(Space.RECORD, ids[order], data, (sizes.cumsum() - sizes)[order], sizes[order])
+    starts = sizes.cumsum() - sizes
+    return Entries.within(Space.RECORD, ids[order], data, starts[order], sizes[order])
 
 
 def _encode_words(batch: pa.RecordBatch) -> Entries:

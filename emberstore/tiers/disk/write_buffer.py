@@ -1,13 +1,13 @@
-"""Writes that wait in memory, until one background thread hands them to RocksDB as sorted files.
+"""Writes that wait in memory, until one background thread writes them as sorted files.
 
 This stands in for RocksDB's memtable, which takes more than twice the processor time for each row.
 Each table has an open buffer. When they hold enough together, the largest is sealed and written.
-A buffer stays readable until RocksDB has all of it.
+A buffer stays readable until all of it is in files.
 """
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -19,8 +19,11 @@ from emberstore.cache import simd
 from emberstore.cache.arena import Arena, Pages, slot_bytes
 from emberstore.cache.index import Words
 from emberstore.cache.kernels import ROWS_AHEAD
+from emberstore.errors import StorageError
+from emberstore.tiers.disk.families import Families, Family, Version
 from emberstore.tiers.disk.keys import Entries, Space
-from emberstore.tiers.disk.rocks import Database
+from emberstore.tiers.disk.live_files import Files
+from emberstore.tiers.disk.merger import Merger, is_out_of_room
 from emberstore.tiers.disk.sst.search import Found, deliver
 from emberstore.tiers.runtime import Runtime
 
@@ -112,21 +115,23 @@ def _deliver_each(entries: Words, slots: Ints, words: Ints, found: Found) -> Non
 
 
 class _Buffer:
-    """One table's writes that will become one file."""
+    """One table's writes that will become one run."""
 
-    def __init__(self, family: str) -> None:
+    def __init__(self, family: Family) -> None:
         self.family = family
         self.spaces: dict[Space, _Memtable] = {}
         self.size_bytes = 0
+        self.versions: list[Version] = []  # those that wait for it to be written
 
 
 class WriteBuffers:
     """The buffers of all of a store's tables, and the thread that writes them."""
 
-    def __init__(self, database: Database, runtime: Runtime) -> None:
-        self._database, self._runtime, self._health = database, runtime, runtime.health
+    def __init__(self, families: Families, merger: Merger, runtime: Runtime) -> None:
+        self._families, self._merger = families, merger
+        self._runtime, self._health = runtime, runtime.health
         self._limit_bytes = runtime.resources.write_bytes
-        self._open: dict[str, _Buffer] = {}
+        self._open: dict[Family, _Buffer] = {}
         self._sealed: deque[_Buffer] = deque()
         self._open_bytes = self._sealed_bytes = 0
         # The lock is entered directly, since a condition's own `with` is Python code that Ctrl-C
@@ -137,7 +142,7 @@ class WriteBuffers:
         self._thread = threading.Thread(target=self._run, name="emberstore-writer", daemon=True)
         self._thread.start()
 
-    def put(self, family: str, space: Space, ids: Ints, values: Words, positions: Ints) -> None:
+    def put(self, family: Family, space: Space, ids: Ints, values: Words, positions: Ints) -> None:
         """As `_Memtable.put`, waiting for room where need be."""
         each_bytes = 8 * values.shape[1] + _OVERHEAD_BYTES
         size = max(1, self._limit_bytes // 8 // each_bytes)
@@ -148,14 +153,16 @@ class WriteBuffers:
                 with self._health.changing:
                     self._add(family, space, ids[part], values, positions[part])
 
-    def read(self, family: str, ids: Ints, found: Found) -> Ints:
-        """Deliver the newest buffered records. Returns the ids for which RocksDB is current."""
+    def read(self, family: Family, ids: Ints, found: Found) -> Ints:
+        """Deliver the newest buffered records. Returns the ids for which the files are current."""
         with self._lock:
             for memtable in self._memtables(family, Space.RECORD):
                 ids = memtable.read(ids, found)
         return ids
 
-    def read_all(self, family: str, space: Space, dtype: np.dtype[np.void]) -> tuple[Chunk, Ints]:
+    def read_all(
+        self, family: Family, space: Space, dtype: np.dtype[np.void]
+    ) -> tuple[Chunk, Ints]:
         """The newest waiting values of a space, and all ids that have one or a waiting deletion."""
         with self._lock:
             memtables = list(self._memtables(family, space))
@@ -166,8 +173,8 @@ class WriteBuffers:
                 ids = memtable.read(ids, found)
         return found.records(dtype), known
 
-    def drain(self, family: str | None = None) -> None:
-        """Wait until RocksDB has all the writes, or all of one family's."""
+    def drain(self, family: Family | None = None) -> None:
+        """Wait until files have all the writes, or all of one family's."""
 
         def written() -> bool:
             return not any(family in (None, buffer.family) for buffer in self._sealed)
@@ -176,10 +183,35 @@ class WriteBuffers:
             with self._health.changing:
                 for name in [name for name in self._open if family in (None, name)]:
                     self._seal(name)
-            self._changed.wait_for(lambda: self._stopped or written())
-            self._health.check()
+            self._wait_for(written)
 
-    def discard(self, family: str) -> None:
+    def version(self, family: Family) -> Version:
+        """The family as of this call, which returns at once. `files_of` waits for its files."""
+        version = Version()
+        with interrupts.deferred, self._lock:
+            if family in self._open:
+                with self._health.changing:
+                    self._seal(family)
+            if own := [buffer for buffer in self._sealed if buffer.family is family]:
+                own[-1].versions.append(version)
+            else:
+                self._families.fix(family, version)
+        return version
+
+    def wait_for_versions(self, family: Family) -> None:
+        """Files that pass the buffers by must not get into a version from before them."""
+        with interrupts.deferred, self._lock:
+            self._wait_for(lambda: not any(b.versions for b in self._sealed if b.family is family))
+
+    def files_of(self, version: Version) -> Files:
+        if version.files is None:
+            with interrupts.deferred, self._lock:
+                self._wait_for(lambda: version.files is not None)
+        self._runtime.check_running()
+        assert version.files is not None
+        return version.files
+
+    def discard(self, family: Family) -> None:
         with self._lock:
             if buffer := self._open.pop(family, None):
                 self._open_bytes -= buffer.size_bytes
@@ -193,20 +225,23 @@ class WriteBuffers:
         if self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _memtables(self, family: str, space: Space) -> Iterator[_Memtable]:
+    def _memtables(self, family: Family, space: Space) -> Iterator[_Memtable]:
         """A family's buffered records, with the newest buffer first."""
         for buffer in (self._open.get(family), *reversed(self._sealed)):
             if buffer and buffer.family == family and space in buffer.spaces:
                 yield buffer.spaces[space]
 
     def _wait_for_room(self, size_bytes: int) -> None:
-        while self._sealed and not self._stopped:
-            if self._open_bytes + self._sealed_bytes + size_bytes <= self._limit_bytes:
-                break
+        room = self._limit_bytes - size_bytes
+        self._wait_for(lambda: not self._sealed or self._open_bytes + self._sealed_bytes <= room)
+
+    def _wait_for(self, condition: Callable[[], bool]) -> None:
+        while not (self._stopped or condition()):
+            self._runtime.give_way()
             self._changed.wait()
         self._health.check()
 
-    def _add(self, family: str, space: Space, ids: Ints, values: Words, positions: Ints) -> None:
+    def _add(self, family: Family, space: Space, ids: Ints, values: Words, positions: Ints) -> None:
         buffer = self._open.get(family) or self._open.setdefault(family, _Buffer(family))
         if space not in buffer.spaces:
             buffer.spaces[space] = _Memtable(huge_pages=self._runtime.resources.huge_pages)
@@ -218,12 +253,11 @@ class WriteBuffers:
         while self._open_bytes >= _SEALED_AT * self._limit_bytes:
             self._seal(max(self._open.values(), key=lambda buffer: buffer.size_bytes).family)
 
-    def _seal(self, family: str) -> None:
+    def _seal(self, family: Family) -> None:
         buffer = self._open.pop(family)
         self._sealed.append(buffer)
         self._open_bytes -= buffer.size_bytes
         self._sealed_bytes += buffer.size_bytes
-        self._runtime.writing = True
         self._changed.notify_all()
 
     def _run(self) -> None:
@@ -241,21 +275,32 @@ class WriteBuffers:
             if self._stopped:
                 return False
             buffer = self._sealed[0]
-        self._database.ingest(buffer.family, self._entries(buffer), self._runtime.check_running)
+        self._merger.admit(buffer.family, buffer.size_bytes)
+        try:
+            self._write(buffer)
+        except StorageError as error:
+            if not is_out_of_room(error):
+                raise
+            self._merger.catch_up()  # a merge frees room when it ends, even if it fails
+            self._write(buffer)
         with self._lock:
+            for version in buffer.versions:
+                self._families.fix(buffer.family, version)
+            self._merger.wake()
             self._sealed.popleft()
             self._sealed_bytes -= buffer.size_bytes
-            self._runtime.writing = bool(self._sealed)
             self._changed.notify_all()
         return True
+
+    def _write(self, buffer: _Buffer) -> None:
+        try:
+            self._runtime.writing = True
+            self._families.add_run(buffer.family, self._entries(buffer))
+        finally:
+            self._runtime.writing = False
 
     def _entries(self, buffer: _Buffer) -> Iterator[Entries]:
         for space, memtable in sorted(buffer.spaces.items()):
             for chunk in memtable.in_order(_CHUNK_BYTES):
-                self._runtime.wait_for_threads(as_writer=True)
-                self._runtime.check_running()
-                yield Entries(space, *chunk)
-        if buffer.size_bytes < self._limit_bytes // 8:
-            # RocksDB merges only files that overlap. With rising ids, each commit would otherwise
-            # leave a small file for good.
-            yield Entries.of(Space.END, np.zeros(1, np.int64), [b"."])
+                self._runtime.pace(merging=False)
+                yield Entries.within(space, *chunk)

@@ -1,6 +1,4 @@
-"""RocksDB's table files, written and searched in compiled code, with no Python object for an id.
+"""RocksDB's table files, written, searched and merged in compiled code.
 
-RocksDB ingests, merges and scans the files. A search checks every block against its checksum.
-Whatever it does not recognize or cannot verify, it leaves to RocksDB, which answers or names the
-damage.
+No id becomes a Python object, and every block is checked against its checksum before it is used.
 """

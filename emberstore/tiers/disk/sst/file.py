@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from emberstore._base.files import drop_from_page_cache
 from emberstore._base.intrinsics import address
 from emberstore._base.jit import kernel
-from emberstore._base.record import Bytes
-from emberstore.tiers.disk.keys import Space
-from emberstore.tiers.disk.sst import format
+from emberstore._base.record import Bytes, Ints
+from emberstore.tiers.disk.keys import Space, rank_of, space_of
+from emberstore.tiers.disk.sst import format, times
 from emberstore.tiers.disk.sst.format import SIZE_BITS, SLACK_BYTES, TRAILER_BYTES
 
 IndexEntries: TypeAlias = NDArray[np.uint64]
@@ -24,21 +24,18 @@ _LARGEST_PAGE_BYTES = 2 << 20
 
 
 class Unreadable(Exception):
-    """The file is damaged, or is not laid out as expected."""
+    """The file is not laid out as expected."""
+
+    def __init__(self, path: Path, why: str = "it is not laid out as a table is") -> None:
+        # A reader goes through links in a temporary folder, whose name would help nobody.
+        super().__init__(f"{path.resolve()} is damaged: {why}")
 
 
 class Damaged(Unreadable):
     """A block is cut short or does not have its checksum."""
 
-
-class LiveFile(NamedTuple):
-    """A file as RocksDB lists it."""
-
-    path: Path
-    size_bytes: int
-    run: int  # files of one run do not overlap
-    first_key: bytes
-    last_key: bytes
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "a checksum does not match")
 
 
 class Filters(NamedTuple):
@@ -49,100 +46,114 @@ class Filters(NamedTuple):
 class SstFile:
     """The top level of the index and of the filters is always held: a few bytes for each MB."""
 
-    def __init__(self, listed: LiveFile, *, direct_io: bool = False) -> None:
-        self.listed, self._direct_io = listed, direct_io
+    def __init__(self, path: Path, *, direct_io: bool = False) -> None:
+        self.path, self._size_bytes, self._direct_io = path, path.stat().st_size, direct_io
         self.filters: Filters | None = None
         self.index: IndexEntries | None = None  # of the data blocks
-        self.c_path = np.frombuffer(os.fsencode(listed.path) + b"\0", np.uint8)
-        footer_at = listed.size_bytes - format.FOOTER_BYTES
-        footer = format.parse_footer(self._read(footer_at, listed.size_bytes).tobytes())
+        self.c_path = np.frombuffer(os.fsencode(path) + b"\0", np.uint8)
+        footer_at = self._size_bytes - format.FOOTER_BYTES
+        footer = format.parse_footer(self._read(footer_at, self._size_bytes).tobytes())
         if footer is None:
-            raise Unreadable
+            raise Unreadable(path)
         self.salt, names_bytes = footer
         names = self._block((footer_at - TRAILER_BYTES - names_bytes) << SIZE_BITS | names_bytes)
         handles = self.named_blocks = format.handles_by_name(names.tobytes()) or {}
-        if format.FILTERS not in handles or format.INDEX not in handles:
-            raise Unreadable
+        if not {format.FILTERS, format.INDEX, format.PROPERTIES} <= handles.keys():
+            raise Unreadable(path)
         self.filter_blocks = self._decoded(_entry_of(handles[format.FILTERS]))
         self.index_blocks = self._decoded(_entry_of(handles[format.INDEX]))
         self.filter_bytes = _total_bytes(self.filter_blocks)
         self.index_bytes = _total_bytes(self.index_blocks)  # decoded, it takes about the same
-        self._try_filter(listed.first_key)
-        self._try_filter(listed.last_key)
 
-    @classmethod
-    def at(cls, path: Path) -> "SstFile":
-        """A file on its own, whose keys are not known: for checks, not for searches."""
-        end = bytes([Space.END])
-        return cls(LiveFile(path, path.stat().st_size, 0, end, end))
+    @property
+    def has_times(self) -> bool:
+        return times.TIMES in self.named_blocks
+
+    def count_deletions(self) -> int:
+        return format.deletions_in(self._block(self.named_blocks[format.PROPERTIES]).tobytes())
 
     def load_filters(self) -> None:
         data, entries = self._blocks(self.filter_blocks)
         if not _all_bloom(data, entries):
-            raise Unreadable
+            raise Unreadable(self.path)
         self.filters = Filters(entries, data)
 
     def load_index(self) -> None:
         self.index = self._decoded(self.index_blocks)
         self.index_bytes = self.index.nbytes
 
-    def data_blocks(self, space: Space, piece_bytes: int) -> Iterator[tuple[Bytes, IndexEntries]]:
-        """As `_blocks` gives them, in pieces of about that size, from where a space starts."""
+    def data_blocks(
+        self, space: Space, rank: int, piece_bytes: int
+    ) -> Iterator[tuple[Bytes, IndexEntries]]:
+        """As `_blocks` gives them, in pieces of about that size, from where a key would be."""
         top = self._decoded(_entry_of(self.named_blocks[format.INDEX]), space)
-        for index_block in _from_start_of_space(top):
-            entries = _from_start_of_space(self._decoded(index_block[None], space))
+        for index_block in _starting_at(rank, top):
+            entries = _starting_at(rank, self._decoded(index_block[None], space))
             count = max(1, len(entries) * piece_bytes // _total_bytes(entries))
             for start in range(0, len(entries), count):
                 yield self._blocks(entries[start : start + count])
 
+    def time_blocks(self, start: int = -(2**63), stop: int = 2**63) -> list[tuple[int, int]]:
+        """The first time and the handle of each block of the time index that meets this span."""
+        listing = self._items(self.named_blocks[times.TIMES], times.LISTED).view(times.LISTED)
+        meeting = listing[(listing["first"] < stop) & (listing["last"] >= start)]
+        return [(first, handle) for first, _, handle in meeting.tolist()]
+
+    def seen_between(self, block: tuple[int, int], start: int, stop: int) -> Ints:
+        return times.ids_between(self._items(block[1], times.ENTRY), block[0], start, stop)
+
     def check_all_blocks(self) -> None:
-        """This includes the blocks that no scan reads, and whose damage a lookup gets round."""
-        for handle in self.named_blocks.values():
+        """This includes the blocks that no scan reads."""
+        timed = [handle for _, handle in self.time_blocks()] if self.has_times else []
+        for handle in (*self.named_blocks.values(), *timed):
             self._block(handle)
         for entries in (self.filter_blocks, self._decoded(self.index_blocks)):
             for start in range(0, len(entries), _BLOCKS_PER_CHECK):
                 self._blocks(entries[start : start + _BLOCKS_PER_CHECK])
 
-    def _try_filter(self, key: bytes) -> None:
+    def try_filter(self, key: int) -> None:
         """A filter that was built another way would hide rows, so try a key that it must hold."""
-        if key[0] == Space.RECORD:
-            rank = np.uint64(int.from_bytes(key[1:]))
+        if space_of(key) == Space.RECORD:
+            rank = np.uint64(rank_of(key))
             at = min(int(self.filter_blocks[:, 0].searchsorted(rank)), len(self.filter_blocks) - 1)
             if not _holds(self._block(int(self.filter_blocks[at, 1])), rank):
-                raise Unreadable
+                raise Unreadable(self.path)
+
+    def _items(self, handle: int, dtype: np.dtype[np.void]) -> Bytes:
+        if len(block := self._block(handle)) % dtype.itemsize:
+            raise Unreadable(self.path)
+        return block
 
     def _block(self, handle: int) -> Bytes:
         if handle < 0:
-            raise Unreadable
+            raise Unreadable(self.path)
         data, _ = self._blocks(_entry_of(handle))
         return data[: handle & (1 << SIZE_BITS) - 1]
 
     def _blocks(self, entries: IndexEntries) -> tuple[Bytes, IndexEntries]:
         """Blocks that follow each other, checked, and their entries with offsets into them."""
         start = int(entries[0, 1]) >> SIZE_BITS
-        stop = start + _total_bytes(entries)
-        if stop > self.listed.size_bytes:
-            raise Unreadable
-        data, moved = self._read(start, stop), entries.copy()
+        data, moved = self._read(start, start + _total_bytes(entries)), entries.copy()
         moved[:, 1] -= np.uint64(start << SIZE_BITS)
         if not _all_whole(data, moved, start, self.salt):
-            raise Damaged("a file is damaged")
+            raise Damaged(self.path)
         return data, moved
 
     def _decoded(self, index_blocks: IndexEntries, space: Space = Space.RECORD) -> IndexEntries:
         data, moved = self._blocks(index_blocks)
         entries = np.empty((len(data) // _SMALLEST_ENTRY_BYTES, 2), np.uint64)
         if (count := _decode_all(data, moved, entries, int(space))) < 0:
-            raise Unreadable
+            raise Unreadable(self.path)
         return entries[:count].copy()
 
     def _read(self, start: int, stop: int) -> Bytes:
+        if start < 0 or stop > self._size_bytes:
+            raise Unreadable(self.path)
         data = np.empty(stop - start + SLACK_BYTES, np.uint8)
         data[-SLACK_BYTES:] = 0
-        with self.listed.path.open("rb") as file:
-            file.seek(start)
-            if file.readinto(data[: stop - start].data) != stop - start:
-                raise Damaged("a file is damaged")
+        with self.path.open("rb", buffering=0) as file:
+            if os.preadv(file.fileno(), [data[: stop - start].data], start) != stop - start:
+                raise Damaged(self.path)
             if self._direct_io:
                 # Only whole pages go, so this reaches back over those that the last piece left.
                 first = start - start % _LARGEST_PAGE_BYTES
@@ -154,9 +165,9 @@ def _entry_of(handle: int) -> IndexEntries:
     return np.array([[0, handle]], np.uint64)
 
 
-def _from_start_of_space(entries: IndexEntries) -> IndexEntries:
+def _starting_at(rank: int, entries: IndexEntries) -> IndexEntries:
     """Blocks of earlier spaces have rank 0, and so may the block with the space's first key."""
-    later = np.flatnonzero(entries[:, 0])
+    later = np.flatnonzero(entries[:, 0] > np.uint64(rank))
     return entries[max(0, later[0] - 1) if len(later) else -1 :]
 
 

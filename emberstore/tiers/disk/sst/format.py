@@ -1,16 +1,17 @@
-"""RocksDB's block-based tables, format version 6, with the options of rocks.py.
+"""RocksDB's block-based tables, format version 6, with XXH64 checksums and no compression.
 
-A file has data blocks, then its filters and its index, each in two levels. It ends with its
-properties, the block that names the others, and the footer.
+A file has data blocks, then its filters and its index, each in two levels, and perhaps a time
+index. It ends with its properties, the block that names the others, and the footer.
 
 Kernels get blocks by address and size. Parsing never reads more than `SLACK_BYTES` past their end.
 A key is compared as its id's rank: the id with its sign bit flipped, as a uint64.
 """
 
+import io
 import secrets
 import string
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from numba.extending import intrinsic
 from emberstore._base.hashing import xxh64
 from emberstore._base.intrinsics import load8, load32, load64
 from emberstore._base.jit import inline
-from emberstore.tiers.disk.keys import Space
+from emberstore.tiers.disk.keys import KEY_BYTES, Space
 
 BLOCK_BYTES = 4096  # about; a block ends with the record that fills it
 TRAILER_BYTES = 5  # the kind of compression, then the checksum
@@ -30,7 +31,6 @@ SIZE_BITS = 24  # a handle is a block's offset, then its size in this many bits
 SIGN, MAX_RANK = np.uint64(1 << 63), np.uint64(2**64 - 1)
 ABSENT, DELETED, UNREADABLE = -1, -2, -3
 
-KEY_BYTES = 9
 STORED_KEY_BYTES = KEY_BYTES + 8  # then come its type and its sequence number
 SMALLEST_ENTRY_BYTES = 3 + STORED_KEY_BYTES - KEY_BYTES  # three lengths, and a type and number
 DELETION, VALUE = 0, 1
@@ -261,7 +261,7 @@ def properties_block(counts: Mapping[str, int]) -> bytes:
     found = {**_LAYOUT, **counts, "creating.session.identity": identity.encode()}
     return _block(
         {
-            f"rocksdb.{name}".encode(): value if isinstance(value, bytes) else _varint(value)
+            f"rocksdb.{name}".encode(): value if isinstance(value, bytes) else varint(value)
             for name, value in found.items()
         }
     )
@@ -269,34 +269,48 @@ def properties_block(counts: Mapping[str, int]) -> bytes:
 
 def names_block(handles: Mapping[bytes, int]) -> bytes:
     return _block(
-        {name: b"".join(map(_varint, divmod(at, 1 << SIZE_BITS))) for name, at in handles.items()}
+        {name: b"".join(map(varint, divmod(at, 1 << SIZE_BITS))) for name, at in handles.items()}
     )
 
 
 def handles_by_name(block: bytes) -> dict[bytes, int] | None:
     """Parse the block of names. Returns None if it is malformed."""
-    at, name, handles = 0, b"", {}
-
-    def number() -> int:
-        nonlocal at
-        value = shift = 0
-        while True:
-            byte, at = block[at], at + 1
-            value, shift = value | (byte & 0x7F) << shift, shift + 7
-            if byte < 0x80:
-                return value
-
+    handles = {}
     try:
-        while at < len(block) - 4 - 4 * int.from_bytes(block[-4:], "little"):
-            shared, unshared, _ = number(), number(), number()
-            name, at = name[:shared] + block[at : at + unshared], at + unshared
-            offset, size = number(), number()
+        for name, value in _items(block):
+            offset, size = _number(value), _number(value)
             if size >> SIZE_BITS or offset >> (63 - SIZE_BITS):
                 return None
             handles[name] = offset << SIZE_BITS | size
     except IndexError:
         return None
     return handles
+
+
+def deletions_in(properties: bytes) -> int:
+    """How many deletions a file says that it has. It only guides merging, so nonsense gives 0."""
+    try:
+        return min(_number(dict(_items(properties))[b"rocksdb.deleted.keys"]), 2**40)
+    except LookupError:
+        return 0
+
+
+def _items(block: bytes) -> Iterator[tuple[bytes, io.BytesIO]]:
+    stream, name = io.BytesIO(block), b""
+    while stream.tell() < len(block) - 4 - 4 * int.from_bytes(block[-4:], "little"):
+        shared, unshared, size = (min(_number(stream), len(block)) for _ in range(3))
+        name = name[:shared] + stream.read(unshared)
+        yield name, io.BytesIO(stream.read(size))
+
+
+def _number(stream: io.BytesIO) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = stream.read(1)[0]
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            break
+    return value
 
 
 def footer(salt: int, names_bytes: int, checksum: int = 0) -> bytes:
@@ -313,12 +327,12 @@ def parse_footer(data: bytes) -> tuple[int, int] | None:
 
 def _block(values: Mapping[bytes, bytes]) -> bytes:
     entries = (
-        b"\0" + _varint(len(name)) + _varint(len(value)) + name + value
+        b"\0" + varint(len(name)) + varint(len(value)) + name + value
         for name, value in sorted(values.items())
     )
     return b"".join(entries) + struct.pack("<II", 0, 1)  # one restart point, at the start
 
 
-def _varint(number: int) -> bytes:
+def varint(number: int) -> bytes:
     low, rest = number & 0x7F, number >> 7
-    return bytes([low | 0x80]) + _varint(rest) if rest else bytes([low])
+    return bytes([low | 0x80]) + varint(rest) if rest else bytes([low])

@@ -1,79 +1,77 @@
-"""All of one space in a table's files, merged in the order of the ids by kernels without the GIL.
+"""All of one space in some runs, merged in the order of the ids by kernels without the GIL.
 
 Each run is read a piece at a time, and a piece is decoded into a list of entries. An entry is three
-int64: a key's rank, the address of its value, and that value's size or `DELETED`.
+int64: a key's rank, the address of its value, and that value's size, which is 0 for a deletion.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from emberstore._base.intrinsics import address, load64
 from emberstore._base.jit import kernel
 from emberstore._base.record import Bytes, Ints
-from emberstore.tiers.disk.keys import Space
+from emberstore.tiers.disk.keys import Entries, Space
 from emberstore.tiers.disk.sst import format
-from emberstore.tiers.disk.sst.file import IndexEntries, LiveFile, SstFile, Unreadable
-from emberstore.tiers.disk.sst.format import DELETED, MAX_RANK, UNREADABLE
-from emberstore.tiers.disk.sst.search import Found, deliver
+from emberstore.tiers.disk.sst.file import IndexEntries, SstFile, Unreadable
+from emberstore.tiers.disk.sst.format import MAX_RANK, SIGN, UNREADABLE
 
-# The runs share this much by their sizes, within bounds for each. A larger piece would have left
-# the processor's cache by the time that it is merged.
-_PIECES_BYTES, _MIN_PIECE_BYTES, _MAX_PIECE_BYTES = 2 << 20, 32 << 10, 512 << 10
+# A larger piece would have left the processor's cache by the time that it is merged.
+_MIN_PIECE_BYTES, _MAX_PIECE_BYTES = 32 << 10, 512 << 10
+_BATCH_BYTES = 2 << 20  # a batch ends once it has used up this much of the pieces
 _ENTRY_BYTES = 24
 _FULL = -1
 
 
-def scan(
-    listing: Sequence[LiveFile],
-    space: Space,
-    open_file: Callable[[LiveFile], SstFile],
-    room: Callable[[], Found],
-) -> Iterator[Found]:
-    """The newest value of each id that is not deleted, in as many of `room()` as that takes.
-
-    `listing` has the newest run first. Anything wrong with a file raises `Unreadable` or `OSError`.
-    """
-    files_of: dict[int, list[LiveFile]] = {}
-    for file in listing:
-        if file.first_key[0] <= space <= file.last_key[0]:
-            files_of.setdefault(file.run, []).append(file)
-    total_bytes = sum(file.size_bytes for files in files_of.values() for file in files)
-    runs = []
-    for files in files_of.values():
-        share = _PIECES_BYTES * sum(file.size_bytes for file in files) // total_bytes
-        piece_bytes = min(max(share, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)
-        runs.append(_pieces(map(open_file, files), space, piece_bytes))
-    spans, found = np.zeros((len(runs), 2), np.int64), room()
-    while runs:
-        outcome = _merge(spans, found)
-        if outcome == UNREADABLE:
-            raise Unreadable("a record has the wrong size")
-        if outcome == _FULL:
-            yield found
-            found = room()
-        elif (span := next(runs[outcome], None)) is not None:
-            spans[outcome] = span
-        else:
-            del runs[outcome]
-            spans = np.delete(spans, outcome, axis=0)
-    if found.counts.any():
-        yield found
+class Run(NamedTuple):
+    files: Iterable[SstFile]  # in the order of their keys
+    size_bytes: int
 
 
-def _pieces(files: Iterator[SstFile], space: Space, piece_bytes: int) -> Iterator[tuple[int, int]]:
-    """Where the entries of each piece of a run start and end. They last until the next piece."""
-    key, last = np.zeros(16, np.uint8), np.zeros(2, np.uint64)
-    for file in files:
-        for data, blocks in file.data_blocks(space, piece_bytes):
-            entries = np.empty((len(data) // format.SMALLEST_ENTRY_BYTES, 3), np.int64)
-            if (count := _decode(data, blocks, int(space), key, last, entries)) < 0:
-                raise Unreadable
-            if count:
-                yield entries.ctypes.data, entries.ctypes.data + _ENTRY_BYTES * count
-            if key[0] > space:
-                return
+class Scan(NamedTuple):
+    space: Space
+    batch: int  # the most entries in one
+    memory_bytes: int = 2 << 20  # for the pieces, which the runs share by their sizes
+    deletions: bool = False  # whether to give these too
+    lowest_rank: int = 0  # entries below it may be missing or out of date
+    count_bytes: Callable[[int], None] = lambda _: None  # is told of each piece that is read
+
+    def of(self, runs: Sequence[Run]) -> Iterator[Entries]:
+        """The newest entry of each id, given the newest run first. A batch may be empty."""
+        total_bytes = sum(run.size_bytes for run in runs)
+        sources = [self._pieces(run, run.size_bytes / total_bytes) for run in runs]
+        spans, pieces = np.zeros((len(runs), 2), np.int64), [np.empty(0, np.uint8) for _ in runs]
+        while sources:
+            out, count, used, used_bytes = np.empty((3, self.batch), np.int64), 0, [], 0
+            while sources and used_bytes < _BATCH_BYTES:
+                run, count = _merge(spans, out, count, self.deletions)
+                if run == _FULL:
+                    break
+                used.append(pieces[run])
+                used_bytes += len(pieces[run])
+                if piece := next(sources[run], None):
+                    pieces[run], spans[run] = piece
+                else:
+                    del sources[run], pieces[run]
+                    spans = np.delete(spans, run, axis=0)
+            ids, addresses, sizes = out[:, :count]
+            yield Entries(self.space, ids, addresses, sizes, used + pieces)
+
+    def _pieces(self, run: Run, share: float) -> Iterator[tuple[Bytes, tuple[int, int]]]:
+        """Each piece, and where its entries start and end. These last until the next piece."""
+        piece_bytes = min(max(int(share * self.memory_bytes), _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)
+        key, last = np.zeros(16, np.uint8), np.zeros(2, np.uint64)
+        for file in run.files:
+            for data, blocks in file.data_blocks(self.space, self.lowest_rank, piece_bytes):
+                entries = np.empty((len(data) // format.SMALLEST_ENTRY_BYTES, 3), np.int64)
+                if (count := _decode(data, blocks, int(self.space), key, last, entries)) < 0:
+                    raise Unreadable(file.path)
+                self.count_bytes(len(data))
+                if count:
+                    yield data, (entries.ctypes.data, entries.ctypes.data + _ENTRY_BYTES * count)
+                if key[0] > self.space:
+                    return
 
 
 @kernel
@@ -90,10 +88,11 @@ def _decode(data: Bytes, blocks: IndexEntries, space: int, key: Bytes, last: Any
         end = at + size - 4 - 4 * format.entry_count(at, size)
         while at < end:
             at, value_bytes = format.next_entry(at, end, key)
-            if value_bytes == UNREADABLE:
+            if value_bytes == UNREADABLE or value_bytes == 0:
                 return UNREADABLE
             if key[0] > space:
                 return count
+            value_bytes = max(value_bytes, 0)
             if key[0] == space:
                 rank = format.rank_in(key)
                 if last[1] and rank <= last[0]:
@@ -101,27 +100,26 @@ def _decode(data: Bytes, blocks: IndexEntries, space: int, key: Bytes, last: Any
                 last[0], last[1] = rank, 1
                 out[count, 0], out[count, 1], out[count, 2] = np.int64(rank), at, value_bytes
                 count += 1
-            at += max(value_bytes, 0)
+            at += value_bytes
         if at != end:
             return UNREADABLE
     return count
 
 
 @kernel
-def _merge(spans: Ints, found: Found) -> Any:
-    """Deliver entries in order, and move the start of each run's span past those that are done.
+def _merge(spans: Ints, out: Ints, count: int, deletions: bool) -> Any:
+    """Add ids, addresses and sizes to `out`, and move each run's span past the entries it gave.
 
-    Returns the run whose span is used up, or `_FULL`, or `UNREADABLE`.
+    Returns the run whose span is used up, or else `_FULL`, and how many entries `out` now has.
     """
-    room = len(found.rows) - found.counts[0] - found.counts[1]
-    while room:
+    while count < out.shape[1]:
         # The run with the lowest rank can go on until it meets the lowest of the others.
         best, lowest, bound = -1, MAX_RANK, MAX_RANK
         for run in range(len(spans)):
             if best >= 0 and spans[run, 0] < spans[run, 1] and load64(spans[run, 0]) == lowest:
                 spans[run, 0] += _ENTRY_BYTES  # a newer run has this id too
             if spans[run, 0] == spans[run, 1]:
-                return run
+                return run, count
             rank = load64(spans[run, 0])
             if best < 0 or rank < lowest:
                 best, lowest, bound = run, rank, lowest
@@ -129,13 +127,12 @@ def _merge(spans: Ints, found: Found) -> Any:
                 bound = min(bound, rank)
         at, end = spans[best, 0], spans[best, 1]
         while True:
-            size = np.int64(load64(at + 16))
-            if size != DELETED:
-                if not deliver(found, np.int64(load64(at + 8)), size):
-                    return UNREADABLE
-                room -= 1
+            if deletions or load64(at + 16):
+                out[0, count] = np.int64(load64(at) ^ SIGN)
+                out[1, count], out[2, count] = np.int64(load64(at + 8)), np.int64(load64(at + 16))
+                count += 1
             at += _ENTRY_BYTES
-            if at == end or not room or load64(at) >= bound:
+            if at == end or count == out.shape[1] or load64(at) >= bound:
                 break
         spans[best, 0] = at
-    return _FULL
+    return _FULL, count

@@ -96,6 +96,14 @@ def deliver(found: Found, source: Any, size_bytes: Any) -> bool:
     return True
 
 
+@kernel
+def deliver_all(found: Found, addresses: Ints, sizes: Ints) -> bool:
+    for i in range(len(sizes)):  # noqa: SIM110
+        if not deliver(found, addresses[i], sizes[i]):
+            return False
+    return True
+
+
 class Window(NamedTuple):
     """The blocks that a few ids need from one file, and the requests that read them."""
 
@@ -227,8 +235,8 @@ class Workspace(NamedTuple):
         )
 
 
-def search(files: Any, ids: Ints, space: Workspace, found: Found) -> bool:
-    """Deliver the records of ascending ids. Returns False if a file is gone or unreadable."""
+def search(files: Any, ids: Ints, space: Workspace, found: Found) -> int:
+    """Deliver the records of ascending ids. Returns which file could not be read, or -1."""
     if space.window.alignment == 1:  # reads through the page cache need no queue
         return _search(files, ids, space, found, aio.NO_QUEUE)
     # btrfs goes through the page cache if the memory to read into has never been touched.
@@ -238,18 +246,18 @@ def search(files: Any, ids: Ints, space: Workspace, found: Found) -> bool:
 
 
 @kernel
-def _search(files: Any, ids: Ints, space: Workspace, found: Found, queue: int) -> bool:
+def _search(files: Any, ids: Ints, space: Workspace, found: Found, queue: int) -> int:
     for i in range(len(ids)):
         space.hashes[i], space.lines[i] = format.filter_hash(RECORD, _rank(ids[i])), 0
-    for file in files:
+    for number, file in enumerate(files):
         if file.highest >= _rank(ids[0]) and file.lowest <= _rank(ids[-1]):
             start, stop = _count_below(ids, file.lowest), len(ids)
             if file.highest < _rank(ids[-1]):
                 stop = _count_below(ids, file.highest + np.uint64(1))
             _aim_at_filters(file, ids, start, stop, space)
             if not _search_file(file, ids, start, stop, space, found, queue):
-                return False
-    return True
+                return number
+    return -1
 
 
 @inline

@@ -1,4 +1,4 @@
-"""A table file for RocksDB to ingest, and the kernels that make its blocks.
+"""One of RocksDB's table files in the making, and the kernels that make its blocks.
 
 rocksdict's own writer takes a Python object for each key and value, and holds the GIL meanwhile.
 
@@ -16,13 +16,12 @@ from emberstore._base.jit import inline, kernel
 from emberstore._base.record import Bytes, Ints
 from emberstore.cache import simd
 from emberstore.cache.kernels import ROWS_AHEAD
-from emberstore.tiers.disk.keys import Entries, Space
-from emberstore.tiers.disk.sst import format
+from emberstore.tiers.disk.keys import KEY_BYTES, Entries, Space
+from emberstore.tiers.disk.sst import format, times
 from emberstore.tiers.disk.sst.format import (
     BLOCK_BYTES,
     FILTER_BITS,
     FILTER_TAIL_BYTES,
-    KEY_BYTES,
     SIGN,
     SIZE_BITS,
     STORED_KEY_BYTES,
@@ -45,8 +44,9 @@ _PROBES = 8  # RocksDB's choice for `FILTER_BITS`
 class SstWriter:
     """Data blocks go to the file as entries come. Filters and the index follow them at the end."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self.size_bytes = 0
+    def __init__(self, file: BinaryIO, *, timed: bool = False) -> None:
+        self.size_bytes = self.deletions = 0
+        self._times = times.TimeIndex() if timed else None
         self._file = file
         self._salt = 1 + secrets.randbelow(2**32 - 1)
         self._last_key = -1, 0
@@ -60,7 +60,7 @@ class SstWriter:
         space, ranks = entries.space, entries.ids.view(np.uint64) ^ SIGN
         if (space, int(ranks[0])) <= self._last_key or (ranks[1:] <= ranks[:-1]).any():
             raise ValueError("keys must ascend")
-        values, sizes = entries.data.ctypes.data + entries.starts, np.array(entries.sizes)
+        values, sizes = entries.addresses, entries.sizes
         if sizes.max() > MAX_VALUE_BYTES:
             raise ValueError(f"a value is over {MAX_VALUE_BYTES} bytes long")
         self._last_key = space, int(ranks[-1])
@@ -71,8 +71,10 @@ class SstWriter:
         self._listings.append(listing[:count].copy())
         self._write(out[:size], listing["handle"][:count].copy())
         self._note_for_filters(space, ranks)
+        if self._times:
+            self._times.add(entries)
         self._counts["num.entries"] += len(ranks)
-        self._counts["deleted.keys"] += len(ranks) - int(np.count_nonzero(sizes))
+        self.deletions += len(ranks) - int(np.count_nonzero(sizes))
         self._counts["raw.value.size"] += value_bytes
 
     def finish(self) -> None:
@@ -87,6 +89,7 @@ class SstWriter:
             {
                 **counts,
                 "data.size": data_bytes,
+                "deleted.keys": self.deletions,
                 "filter.size": filter_bytes,
                 "index.partitions": len(parts),
                 "index.size": self.size_bytes - data_bytes - filter_bytes,
@@ -98,6 +101,9 @@ class SstWriter:
             }
         )
         handles = {format.FILTERS: filters, format.INDEX: index}
+        if self._times:
+            blocks = [(*span, self._write_block(block)) for *span, block in self._times.blocks()]
+            handles[times.TIMES] = self._write_block(np.array(blocks, times.LISTED).tobytes())
         names = format.names_block(handles | {format.PROPERTIES: self._write_block(properties)})
         self._write_block(names)
         unchecked = np.frombuffer(bytearray(format.footer(self._salt, len(names))), np.uint8)

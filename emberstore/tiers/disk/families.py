@@ -1,0 +1,166 @@
+"""Which files each table has now. Only `Families.replace` changes that."""
+
+import contextlib
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from emberstore._base import interrupts
+from emberstore._base.record import HEADER
+from emberstore.format.manifest import TableState
+from emberstore.tiers.disk.keys import NOTES, Entries, rank_of, space_of
+from emberstore.tiers.disk.live_files import (
+    Files,
+    LiveFile,
+    RunWriter,
+    bytes_of,
+    clusters_of,
+    file_errors,
+    in_order,
+    runs_of,
+)
+from emberstore.tiers.disk.partitions import Partition, Partitioning
+from emberstore.tiers.disk.sst import times
+from emberstore.tiers.disk.sst.scan import Run, Scan
+
+_FRAMING_BYTES = 24  # about what a file adds to a record: its key, and its share of the blocks
+
+
+class Version:
+    """A table's files at one moment. No merge mixes notes from before and after it."""
+
+    files: Files | None = None  # until the writes that waited at that moment are in files
+    run: int  # higher than the run of any of them, and lower than any later one
+
+
+class Family:
+    def __init__(self, name: str, files: Iterable[LiveFile] = ()) -> None:
+        self.name, self.files = name, in_order(files)
+        self.state: TableState | None = None  # its table's, which is only read here
+        self.versions: list[weakref.ref[Version]] = []
+        self.dropped = False
+        self._partitioning: Partitioning | None = None
+
+    @property
+    def timed(self) -> bool:
+        """Whether its files need a time index."""
+        return self.state is not None and self.state.settings.max_cold_secs is not None
+
+    @property
+    def partitioning(self) -> Partitioning:
+        known, files, state = self._partitioning, self.files, self.state
+        if known is None or known.files is not files:
+            live_bytes, row_bytes = bytes_of(files), 0
+            if state:
+                framing = _FRAMING_BYTES + self.timed * times.ENTRY.itemsize
+                row_bytes = state.settings.layout.record.itemsize + framing
+                live_bytes = state.rows * row_bytes + state.waiting * (HEADER.itemsize + framing)
+            known = self._partitioning = Partitioning(files, live_bytes, row_bytes)
+        return known
+
+    def mergeable_notes(self) -> list[Partition]:
+        """For each kind of note, the files that came after every version that is in use."""
+        if not (notes := [file for file in self.files if file.is_notes]):
+            return []
+        floor = max((version.run for held in self.versions if (version := held())), default=0)
+        return [
+            Partition.of(tuple(file for file in notes if file.space == space and file.run > floor))
+            for space in NOTES
+        ]
+
+
+class Families:
+    def __init__(self, folder: Path, files: dict[str, list[LiveFile]], *, direct_io: bool) -> None:
+        self.folder, self._direct_io = folder, direct_io
+        self.by_name = {name: Family(name, own) for name, own in files.items()}
+        # The lock is entered directly, since a condition's own `with` is Python code that Ctrl-C
+        # can cut in half.
+        self.lock = threading.RLock()
+        self.unused: SimpleQueue[Path | None] = SimpleQueue()  # files to remove; None only wakes
+        self.on_change: Callable[[Family], None] = lambda _: None
+        every = [file for own in files.values() for file in own]
+        self.runs = itertools.count(1 + max((max(f.run, *f.sequence) for f in every), default=0))
+        # The numbers below these name a checkpoint's small files.
+        numbers = itertools.count(1 + max((int(p.stem) for p in folder.glob("*.sst")), default=2))
+        self._paths = map(lambda number: folder / f"{number:06}.sst", numbers)  # noqa: C417
+
+    def all(self) -> list[Family]:
+        return [*self.by_name.values()]
+
+    def writer(self, family: Family, **how: Any) -> contextlib.closing[RunWriter]:
+        """Makes files that fit a family's partitions."""
+        partitioning = family.partitioning
+        how.setdefault("file_bytes", partitioning.file_bytes)
+        how.setdefault("cuts", partitioning.borders)
+        return contextlib.closing(
+            RunWriter(self._paths, direct_io=self._direct_io, timed=family.timed, **how)
+        )
+
+    def add_run(self, family: Family, chunks: Iterable[Entries], **how: Any) -> None:
+        """Write entries whose keys ascend across all chunks, as the newest run.
+
+        What `chunks` raises is not the disk's fault, so it passes as it is.
+        """
+        with self.writer(family, **how) as writer:
+            for chunk in chunks:
+                with file_errors("write rows"):
+                    writer.add(chunk)
+            with file_errors("write rows"):
+                self.replace(family, (), writer.finish())
+
+    def replace(
+        self, family: Family, old: Files, new: Sequence[LiveFile] = (), run: int | None = None
+    ) -> None:
+        """Put new files, by default as the newest run, in the place of old ones.
+
+        If any of those is gone, because it was dropped or forgotten, the new ones go instead.
+        """
+        with interrupts.deferred:
+            with self.lock:
+                run = next(self.runs) if run is None else run
+                for file in new:
+                    file.run, file.sequence = run, (run, run)
+                if family.dropped or not {*old} <= {*family.files}:
+                    old = tuple(new)
+                elif old or new:
+                    family.files = in_order({*family.files, *new} - {*old})
+                    family._partitioning = None  # it would keep the old files on disk
+            for file in old:
+                file.release_memory()
+                # A finalizer may run on any thread at any time, so it only hands the file on.
+                weakref.finalize(file, self.unused.put, file.path).atexit = False
+            self.on_change(family)
+
+    def drop(self, family: Family) -> None:
+        with self.lock:
+            del self.by_name[family.name]
+            self.replace(family, family.files)
+            family.dropped = True
+
+    def fix(self, family: Family, version: Version) -> None:
+        """Give a version the files that its family has now."""
+        with self.lock:
+            version.run, version.files = next(self.runs), family.files
+            family.versions = [*(held for held in family.versions if held()), weakref.ref(version)]
+
+    def forget_notes(self, family: Family, before_run: int) -> None:
+        with self.lock:
+            self.replace(
+                family, tuple(f for f in family.files if f.is_notes and f.run < before_run)
+            )
+
+
+def scan_files(files: Files, scan: Scan) -> Iterator[Entries]:
+    """Clusters are merged one after the other, so that each id is compared with few runs."""
+    wanted = (
+        file
+        for file in files
+        if file.covers(scan.space)
+        and (space_of(file.last), rank_of(file.last)) >= (scan.space, scan.lowest_rank)
+    )
+    for cluster in clusters_of(wanted):
+        yield from scan.of([Run((f.sst for f in run), bytes_of(run)) for run in runs_of(cluster)])

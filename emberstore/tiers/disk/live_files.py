@@ -1,0 +1,217 @@
+"""The table files in a working folder: writing a run of them, and what is known of each.
+
+A file never changes. It stays on disk for as long as anything refers to its `LiveFile`, so whoever
+holds a tuple of them holds a moment of the table.
+"""
+
+import bisect
+import contextlib
+import itertools
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from emberstore._base.files import drop_from_page_cache, storage_errors, sync
+from emberstore.errors import CorruptionError
+from emberstore.format.manifest import FooterEntry
+from emberstore.tiers.disk.keys import NOTES, Entries, Space, id_of, space_of
+from emberstore.tiers.disk.sst.file import SstFile, Unreadable
+from emberstore.tiers.disk.sst.format import FOOTER_BYTES, FOOTER_END
+from emberstore.tiers.disk.sst.write import SstWriter
+
+MAX_FILE_BYTES = 128 << 20
+_MAX_TIMED_ENTRIES = 1 << 18  # their times are sorted in memory when the file ends
+
+
+@contextlib.contextmanager
+def file_errors(doing: str) -> Iterator[None]:
+    """Turn what reading or writing table files raises into the library's errors."""
+    with storage_errors(doing):
+        try:
+            yield
+        except Unreadable as error:
+            raise CorruptionError(f"cannot {doing}: {error}") from None
+        except FileNotFoundError as error:
+            missing = os.path.realpath(error.filename or "")
+            raise CorruptionError(f"cannot {doing}: {missing} is missing") from None
+
+
+def footer_entry(path: Path) -> FooterEntry:
+    """A table file's footer holds a number that is drawn for each file and enters the checksum of
+    every block. So it stands for the whole file, which a commit has no time to read."""
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        footer = os.pread(file.fileno(), FOOTER_BYTES, max(0, size - FOOTER_BYTES))
+    if not footer.endswith(FOOTER_END):
+        raise CorruptionError(f"{path.resolve()} is damaged: it does not end as a table does")
+    return FooterEntry(path.name, size, None, zlib.crc32(footer))
+
+
+@dataclass(eq=False)
+class LiveFile:
+    path: Path
+    footer: FooterEntry  # as it was when the file was written, or its commit opened
+    first: int  # its lowest key
+    last: int
+    direct_io: bool
+    run: int = 0  # where two files have a key, that of the higher run counts
+    sequence: tuple[int, int] = (0, 0)  # the lowest and highest of RocksDB's numbers for its keys
+    committed: bool = False  # whether a commit links to it, so that a merge frees none of it
+    _deletions: int | None = None
+    _sst: SstFile | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return self.footer.size
+
+    @property
+    def space(self) -> int | None:
+        """The space of all its keys. Release 0.1.0 wrote files that have several."""
+        return space_of(self.first) if space_of(self.first) == space_of(self.last) else None
+
+    @property
+    def is_notes(self) -> bool:
+        return self.space in NOTES
+
+    @property
+    def sst(self) -> SstFile:
+        if self._sst is None:
+            self.check_footer()
+            sst = SstFile(self.path, direct_io=self.direct_io)
+            sst.try_filter(self.first)
+            sst.try_filter(self.last)
+            self._sst = sst
+        return self._sst
+
+    @property
+    def deletions(self) -> int:
+        if self._deletions is None:
+            self._deletions = 0
+            # Damage is for the call that needs the file's records to report.
+            with contextlib.suppress(Unreadable, CorruptionError, OSError):
+                self._deletions = self.sst.count_deletions()
+        return self._deletions
+
+    def covers(self, space: Space) -> bool:
+        return space_of(self.first) <= space <= space_of(self.last)
+
+    def check_footer(self) -> None:
+        if footer_entry(self.path) != self.footer:
+            raise CorruptionError(
+                f"{self.path.resolve()} is damaged, or another file has taken its place"
+            )
+
+    def release_memory(self) -> None:
+        if self._sst:
+            self._sst.filters = self._sst.index = None
+
+
+Files: TypeAlias = tuple[LiveFile, ...]  # the newest run first, and each in the order of its keys
+
+
+def in_order(files: Iterable[LiveFile]) -> Files:
+    return tuple(sorted(files, key=lambda file: (-file.run, file.first)))
+
+
+def bytes_of(files: Iterable[LiveFile]) -> int:
+    return sum(file.footer.size for file in files)
+
+
+def runs_of(files: Files) -> list[Files]:
+    return [tuple(run) for _, run in itertools.groupby(files, lambda file: file.run)]
+
+
+def clusters_of(files: Iterable[LiveFile]) -> list[Files]:
+    """The files in as many groups as can be without two groups' keys overlapping, by key."""
+    clusters: list[list[LiveFile]] = []
+    reach = -1
+    for file in sorted(files, key=lambda file: file.first):
+        if file.first > reach:
+            clusters.append([])
+        clusters[-1].append(file)
+        reach = max(reach, file.last)
+    return list(map(in_order, clusters))
+
+
+def bottom_of(cluster: Files) -> Files:
+    """The oldest run, under which there is nothing."""
+    return tuple(file for file in cluster if file.run == cluster[-1].run)
+
+
+class RunWriter:
+    """Ascending entries become synced files, which `close` removes unless `finish` gave them."""
+
+    def __init__(
+        self,
+        paths: Iterator[Path],
+        *,
+        direct_io: bool,
+        timed: bool = False,
+        file_bytes: int = MAX_FILE_BYTES,
+        cuts: Sequence[int] = (),
+        one_space: bool = True,
+    ) -> None:
+        """A new file starts at each of the ascending keys in `cuts`, and with each space."""
+        self._paths, self._direct_io, self._timed = paths, direct_io, timed
+        self._file_bytes, self._cuts, self._one_space = file_bytes, cuts, one_space
+        self._made: list[Path] = []
+        self._finished: list[LiveFile] = []
+        self._open: tuple[BinaryIO, SstWriter] | None = None
+        self._first, self._last, self._count = -1, -1, 0
+
+    def add(self, entries: Entries) -> None:
+        start = 0
+        while start < len(entries.ids):
+            key, stop = entries.space.key(entries.ids[start]), len(entries.ids)
+            if key <= self._last:
+                raise ValueError("keys must ascend")
+            later = bisect.bisect(self._cuts, key)
+            if later < len(self._cuts) and space_of(self._cuts[later]) == entries.space:
+                stop = max(start + 1, int(entries.ids.searchsorted(id_of(self._cuts[later]))))
+            self._writer_for(key).add(entries.part(start, stop))
+            self._last = entries.space.key(entries.ids[stop - 1])
+            self._count, start = self._count + stop - start, stop
+
+    def finish(self) -> list[LiveFile]:
+        self._end_file()
+        self._made.clear()
+        return self._finished
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # what resists goes with the working folder
+            if self._open:
+                self._open[0].close()
+        for path in self._made:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    def _writer_for(self, key: int) -> SstWriter:
+        if self._open and (
+            self._open[1].size_bytes >= self._file_bytes
+            or (self._timed and self._count >= _MAX_TIMED_ENTRIES)
+            or (self._one_space and space_of(key) != space_of(self._first))
+            or bisect.bisect(self._cuts, key) != bisect.bisect(self._cuts, self._first)
+        ):
+            self._end_file()
+        if not self._open:
+            file = (path := next(self._paths)).open("xb", buffering=0)
+            self._made.append(path)
+            self._open = file, SstWriter(file, timed=self._timed and space_of(key) == Space.RECORD)
+            self._first, self._count = key, 0
+        return self._open[1]
+
+    def _end_file(self) -> None:
+        if self._open:
+            (file, writer), path = self._open, self._made[-1]
+            writer.finish()
+            sync(path)
+            keys, footer = (self._first, self._last), footer_entry(path)
+            if self._direct_io:
+                drop_from_page_cache(file)
+            file.close()
+            self._open = None
+            made = LiveFile(path, footer, *keys, self._direct_io, _deletions=writer.deletions)
+            self._finished.append(made)

@@ -1,0 +1,105 @@
+"""How a table's files fall into ranges of keys, and what merging each range would gain. No I/O.
+
+A partition is a range with runs of its own. New files are cut at the partitions' borders, so each
+can be merged alone, and a merge needs room for only that share of the table. Borders are not
+stored: they are the places that no file reaches across.
+"""
+
+from typing import NamedTuple
+
+from emberstore.tiers.disk.keys import Space, space_of
+from emberstore.tiers.disk.live_files import (
+    MAX_FILE_BYTES,
+    Files,
+    bottom_of,
+    bytes_of,
+    clusters_of,
+    in_order,
+    runs_of,
+)
+
+# More partitions would make smaller merges, but each write buffer becomes a file in every one.
+_PARTITIONS, _MIN_PARTITION_BYTES = 16, 16 << 20
+# A probe of one more filter costs far less than merging a row once more, but a commit links every
+# file. So a partition may have more runs the larger it is.
+_FEWEST_RUNS, _MOST_RUNS, _BYTES_PER_RUN = 4, 40, 2 << 20
+
+
+class Partition(NamedTuple):
+    files: Files
+    size_bytes: int
+    runs: int
+    stale_bytes: int = 0  # an estimate of what a merge of all its runs would free
+
+    @classmethod
+    def of(cls, files: Files) -> "Partition":
+        return cls(files, bytes_of(files), len({file.run for file in files}))
+
+    @property
+    def kept_bytes(self) -> int:
+        return self.size_bytes - self.stale_bytes
+
+    @property
+    def gain(self) -> float:
+        """The bytes that a merge would free for each that it writes."""
+        return self.stale_bytes / max(1, self.kept_bytes)
+
+    @property
+    def crowding(self) -> float:
+        """Its runs, as a multiple of how many it should have at most."""
+        return self.runs / min(_FEWEST_RUNS + self.size_bytes // _BYTES_PER_RUN, _MOST_RUNS)
+
+    def newest_runs(self) -> Files:
+        """What to merge for the sake of fewer runs: the newest, up to one that outweighs them."""
+        first, second, *older = runs_of(self.files)
+        chosen = first + second
+        for run in older:
+            if 4 * bytes_of(run) > 3 * bytes_of(chosen):
+                break
+            chosen += run
+        # A file with several spaces may delete notes in older ones, and a merge drops all notes.
+        return self.files if any(file.space is None for file in chosen) else chosen
+
+
+class Partitioning:
+    """A table's files but for its notes, given how many bytes its live records take in files."""
+
+    def __init__(self, files: Files, live_bytes: int, row_bytes: int) -> None:
+        self.files, self.live_bytes = files, live_bytes
+        clusters = clusters_of(file for file in files if not file.is_notes)
+        target = max(sum(map(bytes_of, clusters)) // _PARTITIONS, _MIN_PARTITION_BYTES)
+        self.file_bytes = min(target, MAX_FILE_BYTES)
+        groups = _grouped(clusters, target)
+        self.borders = [min(file.first for file in group[0]) for group in groups[1:]]
+        # The counts say how much is stale in all, and the newer runs say where that may be.
+        bounds = [sum(_most_stale(cluster, row_bytes) for cluster in group) for group in groups]
+        record_bytes = bytes_of(file for file in files if file.covers(Space.RECORD))
+        self.stale_bytes = max(0, min(record_bytes - live_bytes, sum(bounds)))
+        self.partitions = [
+            Partition.of(in_order(file for cluster in group for file in cluster))._replace(
+                stale_bytes=bound * self.stale_bytes // max(1, sum(bounds))
+            )
+            for group, bound in zip(groups, bounds, strict=True)
+        ]
+
+
+def _grouped(clusters: list[Files], target_bytes: int) -> list[list[Files]]:
+    """Neighbours in one space join if they fit together, or if either is too small to stand."""
+    groups: list[list[Files]] = []
+    group_bytes, space = 0, -1
+    for cluster in clusters:
+        size = bytes_of(cluster)
+        fits = group_bytes + size <= target_bytes or min(group_bytes, size) < target_bytes // 4
+        if not fits or space_of(cluster[0].first) != space:
+            groups.append([])
+            group_bytes, space = 0, space_of(cluster[0].first)
+        groups[-1].append(cluster)
+        group_bytes += size
+    return groups
+
+
+def _most_stale(cluster: Files, row_bytes: int) -> int:
+    """Each entry of a newer run may replace one of its own size, and each deletion a row."""
+    records = tuple(file for file in cluster if file.covers(Space.RECORD))
+    deletions, size = sum(file.deletions for file in records), bytes_of(records)
+    return min(size, size - bytes_of(bottom_of(records)) + deletions * row_bytes)
