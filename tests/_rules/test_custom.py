@@ -210,7 +210,7 @@ def test_a_function_that_raises_or_overflows_changes_no_row(path, how, message):
             table.lookup([1, *range(50_000, 50_010)])
         assert table.rows(ids).equals(before)
         assert (len(table), len(fresh), store.changed_since_commit) == (40_000, 0, False)
-        assert len(store._session.engine()._disk._database.families) == 2
+        assert len(store._session.engine()._disk.families) == 2
 
 
 def test_a_transform_reaches_every_tier_and_a_delta_holds_only_its_changes(store, clock, tmp_path):

@@ -78,7 +78,7 @@ def test_a_forked_child_gets_a_clear_error_and_harms_nothing(path, scratch):
     assert output.split() == ["True", "True", "True", "0", "True", "locked", "True", "1000"]
 
 
-def test_a_forked_child_can_read_a_store_but_is_told_that_it_cannot_write_one(path):
+def test_a_forked_child_can_open_a_store_of_its_own(path):
     script = """
         import os, sys, warnings, emberstore as es
         warnings.simplefilter("ignore")
@@ -87,14 +87,14 @@ def test_a_forked_child_can_read_a_store_but_is_told_that_it_cannot_write_one(pa
         if os.fork() == 0:
             with es.Store(sys.argv[1], read_only=True) as reader:
                 print(reader["t"].lookup(1).item())
-            try:
-                es.Store(sys.argv[1])
-            except es.StorageError as error:
-                print("spawn" in str(error))
+            with es.Store(sys.argv[1]) as writer:
+                for value in range(20):
+                    writer["t"].assign([1], [[value]])
+                    writer.commit()
             sys.exit(3)
-        print(os.waitstatus_to_exitcode(os.wait()[1]))
+        print(os.waitstatus_to_exitcode(os.wait()[1]), es.Store(sys.argv[1])["t"].lookup(1).item())
     """
-    assert run_python(script, path).split() == ["5.0", "True", "3"]
+    assert run_python(script, path).split() == ["5.0", "3", "19.0"]
 
 
 @pytest.mark.parametrize(("ending", "rows"), [("", 1), ("atexit.register(store.close)", 5000)])

@@ -272,7 +272,7 @@ def test_a_forked_child_leaves_a_readers_commits_alone(store, path):
             if os.fork() == 0:
                 sys.exit()
             print(os.wait()[1], len(reader["a"].scan().read_all()))
-            print(reader._session.engine()._disk._database.path.exists())
+            print(reader._session.engine()._disk.path.exists())
     """
     assert run_python(script, path).split() == ["0", "300", "True"]
 

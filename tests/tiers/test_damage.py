@@ -8,9 +8,9 @@ import pytest
 import emberstore as es
 from emberstore import tools
 from emberstore.format import envelope
-from emberstore.tiers.disk import checkpoint
 from emberstore.tiers.disk.keys import Entries, Space
 from tests.support import contents, files_in, flip_bit, truncate, vectors_for
+from tests.tiers.disk.support import compact, disk_of, family_of
 from torture.damaging import harms
 from torture.damaging.forgery import rewrite_manifest
 
@@ -120,9 +120,8 @@ def test_a_missing_store_is_not_made_unless_asked(path, option):
 
 def test_rows_that_are_missing_without_a_trace_are_noticed(copied):
     with es.Store(copied) as store:
-        engine = store._session.engine()
         lost = Entries.of(Space.RECORD, IDS[:1], [b""])
-        engine._disk._database.ingest(engine.tables["t"].state.family, [lost])
+        disk_of(store)._families.add_run(family_of(store["t"]), [lost])
         with pytest.raises(es.CorruptionError, match="should have 20000 rows"):
             store["t"].scan().read_all()
 
@@ -163,8 +162,9 @@ def test_a_table_file_replaced_while_the_store_is_open_is_not_read_or_committed(
     with es.Store(path, read_only=True) as reader:
         for file in list(path.rglob(newer.name)):
             harms.overwrite(file, older.read_bytes(), in_place=False)
-        for opened in (store, reader):  # RocksDB has the right one open still
-            assert (opened["t"].lookup(IDS[:100], train=False) == 2).all()
+        for opened in (store, reader):
+            with pytest.raises(es.CorruptionError, match="taken its place"):
+                opened["t"].lookup(IDS[:100], train=False)
     with pytest.raises(es.CorruptionError, match="taken its place"):
         store.commit()
 
@@ -184,29 +184,11 @@ def test_an_older_head_is_refused_and_costs_no_commit(path, commits_before):
     assert files_in(path) == before
 
 
-def test_a_damaged_list_of_files_is_never_committed(copied):
+def test_no_commit_depends_on_the_small_files_in_the_working_folder(copied):
     with es.Store(copied) as store:
+        flip_bit(next(copied.glob("work/*/MANIFEST-*")))
         store["t"].assign([-1], np.ones((1, 8)))
-        store.commit(2)
-        (log,) = copied.glob("work/*/MANIFEST-*")
-        harms.overwrite(log, harms.flipped(log.read_bytes(), log.stat().st_size - 9), in_place=True)
-        with pytest.raises(es.CorruptionError, match="nothing was committed"):
-            store.commit(3)
-        store.rollback()
-        assert (store.step, store["t"].scan().read_all().num_rows) == (2, len(IDS) + 1)
-
-
-def test_every_bit_of_a_list_of_files_is_checked_and_a_long_list_passes(store, path, tmp_path):
-    database = store._session.engine()._disk._database
-    (log,) = path.glob("work/*/MANIFEST-*")
-    short, copy = log.read_bytes(), tmp_path / log.name
-    for at in range(len(short)):
-        copy.write_bytes(harms.flipped(short, at, at % 8))
-        with pytest.raises(es.CorruptionError):
-            checkpoint._seal(copy)
-    for length in (20_000, 70_000):  # entries that cross the log's blocks of 32 KiB
-        database.create_family("f" * length)
-    assert checkpoint._seal(log).size > 90_000
+    assert tools.verify(copied).rows == 2 * len(IDS) + 1
 
 
 def test_verify_finds_a_flip_in_any_region_of_a_table_file(copied):
@@ -256,12 +238,10 @@ def test_a_manifest_is_not_trusted(copied, name, edit, message):
 def test_a_merge_that_meets_damage_is_reported_as_damage(copied):
     flip_bit(next(copied.rglob("*.sst")))
     store = es.Store(copied)
-    engine, absent = store._session.engine(), np.array([-1, 2**40])
+    absent = np.array([-1, 2**40])
     store["t"].assign(absent, np.ones((2, 8)))
     store.commit()
-    engine._disk._database._families[engine.tables["t"].state.family].compact_range(None, None)
-    store["t"].assign(absent, np.zeros((2, 8)))
-    for call in (store.commit, store.close):
+    for call in (lambda: compact(store["t"]), store.commit, store.close):
         with pytest.raises(es.CorruptionError, match="checksum"):
             call()
 

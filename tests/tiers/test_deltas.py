@@ -48,8 +48,7 @@ def test_few_changes_are_found_after_a_merge_and_a_reopen(path, tmp_path, scans,
         table.lookup([*IDS[:500], 1, 2, 2])
         table.delete(IDS[450:550])
         store.commit()
-        (family,) = store._session.engine()._disk._database._families.values()
-        family.compact_range(None, None)
+        table._live().residency.disk.compact(lambda *_: None)
         store.commit()
     with es.Store(path) as store:
         store["t"].touch(IDS[600:610])  # these are in the cache alone

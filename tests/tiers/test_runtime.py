@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import emberstore as es
-from emberstore.tiers.disk.rocks import Database
+from emberstore.tiers import runtime
 from tests.support import ROOT
 
 CONFIG = """
@@ -111,13 +111,56 @@ def test_stats_say_whether_rows_are_on_huge_pages(wanted):
     assert stats.cache_bytes / 1.1 < stats.reserved_bytes < 2.2 * stats.cache_bytes
 
 
-@pytest.mark.parametrize("busy", [[0], [2], [3, 4, 3, 1]])
-def test_a_call_uses_only_the_threads_that_rocksdb_leaves_free(monkeypatch, busy):
+@pytest.mark.parametrize("busy", [(), ("writing",), ("writing", "merging")])
+def test_a_call_uses_only_the_threads_that_the_disk_tier_leaves_free(monkeypatch, busy):
     monkeypatch.setattr("emberstore._base.machine.cores", lambda: 16)
-    answers, before = list(busy), set(threading.enumerate())
-    monkeypatch.setattr(Database, "running_jobs", lambda _: answers.pop(0))
+    before = set(threading.enumerate())
     with es.Store(threads=3) as store:
+        vars(store._session.engine().runtime).update(dict.fromkeys(busy, True))
         store.table("t", 64).lookup(np.arange(50_000))
         started = [thread.name for thread in set(threading.enumerate()) - before]
-    assert not answers  # it waited until one was free
-    assert started.count("emberstore-worker") == 3 - 1 - busy[-1]
+    assert started.count("emberstore-worker") == 3 - 1 - len(busy)
+
+
+class Time:
+    """Sleeping moves this clock on, and has the other thread do its part."""
+
+    def __init__(self):
+        self.now, self.meanwhile = 1.0, lambda: None
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, secs):
+        self.now += secs
+        self.meanwhile()
+
+
+def test_on_one_thread_calls_and_merges_take_turns(monkeypatch):
+    monkeypatch.setattr("emberstore._base.machine.cores", lambda: 16)
+    monkeypatch.setattr(runtime, "time", time := Time())
+    shared = runtime.Runtime(runtime.Resources.checked(threads=1))
+    shared.merging = True
+
+    def merge_step():  # the merger's thread would stay in `pace`, so this one is let out at once
+        with monkeypatch.context() as patch:
+            patch.setattr(runtime.Runtime, "_is_pacing", False)
+            shared.pace(merging=True)
+
+    def secs(call):
+        began = time.now
+        call()
+        return time.now - began
+
+    assert secs(lambda: shared.pace(merging=True)) == 0  # nobody waits
+    for callers_next, pause in [(None, 0.125), ("waits", 0.025), ("needs the disk tier", 0)]:
+        time.meanwhile = merge_step
+        assert secs(shared.claim_threads) == pytest.approx(0.025, abs=0.003)
+        assert secs(shared.claim_threads) == 0
+        time.meanwhile = lambda: None
+        if callers_next == "waits":
+            time.meanwhile = lambda: setattr(shared, "_waiting_since", time.now)
+        elif callers_next:
+            shared.give_way()
+        assert secs(lambda: shared.pace(merging=True)) == pytest.approx(pause, abs=0.003)
+        shared._waiting_since = None

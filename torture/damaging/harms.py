@@ -91,7 +91,7 @@ def regions_of(path: Path) -> dict[str, list[range]]:
         return range(start, start + size + TRAILER_BYTES)
 
     size = path.stat().st_size
-    file = SstFile.at(path)
+    file = SstFile(path)
     file.load_index()
     assert file.index is not None
     named = {_NAMED_BLOCKS[name]: [span(handle)] for name, handle in file.named_blocks.items()}

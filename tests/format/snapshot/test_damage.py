@@ -43,7 +43,7 @@ def assert_refused_and_unchanged(store, snapshot, message):
     with pytest.raises(es.CorruptionError, match=message):
         store.restore(snapshot)
     assert (store.step, store.changed_since_commit, contents(store["t"])) == (1, False, before)
-    assert len(store._session.engine()._disk._database.families) == 2
+    assert len(store._session.engine()._disk.families) == 2
 
 
 @pytest.mark.parametrize("damage", [flip_bit, truncate, lambda file: file.unlink()])

@@ -56,9 +56,7 @@ def read_back(path, *, read_only):
     with es.Store(path, direct_io=True, read_only=read_only) as store:
         assert (store["t"].lookup(IDS, train=False) == vectors_for(IDS, 50)).all()
         assert store["t"].scan().read_all()["id"].to_pylist() == IDS.tolist()
-        disk = store._session.engine()._disk
-        assert disk._catalog.fallbacks == 0
-        return disk._catalog._alignment
+        return store._session.engine()._disk._catalog._alignment
 
 
 @pytest.mark.parametrize("has_statx", [True, False])

@@ -8,17 +8,16 @@ import numpy as np
 import pytest
 
 import emberstore as es
-from emberstore.tiers.disk.rocks import Database
+from emberstore.tiers.disk.write_buffer import WriteBuffers
 from emberstore.tiers.runtime import Resources
 from tests.support import contents, vectors_for
-from tests.tiers.disk.support import Merges
 
 
 @pytest.fixture
 def gate(monkeypatch):
     """Background writes wait until this is set."""
-    gate, ingest = threading.Event(), Database.ingest
-    monkeypatch.setattr(Database, "ingest", lambda *a, **k: (gate.wait(60), ingest(*a, **k)))
+    gate, write = threading.Event(), WriteBuffers._write
+    monkeypatch.setattr(WriteBuffers, "_write", lambda *call: (gate.wait(60), write(*call)))
     yield gate
     gate.set()
 
@@ -36,6 +35,24 @@ def test_reads_see_the_newest_waiting_write(store, gate):
     assert (len(queue._sealed), len(queue._open)) == (2, 1)
     gate.set()
     assert [contents(table)[i]["vector"] for i in (1, 3, 4)] == [[2], [2], [4]]
+
+
+def test_a_view_has_the_writes_that_waited_at_its_moment_and_no_later_ones(store, gate):
+    table, views = store.table("t", 1, capacity=1), []
+    for value in (1, 2, 3):
+        table.assign([value, 5, 6, 7], np.full((4, 1), value))
+        table._live().residency.flush()
+        views.append(table._live().residency.disk.freeze())
+    table.delete([1, 5])
+    gate.set()
+    store.drop("t")
+    for value, view in enumerate(views, 1):
+        (chunk,) = view.scan()
+        assert chunk.rows["vector"][:, 0].tolist() == [*range(1, value + 1), value, value, value]
+        assert view.read(np.array([5, 4])).rows["vector"].tolist() == [[value]]
+    store.close()
+    with pytest.raises(es.ClosedError):
+        views[0].read(np.array([5]))
 
 
 @pytest.mark.parametrize("tables", [1, 20])
@@ -104,55 +121,3 @@ def test_direct_io_passes_the_page_cache_by(path, direct):
         before = device_bytes()
         assert (store["t"].lookup(ids, train=False) == vectors_for(ids, 200)).all()
         assert (device_bytes() - before > 3000 * 800) == direct
-
-
-def merges_of(store):
-    return Merges(store._session.engine()._disk._database)
-
-
-def test_old_versions_of_a_small_table_do_not_pile_up(store):
-    ids, table, peaks, rests = np.arange(2000), store.table("t", 64), [], []
-    merges = merges_of(store)
-    merges.hold()
-    for _ in range(12):
-        table.lookup(ids)
-        store.commit()
-        peaks.append(table.stats().disk_bytes)
-        merges.catch_up()
-        rests.append(table.stats().disk_bytes)
-    assert max(peaks) < 3.1 * peaks[0]
-    # Each commit writes a copy of the table, and the third copy sets off a merge of them all.
-    assert [size / peaks[0] for size in rests] == pytest.approx([1, 2] * 6, rel=0.03)
-
-
-# A table of this dimension takes 306 bytes a row in a file, and a write buffer makes a file of
-# 3/16 MiB. So it may have 3 + 1.15 * 60% * 306 * rows / (3/16 MiB) runs, and at most 40.
-@pytest.mark.parametrize(("rows", "runs"), [(500, 3), (20_000, 24), (60_000, 40)])
-def test_a_large_table_is_merged_later(path, rows, runs):
-    ids, peaks, rests = np.arange(rows), [], []
-    with es.Store(path, disk_buffer="1MiB") as store:
-        table = store.table("t", 64, capacity=10)
-        table.lookup(ids)
-        store.commit()
-        merges = merges_of(store)
-        merges.hold()
-        merges.merge_all()
-        for _ in range(runs - 1):
-            table.lookup(ids[:100])
-            store.commit()
-            peaks.append(merges.runs())
-            merges.catch_up()
-            rests.append(merges.runs())
-    assert peaks == list(range(2, runs + 1))
-    assert rests == [*peaks[:-1], 2]  # only the last commit sets off a merge, of the small runs
-
-
-def test_commits_of_rising_ids_do_not_leave_a_file_each(store):
-    table = store.table("t", 4)
-    merges = merges_of(store)
-    for step in range(30):
-        table.lookup(np.arange(10) + 10 * step)
-        store.commit()
-        merges.wait_for_runs(3)
-        assert len(merges.files()) <= 3  # files that did not overlap would all join one run
-    assert len(contents(table)) == 300

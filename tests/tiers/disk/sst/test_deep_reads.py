@@ -11,7 +11,7 @@ import pytest
 
 import emberstore as es
 from emberstore._base import aio
-from emberstore.tiers.disk.rocks import Database
+from emberstore.tiers.disk.sst.file import SstFile
 from emberstore.tiers.runtime import Resources
 from tests.support import vectors_for
 
@@ -44,22 +44,20 @@ def test_every_way_to_read_finds_the_newest_rows(path, monkeypatch, queue, dim, 
         monkeypatch.setattr(Resources, "index_bytes", 0)
     with es.Store(path, direct_io=True) as store:
         table, ids, expected = read_back(store, dim)
-        asked, get = [], Database.get
-        monkeypatch.setattr(Database, "get", lambda *call: asked.append(len(call[2])) or get(*call))
+        monkeypatch.delattr(SstFile, "check_all_blocks")  # a search that fails calls it
         for _ in range(3):
             assert (table.lookup(ids, train=False) == expected).all()
-    assert not asked
 
 
 @pytest.mark.skipif(not aio.is_available(), reason="needs Linux's asynchronous reads")
 def test_signals_do_not_end_the_wait_for_reads(path, monkeypatch):
     monkeypatch.setattr(Resources, "readers", 1)  # so that this thread does them all
-    caught, asked = [], []
+    caught = []
     with es.Store(path, direct_io=True) as store:
         table, ids, expected = read_back(store, 64)
     with es.Store(path, direct_io=True, read_only=True) as store:
         table = store.table("t", 64, capacity=10)
-        monkeypatch.setattr(Database, "get", lambda *call: asked.append(1) or [])
+        monkeypatch.delattr(SstFile, "check_all_blocks")  # a search that fails calls it
         before = signal.signal(signal.SIGALRM, lambda *_: caught.append(1))
         try:
             signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
@@ -68,7 +66,6 @@ def test_signals_do_not_end_the_wait_for_reads(path, monkeypatch):
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, before)
     assert caught
-    assert not asked
     assert (found == expected).all()
 
 

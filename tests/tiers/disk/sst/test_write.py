@@ -7,23 +7,17 @@ import numpy as np
 import pytest
 import rocksdict
 
-import emberstore as es
-from emberstore.tiers.disk import rocks
 from emberstore.tiers.disk.keys import Entries, Space
-from emberstore.tiers.disk.rocks import Database
 from emberstore.tiers.disk.sst.file import SstFile
 from emberstore.tiers.disk.sst.write import MAX_VALUE_BYTES, SstWriter
-from emberstore.tiers.runtime import Resources
 from tests.support import ID_POOLS
+from tests.tiers.disk.support import keys_of, released_options
 from torture.damaging.harms import flipped, regions_of
 
 
 @pytest.fixture
-def database(path):
-    database = Database(path, Resources.checked())
-    database.create_family("f")
-    yield database
-    database.close()
+def tier(open_tier):
+    return open_tier()
 
 
 def made_up(rng, space, ids, sizes, cuts=3):
@@ -33,11 +27,11 @@ def made_up(rng, space, ids, sizes, cuts=3):
     edges = [0, *np.sort(rng.integers(0, len(ids), cuts)), len(ids)]
     parts = map(slice, edges, edges[1:])
     chunks = [Entries.of(space, ids[part], values[part]) for part in parts]
-    return chunks, dict(zip(space.keys(ids), values, strict=True))
+    return chunks, dict(zip(keys_of(space, ids), values, strict=True))
 
 
-def check_reads(database, expected):
-    family, live = database._families["f"], {k: v for k, v in sorted(expected.items()) if v}
+def check_reads(family, expected):
+    live = {k: v for k, v in sorted(expected.items()) if v}
     assert list(family.items()) == list(live.items())
     assert list(family.keys(backwards=True)) == list(live)[::-1]
     assert family.get(list(expected)) == list(map(live.get, expected))
@@ -57,7 +51,7 @@ def check_reads(database, expected):
     ],
 )
 @pytest.mark.parametrize("pool", ID_POOLS)
-def test_rocksdb_reads_and_merges_what_was_written(database, pool, sizes, count):
+def test_rocksdb_reads_and_merges_what_was_written(tier, pool, sizes, count):
     rng, expected = np.random.default_rng(count), {}
     ids = ID_POOLS[pool](rng, count)
     for run in range(2):
@@ -65,10 +59,11 @@ def test_rocksdb_reads_and_merges_what_was_written(database, pool, sizes, count)
         for space in (Space.RECORD, Space.WORD, Space.END)[: 3 - 2 * run]:
             some, entries = made_up(rng, space, rng.choice(ids, count), sizes)
             chunks, expected = chunks + some, expected | entries
-        database.ingest("f", chunks)
-        check_reads(database, expected)
-    database._families["f"].compact_range(None, None)  # it checks the count of entries
-    check_reads(database, expected)
+        tier.add(chunks)
+    with tier.in_rocksdb() as families:
+        check_reads(families["f"], expected)
+        families["f"].compact_range(None, None)  # it checks the count of entries
+        check_reads(families["f"], expected)
 
 
 def both_files(tmp_path, count, sizes):
@@ -79,8 +74,7 @@ def both_files(tmp_path, count, sizes):
         writer = SstWriter(file)
         writer.add(*chunks)
         writer.finish()
-    options = rocks._options(Resources.checked(), rocksdict.Cache(1 << 20), 3)
-    writer = rocksdict.SstFileWriter(options)
+    writer = rocksdict.SstFileWriter(released_options())
     writer.open(str(theirs))
     for key, value in entries.items():
         writer.__setitem__(key, value) if value else writer.__delitem__(key)
@@ -113,19 +107,20 @@ def test_rocksdb_finds_the_properties_of_its_own_files(tmp_path):
         assert int(ours[name]) == pytest.approx(int(theirs[name]), rel=0.03)
 
 
-def test_rocksdb_uses_the_filters(database):
+def test_rocksdb_uses_the_filters(tier):
     ids = np.arange(0, 40_000, 2)
-    database.ingest("f", [Entries.of(Space.RECORD, ids, [bytes(200)] * len(ids))])
-    family = database._families["f"]
-    family.get(Space.RECORD.keys(ids[::500]))  # it asks only the filters that it has in memory
-    passed = sum(family.key_may_exist(key) for key in Space.RECORD.keys(ids + 1))
+    tier.add([Entries.of(Space.RECORD, ids, [bytes(200)] * len(ids))])
+    with tier.in_rocksdb(released_options()) as families:
+        # It asks only the filters that it has in memory.
+        families["f"].get(keys_of(Space.RECORD, ids[::500]))
+        passed = sum(map(families["f"].key_may_exist, keys_of(Space.RECORD, ids + 1)))
     assert 0 < passed < len(ids) / 150
 
 
 def test_rocksdb_checks_the_checksums(tmp_path):
     ours, _ = both_files(tmp_path, 50, [544])
     whole, regions = ours.read_bytes(), regions_of(ours)
-    SstFile.at(ours).check_all_blocks()
+    SstFile(ours).check_all_blocks()
     for region in ("data", "index partition", "footer"):
         ours.write_bytes(flipped(whole, regions[region][0][9]))
         database = rocksdict.Rdict(str(tmp_path / region), rocksdict.Options(raw_mode=True))
@@ -134,11 +129,11 @@ def test_rocksdb_checks_the_checksums(tmp_path):
         database.close()
 
 
-def test_equal_contents_make_files_that_cannot_be_mistaken(database):
+def test_equal_contents_make_files_that_cannot_be_mistaken(tier):
     for _ in range(2):
-        database.ingest("f", [Entries.of(Space.RECORD, np.arange(1), [b"."])])
-    files = [file.path for file in database.files("f")]
-    assert len({SstFile.at(path).salt for path in files}) == 2
+        tier.add([Entries.of(Space.RECORD, np.arange(1), [b"."])])
+    files = [file.path for file in tier.family.files]
+    assert len({SstFile(path).salt for path in files}) == 2
     assert len({re.search(rb"session.identity(\w{20})", f.read_bytes())[1] for f in files}) == 2
 
 
@@ -152,19 +147,20 @@ def test_equal_contents_make_files_that_cannot_be_mistaken(database):
         [(Space.WORD, [1]), (Space.RECORD, [2])],
     ],
 )
-def test_keys_out_of_order_are_refused_and_leave_nothing(database, chunks):
+def test_keys_out_of_order_are_refused_and_leave_nothing(tier, chunks):
     entries = [Entries.of(space, np.array(ids), [b"."] * len(ids)) for space, ids in chunks]
-    with pytest.raises(es.StorageError, match="keys must ascend"):
-        database.ingest("f", entries)
-    assert database.files("f") == list(database.path.glob("*.load")) == []
+    with pytest.raises(ValueError, match="keys must ascend"):
+        tier.add(entries)
+    assert [*tier.family.files] == [*tier.disk.path.iterdir()] == []
 
 
-def test_a_value_is_written_whole_or_refused(database):
+def test_a_value_is_written_whole_or_refused(tier):
     ids, values = np.arange(3), [b"a" * 3600, b"b" * MAX_VALUE_BYTES, b"c"]
-    database.ingest("f", [Entries.of(Space.WORD, ids, values)])
-    with pytest.raises(es.StorageError, match="a value is over"):
-        database.ingest("f", [Entries.of(Space.WORD, ids[:1], [values[1] + b"b"])])
-    check_reads(database, dict(zip(Space.WORD.keys(ids), values, strict=True)))
+    tier.add([Entries.of(Space.WORD, ids, values)])
+    with pytest.raises(ValueError, match="a value is over"):
+        tier.add([Entries.of(Space.WORD, ids[:1], [values[1] + b"b"])])
+    with tier.in_rocksdb() as families:
+        check_reads(families["f"], dict(zip(keys_of(Space.WORD, ids), values, strict=True)))
 
 
 def test_a_file_that_takes_a_little_at_a_time_gets_it_all(tmp_path):
@@ -177,4 +173,4 @@ def test_a_file_that_takes_a_little_at_a_time_gets_it_all(tmp_path):
         writer.add(Entries.of(Space.RECORD, np.arange(100), [bytes(100)] * 100))
         writer.finish()
     assert (tmp_path / "slow.sst").stat().st_size == writer.size_bytes
-    SstFile.at(tmp_path / "slow.sst").check_all_blocks()
+    SstFile(tmp_path / "slow.sst").check_all_blocks()
