@@ -55,6 +55,7 @@ def test_a_forked_child_gets_a_clear_error_and_harms_nothing(path, scratch):
             table = store.table("t", 4, capacity=10)
             vectors = table.lookup(range(1000))
             scan = table.scan()
+            store._session.engine()._disk._buffers.drain()  # or the parent would still be writing
             files = sorted(store.path.rglob("*"))
             if os.fork() == 0:
                 for call in (lambda: table.lookup([1]), store.commit, scan.read_all):

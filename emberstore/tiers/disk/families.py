@@ -25,7 +25,7 @@ from emberstore.tiers.disk.live_files import (
 )
 from emberstore.tiers.disk.partitions import Partition, Partitioning
 from emberstore.tiers.disk.sst import times
-from emberstore.tiers.disk.sst.scan import Run, Scan
+from emberstore.tiers.disk.sst.scan import MergingScan, Run
 
 _FRAMING_BYTES = 24  # about what a file adds to a record: its key, and its share of the blocks
 
@@ -154,7 +154,7 @@ class Families:
             )
 
 
-def scan_files(files: Files, scan: Scan) -> Iterator[Entries]:
+def scan_files(files: Files, scan: MergingScan) -> Iterator[Entries]:
     """Clusters are merged one after the other, so that each id is compared with few runs."""
     wanted = (
         file

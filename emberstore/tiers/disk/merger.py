@@ -19,7 +19,7 @@ from emberstore.tiers.disk.families import Families, Family, scan_files
 from emberstore.tiers.disk.keys import Space
 from emberstore.tiers.disk.live_files import Files, bytes_of, file_errors
 from emberstore.tiers.disk.partitions import Partition
-from emberstore.tiers.disk.sst.scan import Scan
+from emberstore.tiers.disk.sst.scan import MergingScan
 from emberstore.tiers.runtime import Runtime
 
 # These are shares of the live records' bytes. Partitions are merged in turn, so when one is, it has
@@ -322,7 +322,7 @@ class Merger:
         notes = merge.files[0].space if merge.files[0].is_notes else None
         with families.writer(merge.family, cuts=()) as writer:
             for space in (Space(notes),) if notes else (Space.RECORD, Space.WORD):
-                scan = Scan(space, _ENTRIES_PER_STEP, memory_bytes, not merge.bottom)
+                scan = MergingScan(space, _ENTRIES_PER_STEP, memory_bytes, not merge.bottom)
                 for entries in scan_files(
                     merge.files, scan._replace(count_bytes=merge.count_bytes)
                 ):

@@ -19,7 +19,7 @@ from emberstore.tiers.disk.keys import NOTES, Entries, Space
 from emberstore.tiers.disk.live_files import Files, LiveFile, file_errors, footer_entry
 from emberstore.tiers.disk.rocks import Database, Listed
 from emberstore.tiers.disk.sst.file import Unreadable
-from emberstore.tiers.disk.sst.scan import Scan
+from emberstore.tiers.disk.sst.scan import MergingScan
 
 _NOTES_PER_BATCH = 1 << 14
 
@@ -79,7 +79,7 @@ def _separate_notes(families: Families, family: Family) -> None:
 
     def notes(files: Files) -> Iterator[Entries]:
         for space in NOTES:
-            yield from scan_files(files, Scan(space, _NOTES_PER_BATCH))
+            yield from scan_files(files, MergingScan(space, _NOTES_PER_BATCH))
 
     def deletions(files: Files) -> Iterator[Entries]:
         count = 0

@@ -14,7 +14,7 @@ from emberstore.format.streams import WORDS_SCHEMA, chunk_records
 from emberstore.tiers.disk.families import scan_files
 from emberstore.tiers.disk.keys import Space, rank_of
 from emberstore.tiers.disk.live_files import Files, bytes_of
-from emberstore.tiers.disk.sst.scan import Scan
+from emberstore.tiers.disk.sst.scan import MergingScan
 from emberstore.tiers.disk.sst.search import Found, deliver_all
 from emberstore.tiers.disk.sst.times import IDS_PER_BLOCK
 
@@ -27,7 +27,7 @@ _MOST_BY_TIME = 1 / 8
 
 
 def records(files: Files, space: Space, dtype: np.dtype[np.void]) -> Iterator[Chunk]:
-    for entries in scan_files(files, Scan(space, chunk_records(dtype))):
+    for entries in scan_files(files, MergingScan(space, chunk_records(dtype))):
         found = Found.with_room(len(entries.ids), dtype)
         if not deliver_all(found, entries.addresses, entries.sizes):
             raise _wrong_size(files)
@@ -36,7 +36,7 @@ def records(files: Files, space: Space, dtype: np.dtype[np.void]) -> Iterator[Ch
 
 
 def words(files: Files) -> Iterator[pa.RecordBatch]:
-    for entries in scan_files(files, Scan(Space.WORD, _WORDS_PER_BATCH)):
+    for entries in scan_files(files, MergingScan(Space.WORD, _WORDS_PER_BATCH)):
         if (entries.sizes < _ID_BYTES).any():
             raise _wrong_size(files)
         offsets = np.append(0, (entries.sizes - _ID_BYTES).cumsum())
@@ -53,7 +53,9 @@ def count_words(files: Files, ascending: Ints) -> int:
     count = 0
     if len(ascending):
         lowest = rank_of(Space.WORD.key(ascending[0]))
-        for entries in scan_files(files, Scan(Space.WORD, _IDS_PER_BATCH, lowest_rank=lowest)):
+        for entries in scan_files(
+            files, MergingScan(Space.WORD, _IDS_PER_BATCH, lowest_rank=lowest)
+        ):
             count += int(np.isin(entries.ids, ascending, assume_unique=True).sum())
             if len(entries.ids) and entries.ids[-1] >= ascending[-1]:
                 break

@@ -104,7 +104,7 @@ def test_a_merge_takes_a_small_share_of_the_table_and_frees_about_what_it_writes
     live = len(IDS) * ROW_BYTES
     assert 1.35 < min(sizes[30:]) < max(sizes) < 1.5
     assert max(written for _, written in merges) < live / 6
-    assert sum(written for _, written in merges) < 1.5 * 60 * 0.05 * live
+    assert sum(written for _, written in merges) < 1.5 * 60 * (sizes[1] - sizes[0]) * live
 
 
 def test_the_bound_is_for_all_tables_together(store, small_partitions, merges, monkeypatch):
@@ -147,7 +147,7 @@ def test_deleted_rows_are_merged_away_unasked_and_only_where_they_were(
     table.delete(IDS[IDS < 2**60])
     store.commit()
     catch_up(store)
-    assert multiple(table) < 1.5
+    assert family_of(table).partitioning.stale_bytes < 0.5 * len(table) * ROW_BYTES
     assert {*family_of(table).files} > kept > set()
 
 

@@ -29,7 +29,7 @@ class Run(NamedTuple):
     size_bytes: int
 
 
-class Scan(NamedTuple):
+class MergingScan(NamedTuple):
     space: Space
     batch: int  # the most entries in one
     memory_bytes: int = 2 << 20  # for the pieces, which the runs share by their sizes
