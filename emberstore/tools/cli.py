@@ -221,6 +221,15 @@ def _stress(
     commit_every: Annotated[
         int, Option(help="Steps between commits; 0 for one at the end.")
     ] = _STRESS.commit_every,
+    delta_every: Annotated[
+        int, Option(help="Steps between delta snapshots; 0 for none.")
+    ] = _STRESS.delta_every,
+    expire_after: Annotated[
+        int, Option(help="Steps for which a row may be idle; 0 for no expiry.")
+    ] = _STRESS.expire_after,
+    evict_every: Annotated[
+        int, Option(help="Steps between evictions, if rows expire.")
+    ] = _STRESS.evict_every,
     threads: Annotated[int | None, Option(help="By default one for each core, up to 8.")] = None,
     direct_io: Annotated[bool, Option("--direct-io", help="Bypass the page cache.")] = False,
     disk_buffer: Annotated[str, Option(help="The disk tier's memory.")] = str(_STRESS.disk_buffer),

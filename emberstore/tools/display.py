@@ -7,7 +7,7 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import rich.progress
@@ -17,7 +17,7 @@ from emberstore.format.streams import Progress
 from emberstore.tools.counts import counted, format_bytes
 from emberstore.tools.inspecting import Inspection
 from emberstore.tools.planning import Plan, describe_columns
-from emberstore.tools.stressing.report import StressReport
+from emberstore.tools.stressing.report import StressReport, Upkeep
 
 _OPTIONS = (
     "columns|delimiter|dtype|duplicates|encoding|force|format|header|key_column|keys|merge|quoted|"
@@ -170,8 +170,12 @@ def show_stress(report: StressReport) -> None:
     _field("ids per second", f"{speed.ids_per_sec:,.0f}; with commits {with_commits:,.0f}")
     p50, p99, most = map(_time, (speed.p50_step_secs, speed.p99_step_secs, speed.max_step_secs))
     _field("step time", f"p50 {p50}, p99 {p99}, most {most}")
+    ratio, stall = report.p99_step_ratio, _time(report.longest_stall_secs)
+    _field("stalls", f"p99 step {ratio:.1f} times the median; a sleeping thread waited {stall}")
     _field("hit rate", f"{speed.hit_rate:.1%}; {speed.disk_read_rate:.2f} disk reads for each id")
     _field("commits", _commits(report))
+    _field("deltas", _upkeep(report.deltas))
+    _field("evictions", _upkeep(report.evictions))
     _field("training", f"{_time(report.train_secs)} of {_time(phases['train'].wall_secs)} in store")
     base, trained = report.base_memory_bytes, format_bytes(phases["train"].peak_memory_bytes)
     before = f", {format_bytes(base)} before the store opened" if base else ""
@@ -194,12 +198,18 @@ def show_stress(report: StressReport) -> None:
     _field("store", report.path)
     if report.ok:
         say(f"right: all {counted(check.rows, 'row')}, and every lookup of {steps}")
+        if report.restored:
+            say(f"right: all {counted(report.restored.rows, 'row')} restored from the deltas")
     else:
         say(
             f"FAILED: rows wrong {check.wrong_rows:,}, missing {check.missing_rows:,}, "
             f"extra {check.extra_rows:,}; lookups wrong in {check.wrong_steps:,} steps, "
             f"and for {check.wrong_samples:,} ids after the reopen"
         )
+        if check.wrong_upkeep:
+            say(f"FAILED: deltas or evictions with a wrong number of rows: {check.wrong_upkeep:,}")
+        if report.restored and report.restored.problems:
+            say("FAILED: the table that was restored from the deltas is wrong")
 
 
 def _commits(report: StressReport) -> str:
@@ -210,6 +220,14 @@ def _commits(report: StressReport) -> str:
         f"{len(commits):,}; median {_time(statistics.median(secs))} "
         f"for {changed:,.0f} changed rows, most {_time(max(secs))}"
     )
+
+
+def _upkeep(calls: Sequence[Upkeep]) -> str | None:
+    if not calls:
+        return None
+    secs, rows = [call.secs for call in calls], statistics.median(call.rows for call in calls)
+    median, most = _time(statistics.median(secs)), _time(max(secs))
+    return f"{len(calls):,}; median {median} for {rows:,.0f} rows, most {most}"
 
 
 def _time(secs: float) -> str:

@@ -28,6 +28,7 @@ from tests.support import ROOT
 
 SMALL = {"rows": 3000, "dim": 5, "capacity": 200, "steps": 12, "batch": 300, "commit_every": 5}
 FLAGS = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in SMALL.items())
+UPKEEP = "--delta-every 5 --expire-after 2 --evict-every 3"
 IDS = SyntheticRows(3000, 5, seed=0).ids(np.arange(3000))
 BATCHES = [BatchSampler(StressOptions(**SMALL)).batch(step) for step in range(1, 13)]
 UNTRAINED = np.delete(IDS, np.concatenate(BATCHES))
@@ -82,6 +83,60 @@ def test_each_optimizer_matches_its_reference_bit_for_bit(optimizer):
 )
 def test_odd_runs_are_right_too(options):
     assert tools.stress(**SMALL | options).check.problems == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"delta_every": 5},
+        {"expire_after": 3, "evict_every": 2, "optimizer": "adam", "prefetch": 3},
+        {"delta_every": 7, "expire_after": 1, "evict_every": 1, "traffic": "drift"},
+        {"delta_every": 1, "expire_after": 4, "evict_every": 5, "capacity": 3000},
+        {"delta_every": 99, "expire_after": 99, "evict_every": 99},
+    ],
+)
+def test_deltas_and_expiry_leave_every_row_right(scratch, caplog, options):
+    report = tools.stress(**SMALL | options)
+    assert (report.check.problems, caplog.messages) == ([], [])
+    assert report.restored is None or report.restored.rows == report.check.rows > 0
+    assert list(scratch.iterdir()) == []
+
+
+def test_deltas_and_evictions_are_those_of_a_plain_replay(command):
+    seen, deltas, evictions = dict.fromkeys(range(3000), 0), [], []
+    for step, batch in enumerate(BATCHES, 1):
+        seen |= dict.fromkeys(batch.tolist(), step)
+        if step % 3 == 0:
+            before, seen = len(seen), {row: at for row, at in seen.items() if step - at <= 2}
+            evictions.append((step, before - len(seen)))
+        if step in (5, 10, 12):
+            deltas.append((step, sum(at > (step - 1) // 5 * 5 for at in seen.values())))
+    report = json.loads(command(f"{UPKEEP} --json").out)
+    assert [(call["step"], call["rows"]) for call in report["deltas"]] == deltas
+    assert [(call["step"], call["rows"]) for call in report["evictions"]] == evictions
+    assert report["check"]["rows"] == report["restored"]["rows"] == len(seen)
+    assert f"right: all {len(seen)} rows restored from the deltas" in command(UPKEEP).out
+
+
+@pytest.mark.parametrize(("owner", "name"), [(es.Table, "update"), (es.Table, "evict")])
+def test_a_stall_in_a_step_or_in_upkeep_is_reported(monkeypatch, owner, name):
+    now, real, real_lookup = [0.0], getattr(owner, name), es.Table.lookup
+
+    def lookup(table, ids, train=True):
+        now[0] += 2**-10
+        return real_lookup(table, ids, train=train)
+
+    def stalling(table, *arguments, **named):
+        now[0] += 8 * (table.updates == 6)
+        return real(table, *arguments, **named)
+
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(es.Table, "lookup", lookup)
+    monkeypatch.setattr(owner, name, stalling)
+    report = tools.stress(**SMALL, expire_after=2, evict_every=3)
+    assert report.longest_stall_secs == pytest.approx(8, abs=0.02)
+    assert report.train_secs == 8 + 12 * 2**-10
+    assert report.p99_step_ratio == pytest.approx(1 + 0.9 * 8 * 2**10 * (name == "update"))
 
 
 def test_a_count_of_one_is_singular(command):
@@ -165,8 +220,8 @@ def test_the_tools_own_memory_does_not_follow_the_rows(tmp_path, monkeypatch):
 def failing(command):
     """Runs the command, which must fail. Gives the findings."""
 
-    def run():
-        report = json.loads(command("--json", status=1).out)
+    def run(line=""):
+        report = json.loads(command(f"{line} --json", status=1).out)
         assert not report["ok"]
         return report["check"]
 
@@ -283,6 +338,40 @@ def test_wrong_lookups_of_right_rows_are_caught(monkeypatch, failing):
     assert "the lookup of step 7 returned a wrong vector" in check["problems"]
 
 
+def test_a_row_that_an_eviction_spares_is_caught(monkeypatch, failing):
+    real = es.Table.evict
+
+    def evict(table, **named):
+        table.touch(UNTRAINED[:1])
+        return real(table, **named)
+
+    monkeypatch.setattr(es.Table, "evict", evict)
+    check = failing(UPKEEP)
+    assert (faults(check), check["wrong_upkeep"]) == ((0, 0, 1), 4)  # with the three deltas
+    assert "the eviction of step 3 had a wrong number of rows" in check["problems"]
+
+
+def test_a_delta_that_holds_an_unchanged_row_is_caught(monkeypatch, failing):
+    real = es.Store.snapshot
+
+    def snapshot(store, path, **named):
+        if store["stress"].updates == 5:
+            store["stress"].lookup(UNTRAINED[:1])
+        return real(store, path, **named)
+
+    monkeypatch.setattr(es.Store, "snapshot", snapshot)
+    assert "the delta of step 5 had a wrong number of rows" in failing(UPKEEP)["problems"]
+
+
+def test_a_chain_that_lacks_its_last_delta_is_caught(monkeypatch, command):
+    real = es.Store.restore
+    monkeypatch.setattr(es.Store, "restore", lambda store, path: real(store, path.with_name("10")))
+    report = json.loads(command("--delta-every 5 --json", status=1).out)
+    assert faults(report["check"]) == (0, 0, 0)
+    assert faults(report["restored"]) == (len(np.unique(BATCHES[10:])), 0, 0)
+    assert "restored from the deltas is wrong" in command("--delta-every 5", status=1).out
+
+
 def test_the_text_report_says_what_was_wrong(before_last_commit, command):
     assert "right: all 3,000 rows" in command().out
     before_last_commit(lambda table: table.delete(IDS[:100]))
@@ -340,6 +429,9 @@ def test_a_path_in_use_is_untouched(command, tmp_path):
         ("--warmup 12", "warmup must be from 0 to 11"),
         ("--batch 0", "batch must be from 1"),
         ("--prefetch -1", "prefetch must be from 0"),
+        ("--delta-every -1", "delta_every must be from 0"),
+        ("--expire-after -1", "expire_after must be from 0"),
+        ("--evict-every 0", "evict_every must be from 1"),
         ("--threads 0", "threads must be from 1"),
         ("--disk-buffer 1KiB", "disk_buffer must be from 1MiB"),
         ("--plot out.gif", "plot must end in"),

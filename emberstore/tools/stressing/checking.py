@@ -4,24 +4,26 @@ The table may not fit in memory, so the check takes one partition of consecutive
 
 1. `Expected.log_traffic` draws the batches again, and splits them into a file for each partition.
 2. `Expected.partitions` replays each file with the reference optimizer.
-3. `check_rows` compares each partition with a scan, and `check_lookups` each step's checksum.
+3. `check_rows` compares each partition with a scan, `check_lookups` each step's checksum, and
+   `check_upkeep` the number of rows in each delta and each eviction.
 """
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from emberstore._base.jit import kernel
+from emberstore._base.jit import inline, kernel
 from emberstore._base.record import Bools, Ints, Records
 from emberstore.format.layout import values_of
 from emberstore.format.streams import Progress
 from emberstore.store.store import Table
 from emberstore.tools.stressing import reference
 from emberstore.tools.stressing.options import StressOptions
-from emberstore.tools.stressing.report import MAX_EXAMPLES, Findings
+from emberstore.tools.stressing.report import MAX_EXAMPLES, Findings, Upkeep
 from emberstore.tools.stressing.workload import BatchSampler, SyntheticRows, checksums
 
 # An event is one row in one step. Its position counts from the first row of its partition.
@@ -31,6 +33,7 @@ _BUFFER_EVENTS = 1 << 20
 _PARTITION_BYTES = 16 << 20
 _REPLAY_BYTES = 4 << 20
 _LOOKUP_EVERY = 251
+_NEVER = 1 << 40  # a number of steps that no run reaches
 
 
 class _EventLog:
@@ -59,28 +62,48 @@ class _EventLog:
         partitions, starts = np.unique(self._partitions[order], return_index=True)
         groups = np.split(self._events[order], starts)[1:]
         for partition, events in zip(partitions, groups, strict=True):
-            with self._file(partition).open("ab") as file:
+            with open(self._file(partition), "ab") as file:
                 file.write(events.tobytes())
         self._buffered = 0
 
     def read(self, partition: int, limit: int) -> Iterator[Records]:
         """A partition's events in the order of their steps, at most `limit` at a time."""
-        if self._file(partition).exists():
-            with self._file(partition).open("rb") as file:
+        if os.path.exists(self._file(partition)):
+            with open(self._file(partition), "rb") as file:
                 while data := file.read(limit * EVENT.itemsize):
                     yield np.frombuffer(data, EVENT)
 
-    def _file(self, partition: int) -> Path:
-        return self._folder / f"{partition}.events"
+    def _file(self, partition: int) -> str:
+        # A `Path` would intern each name, which makes Python rebuild its table of such strings.
+        return f"{self._folder}/{partition}.events"
 
 
 class _Partition(NamedTuple):
     ids: Ints  # ascending
     columns: dict[str, Any]  # under the names that a scan gives them
+    live: Bools  # false for a row that was evicted
+
+
+class _Schedule(NamedTuple):
+    """In steps. Within a step the order is training, eviction, delta, commit."""
+
+    steps: int
+    commit_every: int
+    delta_every: int
+    evict_every: int
+    expire_after: int
+
+
+class _Tallies(NamedTuple):
+    """The number of rows in each commit, delta and eviction."""
+
+    commits: Ints
+    deltas: Ints
+    evictions: Ints
 
 
 class Expected:
-    """`lookup_checksums` and `changed_rows` are complete only once `partitions` is exhausted."""
+    """`lookup_checksums`, `tallies` and `rows` are complete only once `partitions` is exhausted."""
 
     def __init__(self, options: StressOptions, folder: Path) -> None:
         self._options = options
@@ -88,7 +111,16 @@ class Expected:
         self._partition_rows = max(1, _PARTITION_BYTES // options._record_bytes)
         self._log = _EventLog(folder, self._partition_rows)
         self.lookup_checksums = np.zeros(options.steps, np.uint64)
-        self.changed_rows = np.zeros(-(-options.steps // options._steps_per_commit), np.int64)
+        self._schedule = schedule = _Schedule(
+            options.steps,
+            options._steps_per_commit,
+            options.delta_every or options.steps,
+            options.evict_every,
+            options.expire_after or _NEVER,
+        )
+        periods = schedule.commit_every, schedule.delta_every, schedule.evict_every
+        self.tallies = _Tallies(*(np.zeros(-(-options.steps // n), np.int64) for n in periods))
+        self.rows = 0
 
     def log_traffic(self, progress: Progress) -> None:
         sampler, steps = BatchSampler(self._options), self._options.steps
@@ -113,39 +145,87 @@ class Expected:
             )
             grads = self._synthetic.grads(rows[positions], steps)
             grads *= sightings.astype(np.float32)[:, None]
-            updates = reference.Updates(positions, steps, grads)
+            updates = reference.Updates(positions, steps, grads, np.empty(len(steps), np.bool_))
+            _follow(updates, sightings, self._schedule, self.tallies, last_steps, counts)
             looked_up = reference.replay(options.optimizer, values, updates)
             sums = checksums(rows[positions], looked_up) * sightings.view(np.uint64)
             np.add.at(self.lookup_checksums, steps - 1, sums)
-            np.add.at(counts, positions, sightings)
-            _count_changes(updates, options._steps_per_commit, last_steps, self.changed_rows)
+        live = np.empty(len(rows), np.bool_)
+        _finish(self._schedule, self.tallies, last_steps, live)
+        values[~live] = 0  # An id without a row looks up zeros.
+        self.rows += int(live.sum())
         arrays = np.split(values, np.cumsum([*lengths.values()])[:-1], axis=1)
         columns = dict(zip(lengths, arrays, strict=True), count=counts, last_seen=last_steps)
-        return _Partition(self._synthetic.ids(rows), columns)
+        return _Partition(self._synthetic.ids(rows), columns, live)
 
 
 @kernel
-def _count_changes(updates: reference.Updates, interval: int, last_steps: Ints, rows: Ints) -> None:
-    """Add to `rows` how many distinct rows each commit covers, and advance `last_steps`."""
+def _follow(
+    updates: reference.Updates,
+    sightings: Ints,
+    schedule: _Schedule,
+    tallies: _Tallies,
+    last_steps: Ints,
+    counts: Ints,
+) -> None:
+    """Advance `last_steps` and `counts` through the updates, and fill in `updates.new`."""
     for i in range(len(updates.steps)):
-        position, commit = updates.positions[i], (updates.steps[i] - 1) // interval
-        rows[commit] += last_steps[position] <= commit * interval
-        last_steps[position] = updates.steps[i]
+        position, step = updates.positions[i], updates.steps[i]
+        commit = (step - 1) // schedule.commit_every
+        tallies.commits[commit] += last_steps[position] <= commit * schedule.commit_every
+        updates.new[i] = _idle(schedule, tallies, last_steps[position], step)
+        counts[position] = sightings[i] + (0 if updates.new[i] else counts[position])
+        last_steps[position] = step
 
 
-def check_rows(table: Table, expected: Expected, findings: Findings, progress: Progress) -> None:
-    """Merge-join a scan with the expected partitions, since both are in the order of the ids."""
-    scan, total, done = _ScanCursor(iter(table.scan())), len(table), 0
+@kernel
+def _finish(schedule: _Schedule, tallies: _Tallies, last_steps: Ints, live: Bools) -> None:
+    for i in range(len(live)):
+        live[i] = not _idle(schedule, tallies, last_steps[i], schedule.steps + 1)
+
+
+@inline
+def _idle(schedule: _Schedule, tallies: _Tallies, seen: int, next_seen: int) -> bool:
+    """Tally what becomes of a row between two of its steps. Returns whether it is evicted."""
+    eviction = (seen + schedule.expire_after) // schedule.evict_every
+    evicted_at = (eviction + 1) * schedule.evict_every
+    if evicted_at < next_seen:
+        tallies.evictions[eviction] += 1
+    delta = (seen - 1) // schedule.delta_every
+    saved_at = min((delta + 1) * schedule.delta_every, schedule.steps)
+    if seen > 0 and saved_at < min(next_seen, evicted_at):
+        tallies.deltas[delta] += 1
+    return evicted_at < next_seen
+
+
+def check_rows(
+    tables: Sequence[tuple[Table, Findings]],
+    expected: Expected,
+    progress: Progress,
+    options: StressOptions,
+) -> None:
+    """Merge-join each table's scan with the expected partitions: all are in the order of ids."""
+    scans, done = [_ScanCursor(iter(table.scan())) for table, _ in tables], 0
     for partition in expected.partitions():
-        found = np.zeros(len(partition.ids), np.bool_)
-        for batch in scan.through(partition.ids[-1]):
-            _compare(batch, partition, found, findings)
-        findings._record("missing_rows", partition.ids[~found], "the row of id {} is missing")
-        _look_up_sample(table, partition, findings)
+        for scan, (table, findings) in zip(scans, tables, strict=True):
+            awaited = partition.live.copy()
+            for batch in scan.through(partition.ids[-1]):
+                _compare(batch, partition, awaited, findings)
+            findings._record("missing_rows", partition.ids[awaited], "the row of id {} is missing")
+            _look_up_sample(table, partition, findings)
         done += len(partition.ids)
-        progress(min(done, total), total)
-    for batch in scan.through(np.iinfo(np.int64).max):
-        _record_extra(values_of(batch["id"]), findings)
+        progress(done, options.rows)
+    for scan, (table, findings) in zip(scans, tables, strict=True):
+        for batch in scan.through(np.iinfo(np.int64).max):
+            _record_extra(values_of(batch["id"]), findings)
+        findings._require("the table's length", len(table), expected.rows)
+        findings._require("the table's number of updates", table.updates, options.steps)
+
+
+def check_upkeep(kind: str, calls: Sequence[Upkeep], wanted: Ints, findings: Findings) -> None:
+    wrong = [call.step for call, rows in zip(calls, wanted, strict=False) if call.rows != rows]
+    message = f"the {kind} of step {{}} had a wrong number of rows"
+    findings._record("wrong_upkeep", np.array(wrong, np.int64), message)
 
 
 def check_lookups(lookup_checksums: Any, expected: Expected, findings: Findings) -> None:
@@ -172,16 +252,16 @@ class _ScanCursor:
 
 
 def _compare(
-    batch: pa.RecordBatch, partition: _Partition, found: Bools, findings: Findings
+    batch: pa.RecordBatch, partition: _Partition, awaited: Bools, findings: Findings
 ) -> None:
     ids = values_of(batch["id"])
     positions = partition.ids.searchsorted(ids)
-    genuine = (partition.ids[positions] == ids) & ~found[positions]
+    genuine = (partition.ids[positions] == ids) & awaited[positions]
     genuine[1:] &= ids[1:] > np.maximum.accumulate(ids)[:-1]
     if not genuine.all():
         _record_extra(ids[~genuine], findings)
         batch, ids, positions = batch.filter(genuine), ids[genuine], positions[genuine]
-    found[positions] = True
+    awaited[positions] = False
     findings.rows += len(ids)
     differing = {
         name: _differ(values_of(batch[name]), values[positions])

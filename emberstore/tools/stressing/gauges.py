@@ -14,6 +14,7 @@ _PROC = Path("/proc/self")
 _SAMPLE_SECS = 0.1
 _SLEEP_RATIO = 100  # Sampling a store of many files then takes only a hundredth of a core.
 _MAX_SAMPLES = 1000
+_NAP_SECS = 0.005  # Shorter naps would take the GIL from the timed calls too often.
 
 
 class Sample(NamedTuple):
@@ -65,6 +66,32 @@ def _files(folder: str, without: str) -> Iterator[os.DirEntry[str]]:
                 yield entry
             elif entry.path != without:
                 yield from _files(entry.path, without)
+
+
+class Sleeper:
+    """A thread that naps in a loop. It wakes late while another holds the GIL, or all cores."""
+
+    def __init__(self) -> None:
+        self.longest_stall_secs = 0.0
+        self._stopped = threading.Event()
+
+    def __enter__(self) -> Self:
+        self._thread = threading.Thread(
+            target=self._run, args=[time.perf_counter()], name="emberstore-sleeper", daemon=True
+        )
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _run(self, woke: float) -> None:
+        stopped = False
+        while not stopped:
+            stopped = self._stopped.wait(_NAP_SECS)
+            slept, woke = woke, time.perf_counter()
+            self.longest_stall_secs = max(self.longest_stall_secs, woke - slept - _NAP_SECS)
 
 
 class Monitor:

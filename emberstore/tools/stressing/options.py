@@ -21,6 +21,9 @@ _RANGES = {
     "drift_steps": (1, 10**8),
     "prefetch": (0, 1024),
     "commit_every": (0, 10**8),
+    "delta_every": (0, 10**8),
+    "expire_after": (0, 10**8),
+    "evict_every": (1, 10**8),
     "seed": (0, checks.INT64_MAX),
 }
 
@@ -45,6 +48,9 @@ class StressOptions:
     direct_io: bool = False
     disk_buffer: int | str = "256MiB"
     seed: int = 0
+    delta_every: int = 0  # steps; with 0, no snapshot is taken
+    expire_after: int = 0  # the steps for which a row may be idle; with 0, none expires
+    evict_every: int = 10  # steps, if rows expire
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():

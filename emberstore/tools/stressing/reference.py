@@ -10,9 +10,10 @@ import numpy as np
 
 from emberstore import optim
 from emberstore._base.jit import inline, kernel
-from emberstore._base.record import Floats, Ints
+from emberstore._base.record import Bools, Floats, Ints
 
 _LR, _EPS, _BETA1, _BETA2, _DECAY, _PENALTY = 0.05, 1e-8, 0.9, 0.999, 0.01, 0.01
+FIRST_VALUE = 0.03125  # of a row that expired and came back
 
 OPTIMIZERS: dict[str, optim.Optimizer] = {
     "sgd": optim.SGD(_LR),
@@ -32,6 +33,7 @@ class Updates(NamedTuple):
     positions: Ints
     steps: Ints  # from 1
     grads: Floats  # summed over the row's repeats in the batch
+    new: Bools  # whether the row had been evicted, and so starts afresh
 
 
 def replay(optimizer: str, values: Floats, updates: Updates) -> Floats:
@@ -47,6 +49,9 @@ def _replay(optimizer: int, values: Floats, updates: Updates, before: Floats) ->
     for i in range(len(before)):
         row, grad = values[updates.positions[i]], updates.grads[i]
         vector, state = row[:dim], row[dim:]
+        if updates.new[i]:
+            for j in range(len(row)):
+                row[j] = FIRST_VALUE if j < dim else 0.0
         for j in range(dim):
             before[i, j] = vector[j]
         if optimizer == _SGD:

@@ -48,6 +48,15 @@ class CommitReport:
     rows_written: int  # the changed rows that were still dirty in the cache
 
 
+@dataclass(frozen=True, kw_only=True)
+class Upkeep:
+    """One delta or one eviction."""
+
+    step: int
+    secs: float  # for which the training loop waited
+    rows: int  # that the delta holds, or that the eviction deleted
+
+
 @dataclass
 class Findings:
     """The result of comparing the table with its expected contents."""
@@ -61,6 +70,7 @@ class Findings:
     steps: int = 0  # training steps whose lookups were compared by checksum
     wrong_steps: int = 0
     problems: list[str] = field(default_factory=list)  # the first few of each kind
+    wrong_upkeep: int = 0  # deltas and evictions with a wrong number of rows
 
     def _record(self, kind: str, subjects: Ints, message: str) -> None:
         """Count faults in the field `kind`. `message` has {} for an id or a step."""
@@ -83,7 +93,7 @@ class StressReport:
     build_secs: float  # in the store, with the commit that ends the build
     speed: Speed  # after the warm-up
     ids_per_sec_with_commits: float
-    train_secs: float  # in the store, with the warm-up and the commits
+    train_secs: float  # in the store, with the warm-up, commits, deltas and evictions
     reopen_secs: float
     commits: tuple[CommitReport, ...]
     base_memory_bytes: int | None  # before the store was opened
@@ -95,7 +105,12 @@ class StressReport:
     write_amplification: float | None
     phases: dict[str, Phase]  # build, train and check
     timeline: tuple[Speed, ...]  # all steps, in up to a hundred intervals
-    check: Findings
+    check: Findings  # Its `problems` include those of `restored`.
+    restored: Findings | None  # for the table that the chain of deltas gives
+    deltas: tuple[Upkeep, ...]
+    evictions: tuple[Upkeep, ...]
+    longest_stall_secs: float  # how late a sleeping thread woke, in training and its upkeep
+    p99_step_ratio: float  # the p99 step over the median, after the warm-up
 
     @property
     def ok(self) -> bool:

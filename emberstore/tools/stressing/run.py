@@ -6,6 +6,7 @@ makes the report. `_Trainer` makes the calls that load the store, and times thos
 
 import contextlib
 import dataclasses
+import logging
 import os
 import shutil
 import tempfile
@@ -15,7 +16,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from emberstore import init
 from emberstore._base import checks
 from emberstore._base.files import storage_errors
 from emberstore._base.folders import Scratch
@@ -26,14 +29,22 @@ from emberstore.store.prefetched import prefetched
 from emberstore.store.store import Store, Table
 from emberstore.tools.plots import PlotFile
 from emberstore.tools.stressing import gauges
-from emberstore.tools.stressing.checking import EVENT, Expected, check_lookups, check_rows
+from emberstore.tools.stressing.checking import (
+    EVENT,
+    Expected,
+    check_lookups,
+    check_rows,
+    check_upkeep,
+)
 from emberstore.tools.stressing.options import StressOptions
+from emberstore.tools.stressing.reference import FIRST_VALUE
 from emberstore.tools.stressing.report import (
     CommitReport,
     Findings,
     Phase,
     Speed,
     StressReport,
+    Upkeep,
     draw,
 )
 from emberstore.tools.stressing.workload import BatchSampler, SyntheticRows, checksums
@@ -74,7 +85,7 @@ def stress(
     kept = None if path is None else checks.path("path", path)
     plot_file = None if plot is None else PlotFile.checked(plot, force=force)
     callbacks = _Callbacks(progress or _ignore, status or _ignore)
-    with _store_folder(kept, chosen) as folder:
+    with _store_folder(kept, chosen) as folder, _without_clock_warnings():
         callbacks.status("Compiling")
         _compile_kernels(folder, chosen)
         run = _Run(folder, chosen, callbacks)
@@ -84,11 +95,29 @@ def stress(
     return report
 
 
+@contextlib.contextmanager
+def _without_clock_warnings() -> Iterator[None]:
+    """An eviction here may well take most of the table, though the clock is right."""
+
+    def wanted(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        return not (message.startswith("evict deleted") and repr(_TABLE) in message)
+
+    logger = logging.getLogger("emberstore")
+    logger.addFilter(wanted)
+    try:
+        yield
+    finally:
+        logger.removeFilter(wanted)
+
+
 def _compile_kernels(folder: Path, options: StressOptions) -> None:
     """Train a tiny table of the same shape, so that no timed call waits for the compiler."""
     tiny = dataclasses.replace(options, rows=64, capacity=8, batch=16, steps=4, warmup=0)
+    tiny = dataclasses.replace(tiny, expire_after=min(options.expire_after, 1), evict_every=2)
     with _scratch_folder(folder) as scratch:
-        _Run(scratch, tiny, _Callbacks()).train()
+        with contextlib.ExitStack() as stack:
+            _Run(scratch, tiny, _Callbacks()).train(stack)
         # A capacity too small for one row is refused here, which leaves the folder empty.
         with Store(scratch, threads=options.threads) as store:
             store.table(_TABLE, capacity=options.capacity)
@@ -98,6 +127,9 @@ def needed_bytes(options: StressOptions) -> int:
     """An estimate of a run's peak disk use. An updated row may be stored in two versions."""
     updates = options.steps * min(options.batch, options.rows)
     records = _COPIES * options.rows + min(options.rows, updates)
+    if options.delta_every:  # The base, its deltas and the store that is restored from them.
+        deltas = -(-options.steps // options.delta_every)
+        records += 2 * options.rows + min(updates, deltas * options.rows)
     return records * (options._record_bytes + _KEY_BYTES) + updates * EVENT.itemsize + _SLACK_BYTES
 
 
@@ -169,8 +201,12 @@ class _Counters(NamedTuple):
 
 
 class _Trainer:
-    def __init__(self, store: Store, table: Table, clock: _StepClock, options: StressOptions):
-        self._store, self._table, self._clock, self._options = store, table, clock, options
+    def __init__(self, table: Table, clock: _StepClock, options: StressOptions, snapshots: Path):
+        self._store, self._table, self._clock, self._options = table.store, table, clock, options
+        self._snapshots = snapshots
+        self.last_snapshot: Path | None = None
+        self.deltas: list[Upkeep] = []
+        self.evictions: list[Upkeep] = []
         self._sampler = BatchSampler(options)
         self._synthetic = SyntheticRows(options.rows, options.dim, options.seed)
         self._sampling_secs = 0.0
@@ -190,6 +226,8 @@ class _Trainer:
             self.build_secs += time.perf_counter() - start
             done += len(rows)
             progress(done, self._options.rows)
+        if self._options.delta_every:
+            self._snapshot(0)
         self._commit(0)
         self.build_secs += self.commits[0].secs
 
@@ -209,6 +247,10 @@ class _Trainer:
                 self.timeline.append(self.speed(interval_start, step))
                 on_interval(self.timeline[-1])
                 interval_start = step
+            if options.expire_after and step % options.evict_every == 0:
+                self._evict(step)
+            if options.delta_every and (step % options.delta_every == 0 or step == options.steps):
+                self.deltas.append(self._snapshot(step))
             if step % options._steps_per_commit == 0 or step == options.steps:
                 self._commit(step)
             progress(step, options.steps)
@@ -251,6 +293,17 @@ class _Trainer:
         self._table.update(ids, grads)
         self.step_secs[step - 1] = secs + time.perf_counter() - start
 
+    def _evict(self, step: int) -> None:
+        start = time.perf_counter()
+        rows = self._table.evict()
+        self.evictions.append(Upkeep(step=step, secs=time.perf_counter() - start, rows=rows))
+
+    def _snapshot(self, step: int) -> Upkeep:
+        path, start = self._snapshots / str(step), time.perf_counter()
+        self._store.snapshot(path, base=self.last_snapshot)
+        secs, self.last_snapshot = time.perf_counter() - start, path
+        return Upkeep(step=step, secs=secs, rows=_rows_in(path))
+
     def _commit(self, step: int) -> None:
         written, start = self._table.stats().disk_writes, time.perf_counter()
         self._store.commit(step)
@@ -262,39 +315,53 @@ class _Trainer:
         self._counters[step] = _Counters(stats.hits, stats.misses, stats.disk_reads)
 
 
+def _rows_in(snapshot: Path) -> int:
+    rows = 0
+    for path in snapshot.glob("*-rows-*.arrow"):
+        with pa.memory_map(str(path)) as file:
+            rows += pa.ipc.open_file(file).read_all().num_rows
+    return rows
+
+
 class _Run:
     def __init__(self, folder: Path, options: StressOptions, callbacks: _Callbacks) -> None:
         self._folder, self._options, self._callbacks = folder, options, callbacks
         self._clock = _StepClock()
         self._phases: dict[str, Phase] = {}
         self._findings = Findings()
+        self._restored = Findings() if options.delta_every else None
+        self._sleeper = gauges.Sleeper()
         self._base_memory_bytes = gauges.memory_bytes()
         self.monitor = gauges.Monitor(folder)
 
     def run_all(self) -> StressReport:
-        with self.monitor:
-            trainer = self.train()
-            with self._phase("check", None), _scratch_folder(self._folder) as scratch:
-                self.monitor.exclude(scratch)
-                expected = Expected(self._options, scratch)
+        with self.monitor, contextlib.ExitStack() as stack:
+            trainer = self.train(stack)
+            with self._phase("check", None):
+                expected = Expected(self._options, self._scratch)
                 self._check(trainer, expected)
         return self._report(trainer, expected)
 
-    def train(self) -> _Trainer:
+    def train(self, stack: contextlib.ExitStack) -> _Trainer:
+        """`stack` takes the scratch folder, which holds the snapshots until they are checked."""
         options, (progress, status) = self._options, self._callbacks
 
         def show(speed: Speed) -> None:
             status(f"Training: {speed.ids_per_sec:,.0f} ids/s, {speed.hit_rate:.1%} hits")
 
-        with self._opened(create=True) as store:
-            table = store.table(
-                _TABLE, options.dim, capacity=options.capacity, optimizer=options._rule
-            )
-            trainer = _Trainer(store, table, self._clock, options)
+        with self._opened(self._folder, create=True) as store:
+            self._scratch = stack.enter_context(_scratch_folder(self._folder))
+            self.monitor.exclude(self._scratch)
+            settings: dict[str, Any] = {"capacity": options.capacity, "optimizer": options._rule}
+            if options.expire_after:
+                settings["max_cold_secs"] = options.expire_after
+                settings["initializer"] = init.Constant(FIRST_VALUE)
+            table = store.table(_TABLE, options.dim, **settings)
+            trainer = _Trainer(table, self._clock, options, self._scratch / "snapshots")
             with self._phase("build", table):
                 status("Building")
                 trainer.build(progress)
-            with self._phase("train", table):
+            with self._phase("train", table), self._sleeper:
                 status("Training")
                 trainer.train(progress, show)
             self._stats = table.stats()
@@ -307,19 +374,27 @@ class _Run:
             expected.log_traffic(progress)
         status("Checking")
         start = time.perf_counter()
-        with self._opened(create=False) as store:
-            table = store[_TABLE]
+        with contextlib.ExitStack() as stack:
+            store = stack.enter_context(self._opened(self._folder, create=False))
+            tables = [(store[_TABLE], findings)]
             self._reopen_secs = time.perf_counter() - start
-            check_rows(table, expected, findings, progress)
+            if self._restored and trainer.last_snapshot:
+                copy = stack.enter_context(self._opened(self._scratch / "restored", create=True))
+                copy.table(_TABLE, options.dim, capacity=1)
+                copy.restore(trainer.last_snapshot)
+                tables.append((copy[_TABLE], self._restored))
+            check_rows(tables, expected, progress, options)
             check_lookups(trainer.lookup_checksums, expected, findings)
-            findings._require("the table's length", len(table), options.rows)
-            findings._require("the table's number of updates", table.updates, options.steps)
             findings._require("the store's step", store.step, options.steps)
+        check_upkeep("delta", trainer.deltas, expected.tallies.deltas, findings)
+        check_upkeep("eviction", trainer.evictions, expected.tallies.evictions, findings)
+        if self._restored:
+            findings.problems += [f"restored from deltas, {p}" for p in self._restored.problems]
 
     @contextlib.contextmanager
-    def _opened(self, *, create: bool) -> Iterator[Store]:
+    def _opened(self, folder: Path, *, create: bool) -> Iterator[Store]:
         store = Store(
-            self._folder,
+            folder,
             create=create,
             clock=self._clock,
             threads=self._options.threads,
@@ -334,11 +409,16 @@ class _Run:
     @contextlib.contextmanager
     def _phase(self, name: str, writing: Table | None) -> Iterator[None]:
         def writes() -> tuple[int, int]:
-            return (writing.stats().disk_writes, gauges.written_bytes() or 0) if writing else (0, 0)
+            if writing is None:
+                return 0, 0
+            # Snapshots are not the store's own writes.
+            size_bytes = (gauges.written_bytes() or 0) - gauges.disk_bytes(self._scratch)
+            return writing.stats().disk_writes, size_bytes
 
         start, before = self.monitor.secs, writes()
         yield
         rows, size_bytes = (now - then for now, then in zip(writes(), before, strict=True))
+        size_bytes = max(size_bytes, 0)  # A tmpfs holds snapshots without counting a write.
         self._phases[name] = Phase(
             wall_secs=self.monitor.secs - start,
             peak_disk_bytes=self.monitor.take_peak_disk_bytes(),
@@ -353,7 +433,7 @@ class _Run:
 
     def _report(self, trainer: _Trainer, expected: Expected) -> StressReport:
         options, phases, warmup = self._options, self._phases.values(), self._options.warmup or 0
-        changed = [options.rows, *expected.changed_rows.tolist()]
+        changed = [options.rows, *expected.tallies.commits.tolist()]
         commits = tuple(
             CommitReport(**commit._asdict(), changed_rows=rows)
             for commit, rows in zip(trainer.commits, changed, strict=True)
@@ -361,9 +441,11 @@ class _Run:
 
         def secs_after(step: int) -> float:
             committing = sum(commit.secs for commit in commits if commit.step > step)
-            return float(trainer.step_secs[step:].sum()) + committing
+            upkeep = sum(c.secs for c in trainer.deltas + trainer.evictions if c.step > step)
+            return float(trainer.step_secs[step:].sum()) + committing + upkeep
 
         table_bytes, disk_bytes = options.rows * options._row_bytes, gauges.disk_bytes(self._folder)
+        speed = trainer.speed(warmup, options.steps)
         peak_disk_bytes = max(phase.peak_disk_bytes for phase in phases)
         return StressReport(
             options=options,
@@ -372,7 +454,7 @@ class _Run:
             capacity_rows=self._stats.capacity_rows,
             table_bytes=table_bytes,
             build_secs=trainer.build_secs,
-            speed=trainer.speed(warmup, options.steps),
+            speed=speed,
             ids_per_sec_with_commits=(options.steps - warmup) * options.batch / secs_after(warmup),
             train_secs=secs_after(0),
             reopen_secs=self._reopen_secs,
@@ -390,4 +472,9 @@ class _Run:
             phases=self._phases,
             timeline=tuple(trainer.timeline),
             check=self._findings,
+            restored=self._restored,
+            deltas=tuple(trainer.deltas),
+            evictions=tuple(trainer.evictions),
+            longest_stall_secs=self._sleeper.longest_stall_secs,
+            p99_step_ratio=speed.p99_step_secs / speed.p50_step_secs,
         )
