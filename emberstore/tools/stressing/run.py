@@ -386,8 +386,8 @@ class _Run:
             check_rows(tables, expected, progress, options)
             check_lookups(trainer.lookup_checksums, expected, findings)
             findings._require("the store's step", store.step, options.steps)
-        check_upkeep("delta", trainer.deltas, expected.tallies.deltas, findings)
         check_upkeep("eviction", trainer.evictions, expected.tallies.evictions, findings)
+        check_upkeep("delta", trainer.deltas, expected.tallies.deltas, findings)
         if self._restored:
             findings.problems += [f"restored from deltas, {p}" for p in self._restored.problems]
 
