@@ -4,7 +4,7 @@ from pathlib import Path
 
 from emberstore.tools.plots import PlotFile
 
-_OURS, _PEERS = ("#d9480f", "#f4a261"), ("#495057", "#adb5bd")
+_OURS, _PEERS = ("#d9480f", "#f4a261"), ("#495057", "#adb5bd", "#4c7a9f")
 
 
 def draw_bars(path: Path, unit: str, cases: dict[str, dict[str, float]]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import platform
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 
 
 class Step(NamedTuple):
-    positions: np.ndarray  # row numbers, for peers that cannot take 64-bit ids
+    positions: np.ndarray | None  # row numbers, for peers that cannot take 64-bit ids
     ids: np.ndarray
 
 
@@ -46,12 +47,11 @@ class Workload:
         return np.arange(0, self.batch + 1, self.bag)
 
     def steps(self, count: int) -> list[Step]:
-        rng = np.random.default_rng(self.seed + 2)
-        cumulative = np.cumsum(np.arange(1.0, self.rows + 1) ** -self.exponent)
-        by_rank = rng.permutation(self.rows)
-        draws = (rng.random(self.batch) * cumulative[-1] for _ in range(count))
-        positions = (by_rank[cumulative.searchsorted(draw)] for draw in draws)
-        return [Step(rows, self.ids[rows]) for rows in positions]
+        return [Step(rows, self.ids[rows]) for rows in self._positions(count)]
+
+    def batches(self, count: int) -> list[Step]:
+        """As `steps`, in half the memory, for contenders that take ids."""
+        return [Step(None, self.ids[rows]) for rows in self._positions(count)]
 
     def first_vectors(self, positions: np.ndarray) -> np.ndarray:
         """The same start for every contender, so that their results can be compared."""
@@ -59,6 +59,18 @@ class Workload:
 
     def parts(self, size: int = 50_000) -> list[np.ndarray]:
         return [np.arange(at, min(at + size, self.rows)) for at in range(0, self.rows, size)]
+
+    @property
+    def record_bytes(self) -> int:
+        """Of a row with its header and Adagrad's state."""
+        return 32 + 8 * self.dim
+
+    def _positions(self, count: int) -> Iterator[np.ndarray]:
+        rng = np.random.default_rng(self.seed + 2)
+        cumulative = np.cumsum(np.arange(1.0, self.rows + 1) ** -self.exponent)
+        by_rank = rng.permutation(self.rows)
+        draws = (rng.random(self.batch) * cumulative[-1] for _ in range(count))
+        return (by_rank[cumulative.searchsorted(draw)] for draw in draws)
 
 
 def machine() -> str:
@@ -73,17 +85,24 @@ def machine() -> str:
 def warm_page_cache(folder: Path) -> None:
     """Read every file, since a system may drop pages that lay unused while a peer ran."""
     buffer = bytearray(1 << 20)
-    for path in (*folder.rglob("*.sst"), *folder.rglob("*.arrow")):
+    for path in _data_files(folder):
         with contextlib.suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
-            while file.readinto(buffer):
+            # The end of LMDB's file is a hole, which is many times as large as its data.
+            while file.readinto(buffer) and file.tell() < 512 * os.fstat(file.fileno()).st_blocks:
                 pass
 
 
 def empty_page_cache(folder: Path) -> None:
     """As if the table were far larger than the machine's memory."""
-    for path in folder.rglob("*.sst"):
+    for path in _data_files(folder):
         with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _data_files(folder: Path) -> list[Path]:
+    # Unlike `rglob`, `os.walk` passes over a folder that the store removes meanwhile.
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return [path for path in paths if path.suffix in (".sst", ".arrow", ".mdb", ".rows")]
 
 
 def wait_until_idle() -> None:
