@@ -250,6 +250,9 @@ def _stress(
     evict_every: Annotated[
         int, Option(help="Steps between evictions, if rows expire.")
     ] = _STRESS.evict_every,
+    background: Annotated[
+        bool, Option("--background", help="Take deltas and evict beside training.")
+    ] = False,
     threads: Annotated[int | None, Option(help="By default one for each core, up to 8.")] = None,
     direct_io: Annotated[bool, Option("--direct-io", help="Bypass the page cache.")] = False,
     disk_buffer: Annotated[str, Option(help="The disk tier's memory.")] = str(_STRESS.disk_buffer),

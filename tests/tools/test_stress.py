@@ -93,6 +93,7 @@ def test_odd_runs_are_right_too(options):
         {"delta_every": 7, "expire_after": 1, "evict_every": 1, "traffic": "drift"},
         {"delta_every": 1, "expire_after": 4, "evict_every": 5, "capacity": 3000},
         {"delta_every": 99, "expire_after": 99, "evict_every": 99},
+        {"delta_every": 1, "expire_after": 1, "evict_every": 1, "background": True, "prefetch": 2},
     ],
 )
 def test_deltas_and_expiry_leave_every_row_right(scratch, caplog, options):
@@ -102,7 +103,8 @@ def test_deltas_and_expiry_leave_every_row_right(scratch, caplog, options):
     assert list(scratch.iterdir()) == []
 
 
-def test_deltas_and_evictions_are_those_of_a_plain_replay(command):
+@pytest.mark.parametrize("flag", ["", "--background"])
+def test_deltas_and_evictions_are_those_of_a_plain_replay(command, flag):
     seen, deltas, evictions = dict.fromkeys(range(3000), 0), [], []
     for step, batch in enumerate(BATCHES, 1):
         seen |= dict.fromkeys(batch.tolist(), step)
@@ -111,7 +113,7 @@ def test_deltas_and_evictions_are_those_of_a_plain_replay(command):
             evictions.append((step, before - len(seen)))
         if step in (5, 10, 12):
             deltas.append((step, sum(at > (step - 1) // 5 * 5 for at in seen.values())))
-    report = json.loads(command(f"{UPKEEP} --json").out)
+    report = json.loads(command(f"{UPKEEP} {flag} --json").out)
     assert [(call["step"], call["rows"]) for call in report["deltas"]] == deltas
     assert [(call["step"], call["rows"]) for call in report["evictions"]] == evictions
     assert report["check"]["rows"] == report["restored"]["rows"] == len(seen)

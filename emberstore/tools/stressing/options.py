@@ -51,10 +51,12 @@ class StressOptions:
     delta_every: int = 0  # steps; with 0, no snapshot is taken
     expire_after: int = 0  # the steps for which a row may be idle; with 0, none expires
     evict_every: int = 10  # steps, if rows expire
+    background: bool = False  # whether deltas and evictions go on beside training
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
             self._set(name, checks.integer(name, getattr(self, name), low, high))
+        self._set("background", checks.flag("background", self.background))
         _choice("optimizer", self.optimizer, OPTIMIZERS)
         _choice("build_order", self.build_order, BUILD_ORDERS)
         _choice("traffic", self.traffic, TRAFFICS)

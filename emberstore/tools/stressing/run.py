@@ -12,6 +12,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -205,6 +206,9 @@ class _Trainer:
         self._store, self._table, self._clock, self._options = table.store, table, clock, options
         self._snapshots = snapshots
         self.last_snapshot: Path | None = None
+        # Each call's step, seconds and what it returned, which in the background is a future.
+        self._deltas: list[tuple[int, float, Future[None] | None]] = []
+        self._evictions: list[tuple[int, float, Future[int] | int]] = []
         self.deltas: list[Upkeep] = []
         self.evictions: list[Upkeep] = []
         self._sampler = BatchSampler(options)
@@ -227,7 +231,8 @@ class _Trainer:
             done += len(rows)
             progress(done, self._options.rows)
         if self._options.delta_every:
-            self._snapshot(0)
+            self.last_snapshot = self._snapshots / "0"
+            self._store.snapshot(self.last_snapshot)
         self._commit(0)
         self.build_secs += self.commits[0].secs
 
@@ -250,10 +255,11 @@ class _Trainer:
             if options.expire_after and step % options.evict_every == 0:
                 self._evict(step)
             if options.delta_every and (step % options.delta_every == 0 or step == options.steps):
-                self.deltas.append(self._snapshot(step))
+                self._delta(step)
             if step % options._steps_per_commit == 0 or step == options.steps:
                 self._commit(step)
             progress(step, options.steps)
+        self._collect_upkeep()
 
     def speed(self, after_step: int, last_step: int) -> Speed:
         secs = self.step_secs[after_step:last_step]
@@ -295,14 +301,25 @@ class _Trainer:
 
     def _evict(self, step: int) -> None:
         start = time.perf_counter()
-        rows = self._table.evict()
-        self.evictions.append(Upkeep(step=step, secs=time.perf_counter() - start, rows=rows))
+        outcome = self._table.evict(wait=not self._options.background)
+        self._evictions.append((step, time.perf_counter() - start, outcome))
 
-    def _snapshot(self, step: int) -> Upkeep:
+    def _delta(self, step: int) -> None:
         path, start = self._snapshots / str(step), time.perf_counter()
-        self._store.snapshot(path, base=self.last_snapshot)
-        secs, self.last_snapshot = time.perf_counter() - start, path
-        return Upkeep(step=step, secs=secs, rows=_rows_in(path))
+        wait = not self._options.background
+        outcome = self._store.snapshot(path, base=self.last_snapshot, wait=wait)
+        self._deltas.append((step, time.perf_counter() - start, outcome))
+        self.last_snapshot = path
+
+    def _collect_upkeep(self) -> None:
+        for step, secs, outcome in self._evictions:
+            rows = outcome.result() if isinstance(outcome, Future) else outcome
+            self.evictions.append(Upkeep(step=step, secs=secs, rows=rows))
+        for step, secs, future in self._deltas:
+            if future:
+                future.result()
+            rows = _rows_in(self._snapshots / str(step))
+            self.deltas.append(Upkeep(step=step, secs=secs, rows=rows))
 
     def _commit(self, step: int) -> None:
         written, start = self._table.stats().disk_writes, time.perf_counter()
