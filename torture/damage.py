@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import emberstore as es
-from emberstore.tiers.disk.rocks_guards import footer_entry
+from emberstore.tiers.disk.live_files import footer_entry
 from torture import trials
 from torture.damaging import harms, specimens, watched
 from torture.damaging.uses import USES, Scene, Step, Use, state_of

@@ -19,9 +19,10 @@ from torture.crashing.reference import Reference
 from torture.trials import require
 
 _DISK_BYTES, _DISK_INODES = 48 << 20, 1500
-_AIMS = (*STAGES[1:], "merge")  # RocksDB's, in training that has room for its own files
+_AIMS = (*STAGES[1:], "merge")  # That is in training which has room for its own files.
 # About the most that each stage writes, so that most trials run out, and at any point.
 _NEEDED_BYTES = {"create": 1 << 16, "open": 1 << 17, "rollback": 1 << 17, "release": 1 << 12}
+_NEEDED_BYTES |= {"migrate": 1 << 17, "compact": 1 << 21, "evict_background": 1 << 20}
 Squeeze = Callable[[Path, int], contextlib.AbstractContextManager[None]]
 
 
@@ -86,7 +87,7 @@ def _run_out_of_room(auditor: Auditor, seed: int, aim: str, squeeze: Squeeze) ->
     with contextlib.ExitStack() as tight:
         job.aim, job.squeeze = stage, lambda: tight.enter_context(squeeze(site, room))
         error = _refusal(lambda: job.train(15) if aim == "merge" else job.run(stage))
-        if stage in ("snapshot", "snapshot_delta") and error:
+        if "snapshot" in stage and error:
             require(not any(site.glob("snapshots/.*")), "a failed snapshot left its draft")
         if job.trainer and rng.random() < 0.5:  # as a `finally` would, with the disk still full
             _refusal(lambda: job.close(train=False))
@@ -116,7 +117,7 @@ def _refusal(call: Callable[[], object]) -> str | None:
 @contextlib.contextmanager
 def _few_bytes(site: Path, room: int) -> Iterator[None]:
     ballast = site.parent / "ballast"
-    with ballast.open("wb") as file, contextlib.suppress(OSError):  # RocksDB may be writing too
+    with ballast.open("wb") as file, contextlib.suppress(OSError):  # A merge may be writing.
         while (excess := shutil.disk_usage(site).free - room) > 0:
             os.posix_fallocate(file.fileno(), ballast.stat().st_size, min(excess, 1 << 20))
     try:

@@ -22,7 +22,16 @@ from torture.trials import Broken
 _AIMS = (
     *("open", "train", "rollback", "restore", "restore", "release", "import_by_path", "export"),
     *("commit", "commit_kept", "close", "snapshot", "snapshot_delta") * 2,
+    *("snapshot_background", "commit_beside_snapshot", "evict_background", "compact", "migrate")
+    * 2,
 )
+
+
+def _is_new_manifest(path: Path) -> bool:
+    """The release's own, which is copied in first, must reach the disk."""
+    return path.name.startswith("MANIFEST") and path.parts[-3] > "000000000005"
+
+
 # A sync to leave out: what it is of, the stage that needs it, and the paths that go without.
 _NEEDED_SYNCS = (
     ("a new store's head", "create", lambda path: path.name == "emberstore.head.next"),
@@ -31,8 +40,10 @@ _NEEDED_SYNCS = (
     ("the store's folder", "commit", lambda path: path.name == "store"),
     ("a snapshot's rows", "snapshot", lambda path: path.suffix == ".arrow"),
     ("the folders above a snapshot", "snapshot", lambda path: path.name in ("snapshots", "site")),
+    ("the table files", "compact", lambda path: path.suffix == ".sst"),
+    ("a migrated store's MANIFEST", "migrate", _is_new_manifest),
 )
-_TRIES_TO_MISS_A_SYNC = 5  # RocksDB may happen to sync just then, for a merge
+_TRIES_TO_MISS_A_SYNC = 5  # A merge may happen to sync just then.
 
 
 def run(folder: Path, count: int, seed: int) -> Counter[str]:

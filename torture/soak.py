@@ -5,7 +5,6 @@ mean over the last third may exceed that over the middle third by its allowance,
 allowances do not grow with the run, so a longer one catches a slower leak.
 """
 
-import contextlib
 import gc
 import shutil
 import statistics
@@ -34,27 +33,12 @@ class Gauge(NamedTuple):
     allowance: int
 
 
-def _journals(path: Path) -> int:
-    size_bytes = 0
-    for pattern in ("commits/*/db/MANIFEST-*", "work/*/MANIFEST-*", "work/*/LOG*"):
-        for file in path.glob(pattern):
-            with contextlib.suppress(FileNotFoundError):  # it has just been replaced
-                size_bytes += 512 * file.stat().st_blocks
-    return size_bytes
-
-
 GAUGES = [
     Gauge("KiB of memory", lambda _: footprint.memory_bytes() >> 10, 8 << 10),
     Gauge("Python objects", lambda _: sys.getallocatedblocks(), 1_000),
     Gauge("open files", lambda _: footprint.open_files(), 5),
     Gauge("threads", lambda _: footprint.threads(), 1),
-    Gauge(
-        "KiB on disk, but for journals",
-        lambda path: (disk_bytes(path) - _journals(path)) >> 10,
-        4 << 10,
-    ),
-    # Each starts afresh at 4 MiB, and there are three copies of the manifest and two logs.
-    Gauge("KiB of RocksDB's journals", lambda path: _journals(path) >> 10, 16 << 10),
+    Gauge("KiB on disk", lambda path: disk_bytes(path) >> 10, 4 << 10),
     Gauge("files on disk", lambda path: sum(1 for _ in path.rglob("*")), 10),
 ]
 

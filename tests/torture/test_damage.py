@@ -1,10 +1,12 @@
+import contextlib
 import shutil
 
 import pytest
 
 from emberstore.store import commits
-from emberstore.tiers.disk import Checkpoint, DiskTable
-from emberstore.tiers.disk.rocks import Database
+from emberstore.tiers.disk import Checkpoint
+from emberstore.tiers.disk.catalog import Catalog
+from emberstore.tiers.disk.sst.file import SstFile, Unreadable
 from emberstore.tiers.store_folder import StoreFolder
 from torture import damage
 from torture.damaging import harms
@@ -43,6 +45,11 @@ def tidy_up_first(folder, number, read_commit=StoreFolder.read_commit):
     return read_commit(folder, number)
 
 
+def search_in_silence(*arguments, search=Catalog._search):
+    with contextlib.suppress(Unreadable):
+        search(*arguments)
+
+
 def no_harm(folder):
     return harms.Harm("nothing", "nothing", ())
 
@@ -50,8 +57,8 @@ def no_harm(folder):
 @pytest.mark.parametrize(
     ("use", "harm", "fault", "complaint"),
     [
-        ("reader", flipping("data"), (Database, "get", lambda *_: []), "wrong answer"),
-        ("reader", flipping("data"), (DiskTable, "_decode", None), "TypeError"),
+        ("reader", flipping("data"), (Catalog, "_search", search_in_silence), "wrong answer"),
+        ("reader", flipping("data"), (SstFile, "check_all_blocks", None), "TypeError"),
         ("writer", remove_manifest, (StoreFolder, "read_commit", tidy_up_first), "changed some"),
         ("expiry", no_harm, (commits, "commit", lambda *_: None), "reopens in a wrong state"),
         (

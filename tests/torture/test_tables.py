@@ -22,20 +22,26 @@ def test_open_files_do_not_follow_the_number_of_files(path):
     with es.Store(path, disk_buffer="1MiB") as store:
         for name in names:
             store.table(name, 1)
-        database = store._session.engine()._disk._database
-        for family in database.families:
-            for key in range(40):  # files that do not overlap are never merged
-                database.ingest(family, [Entries.of(Space.WORD, np.array([key]), [b"."])])
-        assert len(list(database.path.glob("*.sst"))) == 320
+        families = store._session.engine()._disk._families
+        for family in families.all():
+            for key in range(40):  # This does not wake the merger.
+                families.add_run(family, [Entries.of(Space.WORD, np.array([key]), [b"12345678."])])
+        assert len(list(families.folder.glob("*.sst"))) == 320
+        for name in names:
+            assert not store[name].contains(range(40)).any()
         assert footprint.open_files() - before < 160
 
 
-def test_small_tables_leave_rocksdbs_options_alone(path):
-    for _ in range(2):  # rewriting them takes a time that follows the number of tables
+def test_tables_and_commits_rewrite_no_list_of_tables_in_the_working_folder(path):
+    def small_files():
+        files = (file for file in path.glob("work/*/*") if file.suffix != ".sst")
+        return {file: file.read_bytes() for file in files}
+
+    for name in "tu":  # Rewriting one would take a time that follows the number of tables.
         with es.Store(path) as store:
-            table = store.table("t", 4, capacity=1)
-            options = sorted(path.glob("work/*/OPTIONS-*"))
+            before, table = small_files(), store.table(name, 4, capacity=1)
             for _ in range(4):
                 table.lookup(range(10))
                 store.commit()
-            assert sorted(path.glob("work/*/OPTIONS-*")) == options
+            assert list(path.glob("work/*/*.sst"))
+            assert small_files() == before

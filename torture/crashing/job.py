@@ -2,20 +2,27 @@
 
 import contextlib
 import random
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
+import emberstore as es
 from emberstore import tools
+from torture.crashing import released
 from torture.crashing.ledger import Auditor
 from torture.crashing.reference import LAST_STEP, VERSIONS, Moment, extra_for
-from torture.crashing.trainer import TRAINED, Trainer
+from torture.crashing.trainer import EVICT_EVERY, FIRST_EXPIRY, TRAINED, Trainer
 from torture.crashing.victims import Say
+from torture.trials import require
 
-STAGES = (
+SHARDED_STAGES = (
     *("create", "open", "train", "commit", "commit_kept", "release", "rollback", "close"),
-    *("snapshot", "snapshot_delta", "restore", "import_open", "import_by_path", "export"),
+    *("snapshot", "snapshot_delta", "snapshot_background", "commit_beside_snapshot", "restore"),
+    *("evict_background", "compact"),
 )
+STAGES = (*SHARDED_STAGES, "import_open", "import_by_path", "export", "migrate")
 _CAPACITY = 300
 
 
@@ -49,18 +56,11 @@ class Job:
                         trainer.store.drop(name)
                     self.live = self.live | {"trained": None}
                 trainer.declare()
-                step = (self.live["trained"] or 0) + 1
-                trainer.train(step)
-                self.live = self.live | {"trained": step}
+                self._step()
 
     def commit(self, keep: str | None = None) -> None:
         self.train(1)
-        label = self.rng.randrange(1, 10**6) if keep or self.rng.random() < 0.7 else None
-        new = self.live | {"label": label or self.live["label"]}
-        kept = self.ledger["kept"] | ({keep: new} if keep else {})
-        with self.stage("commit_kept" if keep else "commit", latest=new, explicit=new, kept=kept):
-            self._opened().store.commit(label, extra_for(label), keep=keep)
-            self.live = new
+        self._commit_after("commit_kept" if keep else "commit", keep=keep)
 
     def commit_kept(self) -> None:
         self.commit(keep="best")
@@ -91,20 +91,83 @@ class Job:
 
     def snapshot(self, *, delta: bool = False) -> None:
         self.train(1)
-        folder, snapshots = self.site / "snapshots", self.ledger["snapshots"]
-        name = f"{len(snapshots):03}"
-        new = self.live | {"base": name}
-        stage = "snapshot_delta" if delta else "snapshot"
-        with self.stage(stage, snapshots=snapshots | {name: new}):
-            base = folder / self.live["base"] if delta else None
-            self._opened().store.snapshot(folder / name, base=base)
-            self.live = new
+        with self._snapshot_stage("snapshot_delta" if delta else "snapshot", self.live):
+            self._start_snapshot(delta=delta)
 
     def snapshot_delta(self) -> None:
         self._opened()
         if not self.live["base"]:
             self.snapshot()
         self.snapshot(delta=True)
+
+    def snapshot_background(self) -> None:
+        """Training goes on, and the files must hold the moment of the call."""
+        delta = self._prepare_snapshot()
+        with (
+            self._snapshot_stage("snapshot_background", self.live),
+            _awaiting(self._start_snapshot(delta=delta, wait=False)),
+        ):
+            self._step()
+
+    def commit_beside_snapshot(self) -> None:
+        """The snapshot is held halfway, so the commit must keep the former base."""
+        delta, saved = self._prepare_snapshot(), self.live
+        held, finishes = threading.Event(), False
+
+        def hold(*_: int) -> None:
+            held.wait()
+            if not finishes:
+                raise es.StorageError("this snapshot is made to fail")
+
+        future = self._start_snapshot(delta=delta, wait=False, progress=hold)
+        try:
+            self._commit_after("commit_beside_snapshot", self._step, steps=1)
+            if self.rng.random() < 0.5:
+                with self._snapshot_stage("snapshot_background", saved):
+                    finishes = True
+                    held.set()
+                    future.result()
+        finally:
+            held.set()
+            error = future.exception()
+        require(finishes or isinstance(error, es.StorageError), f"it ended with {error!r}")
+
+    def evict_background(self) -> None:
+        """Ids return while the sweeps run, and then a commit must include those."""
+        self.train(1)
+        while self.live["trained"] + 1 not in range(FIRST_EXPIRY, LAST_STEP, EVICT_EVERY):
+            self.train(1)
+        self._step(evict=False)
+        with contextlib.ExitStack() as sweeps:
+
+            def start_and_train() -> None:
+                for name in TRAINED:
+                    sweeps.enter_context(_awaiting(self.trainer.store[name].evict(wait=False)))
+                self._step()
+
+            self._commit_after("evict_background", start_and_train, steps=1)
+
+    def compact(self) -> None:
+        self._train_short_of_the_end()
+        store = self.trainer.store
+
+        def beside_training() -> None:
+            with _awaiting(store.compact(wait=False)):
+                self._step()
+
+        if self.rng.random() < 0.5:
+            self._commit_after("compact", beside_training, steps=1)
+        else:
+            self._commit_after("compact", store.compact)
+
+    def migrate(self) -> None:
+        """The store is a second one. An attempt goes on from what the last one left."""
+        folder = self.site / "released"
+        if self.ledger["released"] != released.OLD_STEP:
+            released.copy_to(folder)
+            self.ledger = self.ledger | {"released": released.OLD_STEP}
+        with self.stage("migrate", released=released.NEW_STEP):
+            released.write(folder, compact=self.rng.random() < 0.5)
 
     def restore(self) -> None:
         if not self.ledger["snapshots"]:
@@ -152,6 +215,59 @@ class Job:
             self.open()
         return self.trainer
 
+    def _step(self, *, evict: bool = True) -> None:
+        step = (self.live["trained"] or 0) + 1
+        self.trainer.train(step, evict=evict)
+        self.live = self.live | {"trained": step}
+
+    def _train_short_of_the_end(self) -> None:
+        """After the last step the tables are dropped, which would cancel background work."""
+        self.train(1)
+        if self.live["trained"] == LAST_STEP:
+            self.train(1)
+
+    def _commit_after(
+        self,
+        stage: str,
+        work: Callable[[], object] = lambda: None,
+        steps: int = 0,
+        keep: str | None = None,
+    ) -> None:
+        """`work` trains for `steps` steps."""
+        label = self.rng.randrange(1, 10**6) if keep or self.rng.random() < 0.7 else None
+        new = self.live | {"label": label or self.live["label"]}
+        new["trained"] += steps
+        kept = self.ledger["kept"] | ({keep: new} if keep else {})
+        with self.stage(stage, latest=new, explicit=new, kept=kept):
+            work()
+            self.trainer.store.commit(label, extra_for(label), keep=keep)
+            self.live = new
+
+    def _prepare_snapshot(self) -> bool:
+        """Commit a base, for a death to fall back to. Returns whether the next is a delta."""
+        self._opened()
+        if not self.live["base"]:
+            self.snapshot()
+            self.commit()
+        self._train_short_of_the_end()
+        return self.rng.random() < 0.5
+
+    def _start_snapshot(self, *, delta: bool, **options: Any) -> Any:
+        folder = self.site / "snapshots"
+        base = folder / self.live["base"] if delta else None
+        return self.trainer.store.snapshot(folder / self._next_snapshot, base=base, **options)
+
+    @contextlib.contextmanager
+    def _snapshot_stage(self, stage: str, saved: Moment) -> Iterator[None]:
+        base = {"base": (name := self._next_snapshot)}
+        with self.stage(stage, snapshots=self.ledger["snapshots"] | {name: saved | base}):
+            yield
+            self.live = self.live | base
+
+    @property
+    def _next_snapshot(self) -> str:
+        return f"{len(self.ledger['snapshots']):03}"
+
     def _restore(self, store: Any, name: str) -> None:
         saved = self.ledger["snapshots"][name]
         if saved["imported"] is None and self.live["imported"] is not None:
@@ -165,3 +281,12 @@ class Job:
         how = {self.rng.choice(["merge", "replace"]): True}
         tools.import_table(self._reference.file(version), store, table="imported", **how)
         return self.live | {"imported": version}
+
+
+@contextlib.contextmanager
+def _awaiting(future: Future) -> Iterator[None]:
+    """The work ends with the block, even if that fails, and its own failure is raised too."""
+    try:
+        yield
+    finally:
+        future.result()

@@ -3,13 +3,14 @@
 import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
 import pyarrow.parquet as pq
 
 import emberstore as es
-from torture.crashing import victims
+from torture.crashing import ranks, released
 from torture.crashing.reference import Moment, Reference, describe
 from torture.crashing.trainer import digest_rows
 from torture.trials import require
@@ -21,19 +22,20 @@ class Ledger(TypedDict):
     kept: dict[str, Moment]
     snapshots: dict[str, Moment]
     exports: dict[str, Moment]
+    released: int | None  # the step of the store that release 0.1.0 wrote, once it is copied
 
 
 NOTHING = Moment(trained=None, imported=None, label=None, base=None)
-EMPTY = Ledger(latest=NOTHING, explicit=None, kept={}, snapshots={}, exports={})
+EMPTY = Ledger(latest=NOTHING, explicit=None, kept={}, snapshots={}, exports={}, released=None)
 
 
 # What one death can leave; any more is the start of a pile. The commits are the latest, the
 # explicit, a kept one, one that was rolled back to, and the one in flight.
-_MOST_DEBRIS = {"store/work/*": 2, "store/commits/*": 5, "snapshots/.*": 1, "exports/.*": 1}
+_MOST_DEBRIS = {"work": 2, "commits": 5}
 
 
 class Auditor:
-    """`site` has the folders store, snapshots and exports, and at first none of them."""
+    """`site` has the folders store, snapshots, exports and released, and at first none of them."""
 
     def __init__(self, site: Path, reference: Reference) -> None:
         self.site, self.reference, self.ledger = site, reference, EMPTY
@@ -41,17 +43,27 @@ class Auditor:
     def settle(self, before: Ledger, after: Ledger) -> None:
         """Take whichever ledger the site matches. It is left as it is, debris and all."""
         self._require_little_debris()
-        with tempfile.TemporaryDirectory() as copy:
+        size, bases = (
+            self.reference.world_size,
+            {each["latest"]["base"] for each in (before, after)},
+        )
+        with tempfile.TemporaryDirectory() as name:
+            scratch = Path(name)
             if (store := self.site / "store").exists():
-                shutil.copytree(store, copy, ignore=_inside_work, dirs_exist_ok=True)
-            found = victims.in_child(self._observe, Path(copy))
-        expected = [self._expect(before), self._expect(after)]
+                shutil.copytree(store, scratch / "store", ignore=_inside_work)
+            found = ranks.on_each(size, self._observe, scratch, sorted(bases - {None}))
+        deltas = [each.pop("deltas") for each in found]
+        expected = [[self._expect(each, rank) for rank in range(size)] for each in (before, after)]
         require(found in expected, f"found {found},\nnot {expected[0]},\nnor {expected[1]}")
         self.ledger = before if found == expected[0] else after
+        if base := self.ledger["latest"]["base"]:
+            for on_base, shard in zip(deltas, found, strict=True):
+                require(on_base[base] == shard["latest"], f"a delta on {base}: {on_base[base]}")
 
-    def _expect(self, ledger: Ledger) -> dict[str, Any]:
-        described = self.reference.describe
+    def _expect(self, ledger: Ledger, rank: int) -> dict[str, Any]:
+        described = partial(self.reference.describe, rank=rank)
         return {
+            "released": ledger["released"],
             "latest": described(ledger["latest"]),
             "explicit": ledger["explicit"] and described(ledger["explicit"]),
             "kept": {name: described(moment) for name, moment in ledger["kept"].items()},
@@ -65,23 +77,36 @@ class Auditor:
             },
         }
 
-    def _observe(self, copy: Path) -> dict[str, Any]:
+    def _observe(self, scratch: Path, bases: list[str]) -> dict[str, Any]:
         """A snapshot or an export is read once, when it is new."""
-        with es.Store(copy) as store:
+        with ranks.open_store(scratch / "store") as store:
+            refusals = {b: _refusal_of_delta(store, scratch / b, self._snapshot(b)) for b in bases}
             found = _observe_commits(store)
+            found["deltas"] = {b: refusals[b] or _restored(store, scratch / b) for b in bases}
             found["snapshots"] = {
                 path.name: path.name in self.ledger["snapshots"] or _restored(store, path)
-                for path in self.site.glob("snapshots/[!.]*")
+                for path in sorted(self.site.glob("snapshots/[!.]*"))
             }
             store.close(commit=False)
         found["exports"] = {
             path.name: path.name in self.ledger["exports"] or digest_rows(pq.read_table(path))
             for path in self.site.glob("exports/[!.]*")
         }
+        old = self.site / "released"
+        found["released"] = released.checked_step(old, scratch) if old.exists() else None
         return found
 
+    def _snapshot(self, name: str) -> Path:
+        return self.site / "snapshots" / name
+
     def _require_little_debris(self) -> None:
-        for pattern, most in _MOST_DEBRIS.items():
+        stores = (
+            "store",
+            "released",
+            *(f"store/{p.name}" for p in self.site.glob("store/shard-*")),
+        )
+        limits = {f"{s}/{name}/*": most for s in stores for name, most in _MOST_DEBRIS.items()}
+        for pattern, most in (limits | {"snapshots/.*": 1, "exports/.*": 1}).items():
             names = [path.name for path in self.site.glob(pattern)]
             require(len(names) <= most, f"debris piles up: {pattern} is {names}")
         of_readers = list(Path(tempfile.gettempdir()).glob("emberstore-reader-*"))
@@ -90,9 +115,10 @@ class Auditor:
 
 def _observe_commits(store: es.Store) -> dict[str, Any]:
     head = store._session.engine().folder.head
-    commits = {int(folder.name) for folder in store.path.glob("commits/*")}
+    path = store.path if ranks.world_size == 1 else store.path / f"shard-{ranks.rank:05}"
+    commits = {int(folder.name) for folder in path.glob("commits/*")}
     require(commits == head.live_commits - {0}, f"an open left the commits {commits}")
-    require(len(os.listdir(store.path / "work")) == 1, "an open left old working folders")
+    require(len(os.listdir(path / "work")) == 1, "an open left old working folders")
     described = {head.latest: describe(store)}
     for name, number in [(None, head.explicit), *head.kept.items()]:
         if number and number not in described:
@@ -103,6 +129,14 @@ def _observe_commits(store: es.Store) -> dict[str, Any]:
         "explicit": described.get(head.explicit),
         "kept": {name: described[number] for name, number in head.kept.items()},
     }
+
+
+def _refusal_of_delta(store: es.Store, path: Path, base: Path) -> str | None:
+    try:
+        store.snapshot(path, base=base, track=False)
+    except (ValueError, OSError, es.EmberstoreError) as error:
+        return repr(error)
+    return None
 
 
 def _restored(store: es.Store, snapshot: Path) -> list[Any]:

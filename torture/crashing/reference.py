@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 import emberstore as es
 from emberstore import tools
-from torture.crashing import victims
+from torture.crashing import ranks, released, victims
 from torture.crashing.trainer import Trainer, digests, load_rules
 
 LAST_STEP = 30
@@ -32,24 +32,30 @@ def extra_for(label: int | None) -> Any:
 @dataclass(frozen=True)
 class Reference:
     folder: Path
-    trained: list[dict[str, str]]
+    trained: list[list[dict[str, str]]]  # for each rank and step
     imported: list[dict[str, str]]
 
     @classmethod
-    def make(cls) -> Self:
+    def make(cls, world_size: int = 1) -> Self:
         """It also readies this process to fork victims quickly."""
         folder = Path(tempfile.mkdtemp(prefix="reference-"))
-        reference = cls(folder, *victims.in_child(_uninterrupted_run, folder))
+        trained = ranks.on_each(world_size, _uninterrupted_run)
+        reference = cls(folder, trained, victims.in_child(_imports, folder))
+        victims.in_child(_compile_kernels, folder)
         load_rules()
         victims.load_kernels()
         return reference
 
+    @property
+    def world_size(self) -> int:
+        return len(self.trained)
+
     def file(self, version: int) -> Path:
         return self.folder / f"{version}.parquet"
 
-    def describe(self, moment: Moment) -> list[Any]:
+    def describe(self, moment: Moment, rank: int) -> list[Any]:
         """As `describe` would."""
-        tables = {} if moment["trained"] is None else self.trained[moment["trained"]]
+        tables = {} if moment["trained"] is None else self.trained[rank][moment["trained"]]
         if moment["imported"] is not None:
             tables = tables | self.imported[moment["imported"]]
         return [moment["label"], True, tables]
@@ -59,14 +65,26 @@ def describe(store: es.Store) -> list[Any]:
     return [store.step, store.extra == extra_for(store.step), digests(store)]
 
 
-def _uninterrupted_run(folder: Path) -> tuple[list[dict[str, str]], list[dict[str, str]]]:
+def _uninterrupted_run() -> list[dict[str, str]]:
     trainer = Trainer(None, capacity=None)
     trainer.declare()
-    trained, imported = [digests(trainer.store)], []
+    trained = [digests(trainer.store)]
     for step in range(1, LAST_STEP + 1):
         trainer.train(step)
         trained.append(digests(trainer.store))
     trainer.store.close()
+    return trained
+
+
+def _compile_kernels(folder: Path) -> None:
+    """A victim would die before it had saved those of the disk tier."""
+    released.copy_to(folder / "old")
+    released.write(folder / "old", compact=True)
+    released.checked_step(folder / "old", folder)
+
+
+def _imports(folder: Path) -> list[dict[str, str]]:
+    imported = []
     for version in range(VERSIONS):
         values = np.random.default_rng(version).standard_normal(6000 * 16, np.float32)
         columns = {
@@ -78,4 +96,4 @@ def _uninterrupted_run(folder: Path) -> tuple[list[dict[str, str]], list[dict[st
         with es.Store() as store:
             tools.import_table(file, store, table="imported")
             imported.append(digests(store))
-    return trained, imported
+    return imported

@@ -7,11 +7,17 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torture.crashing.job import STAGES, Job
+from torture.crashing.job import SHARDED_STAGES, STAGES, Job
 from torture.crashing.ledger import Auditor, Ledger
+from torture.crashing.ranks import Ranks
 from torture.crashing.victims import Say, Victim
+from torture.trials import require
 
 _OPENING = ("create", "open")  # which one it is depends on what the last victim left
+
+
+def stages_for(world_size: int) -> tuple[str, ...]:
+    return STAGES if world_size == 1 else SHARDED_STAGES
 
 
 class Death(NamedTuple):
@@ -34,7 +40,8 @@ class Sniper:
         seed, rng = self._rng.getrandbits(32), self._rng
         opening = stage in _OPENING
         wanted = _OPENING if opening else (stage,)
-        earlier = [] if opening else rng.choices(STAGES[2:], k=rng.randrange(2))
+        size = auditor.reference.world_size
+        earlier = [] if opening else rng.choices(stages_for(size)[2:], k=rng.randrange(2))
 
         def work(say: Say) -> None:
             job = Job(auditor, seed, say)
@@ -45,12 +52,13 @@ class Sniper:
             while True:
                 job.train()
 
-        with Victim(work) as victim:
+        with Ranks(size, work) as victim:
             heard = []
             while {"aim": True} not in heard or heard[-1].get("begins") not in wanted:
                 heard.append(victim.hear())
+                require(heard[-1], "a victim ended before it was killed")
             time.sleep(rng.uniform(0, 1.1 * self._secs[stage]))
-            victim.signal(signal.SIGKILL)
+            victim.kill(rng)
             heard += victim.hear_the_rest()
         for said in heard:
             if "ends" in said:

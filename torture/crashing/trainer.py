@@ -10,8 +10,15 @@ import emberstore as es
 from emberstore.format.layout import to_arrow
 from emberstore.format.settings import TableSettings
 from emberstore.tiers.rules import TableRules
+from tests.released import history
+from torture.crashing import ranks
 
-_IDS, _BATCH, _DIM = 12_000, 1500, 16  # so that a step fills the write buffers, and RocksDB merges
+_IDS, _BATCH, _DIM = (
+    12_000,
+    1500,
+    16,
+)  # so that a step fills the write buffers, and files are merged
+EVICT_EVERY, FIRST_EXPIRY = 3, 9  # steps
 TRAINED = {
     "a": {"dim": _DIM, "optimizer": es.optim.Adam(0.1), "demote_after_secs": 1, "max_cold_secs": 6},
     "b": {"dim": 3, "admission": es.admit.MinCount(3), "max_cold_secs": 6},
@@ -27,7 +34,7 @@ class Trainer:
         self.open()
 
     def open(self) -> None:
-        self.store = es.Store(
+        self.store = ranks.open_store(
             self._path, clock=lambda: self.now, disk_buffer="1MiB", **self._options
         )
 
@@ -35,22 +42,23 @@ class Trainer:
         for name, settings in TRAINED.items():
             self.store.table(name, capacity=self._capacity, **settings)
 
-    def train(self, step: int) -> None:
+    def train(self, step: int, *, evict: bool = True) -> None:
+        """Without `evict`, the caller must do the evictions that are due after this step."""
         self.now, rng = step, np.random.default_rng(step)
         a, b = self.store["a"], self.store["b"]
-        ids = rng.integers(0, _IDS, _BATCH)
+        ids = rng.integers(0, _IDS, _BATCH)[ranks.rank :: ranks.world_size]
         b.prefetch(ids)
-        a.update(ids, a.lookup(ids) + rng.standard_normal((_BATCH, _DIM)))
+        a.update(ids, a.lookup(ids) + rng.standard_normal((len(ids), _DIM)))
         b.lookup(ids)
         b.delete(ids[:50])
-        if step % 3 == 0:
+        if evict and step % EVICT_EVERY == 0:
             a.evict()
             b.evict()
 
 
 def load_rules() -> None:
     """Load the tables' compiled rules into this process, without opening a store."""
-    for name, given in TRAINED.items():
+    for name, given in (TRAINED | history.TABLES).items():
         settings = TableSettings(**given)
         rules = TableRules(name, dataclasses.replace(settings, state=settings.optimizer_state))
         for rule in filter(None, (settings.initializer, settings.optimizer, settings.admission)):
@@ -58,7 +66,7 @@ def load_rules() -> None:
 
 
 def digests(store: es.Store) -> dict[str, str]:
-    """For each table, of every bit of its rows and of its waiting ids' counters."""
+    """For each table, of every bit of this shard's rows and of its waiting ids' counters."""
     found = {}
     for name, table in store.tables.items():
         with store._session.whole() as engine:

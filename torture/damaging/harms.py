@@ -14,6 +14,7 @@ _NAMED_BLOCKS = {
     b"partitionedfilter.rocksdb.BuiltinBloomFilter": "top-level filter index",
     b"rocksdb.index": "top-level index",
     b"rocksdb.properties": "properties",
+    b"emberstore.times": "list of time blocks",
 }
 
 
@@ -84,22 +85,25 @@ def overwrite(path: Path, data: bytes, *, in_place: bool) -> None:
 
 
 def regions_of(path: Path) -> dict[str, list[range]]:
-    """Every byte of one of RocksDB's tables, by what it is for."""
+    """Every byte of a table file, by what it is for."""
 
     def span(handle: int) -> range:
         start, size = divmod(int(handle), 1 << SIZE_BITS)
         return range(start, start + size + TRAILER_BYTES)
 
     size = path.stat().st_size
-    file = SstFile.at(path)
+    file = SstFile(path)
     file.load_index()
     assert file.index is not None
     named = {_NAMED_BLOCKS[name]: [span(handle)] for name, handle in file.named_blocks.items()}
+    end = max(spans[0].stop for spans in named.values())
+    if file.has_times and (blocks := file.time_blocks()):
+        named["time block"] = [span(handle) for _, handle in blocks]
     return named | {
         "data": list(map(span, file.index[:, 1])),
         "filter partition": list(map(span, file.filter_blocks[:, 1])),
         "index partition": list(map(span, file.index_blocks[:, 1])),
-        "metaindex": [range(max(spans[0].stop for spans in named.values()), size - _FOOTER_BYTES)],
+        "metaindex": [range(end, size - _FOOTER_BYTES)],
         "footer": [range(size - _FOOTER_BYTES, size)],
     }
 

@@ -35,9 +35,8 @@ def build(folder: Path, rows: int = ROWS) -> None:
 
     with es.Store(path, clock=clock) as store:
         keep_copy("new")
-        items = store.table(
-            "items", 4, capacity=64, optimizer=es.optim.Adagrad(0.1), admission=es.admit.MinCount(2)
-        )
+        rules = {"optimizer": es.optim.Adagrad(0.1), "admission": es.admit.MinCount(2)}
+        items = store.table("items", 4, capacity=64, max_cold_secs=10**9, **rules)
         items.assign(ids, rng.normal(size=(len(ids), 4)))
         items.lookup(WAITING)
         (folder / "words.txt").write_text("".join(f"word{n} {n} 1\n" for n in range(50)))

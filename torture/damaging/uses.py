@@ -47,8 +47,8 @@ class Scene:
 
     def wait_for_merges(self) -> None:
         if self.opened is not None and not self.opened.closed:
-            database = self.opened._session.engine(healthy=False)._disk._database
-            while database.running_jobs():
+            merger = self.opened._session.engine(healthy=False)._disk._merger
+            while merger._busy and not merger._stopped:
                 time.sleep(0.001)
 
 
@@ -110,7 +110,8 @@ def _prefetched(scene: Scene) -> object:
 def _expire(scene: Scene) -> object:
     scene.now += 1000
     scene.store["items"].touch(IDS[::30])
-    return scene.store.table("items", max_cold_secs=10).evict()
+    # The files of the first have a time index, and those of the second have none.
+    return [scene.store.table(name, max_cold_secs=10).evict() for name in ("items", "twins")]
 
 
 def _add_rows(offset: int, scene: Scene) -> None:
@@ -189,6 +190,7 @@ _OTHER_READS = [
     Step("prefetch", _prefetched),
 ]
 _COMMIT = _changing("commit", lambda store: store.commit(9))
+_COMPACT = _changing("compact", lambda store: store.compact())
 _TRAINING = [
     _changing("training lookup", lambda store: digest(store["items"].lookup(_PROBES["items"]))),
     _changing("update", lambda store: store["items"].update(IDS[::5], np.ones((len(IDS) // 5, 4)))),
@@ -217,7 +219,8 @@ USES = [
     Use("trainer", "store", [_opening(), *_TRAINING, *_READS[1:3], _COMMIT], "store"),
     Use("expiry", "store", [_opening(), Step("evict", _expire, changes=True), _COMMIT], "store"),
     Use("rollback", "store", [_opening(), *_ROLLBACKS], "store"),
-    Use("compaction", "store", [_opening(), *_MERGES, _COMMIT], "store"),
+    Use("merges", "store", [_opening(), *_MERGES, _COMMIT], "store"),
+    Use("compaction", "store", [_opening(), _COMPACT, *_READS[1:3], _COMMIT], "store"),
     Use("snapshot", "store", [_opening(), Step("snapshot", _snapshot, changes=True)], "store"),
     *_tools("store", "store"),
     Use("restore", "chain", [_opening(), *_RESTORE], "store"),
