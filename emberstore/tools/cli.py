@@ -23,7 +23,7 @@ from emberstore.tools.stressing.options import BUILD_ORDERS, TRAFFICS
 from emberstore.tools.stressing.reference import OPTIMIZERS
 
 app = typer.Typer(
-    help="Inspect, check, export, import and stress emberstore's stores and snapshots.",
+    help="Inspect, check, export, import, compact and stress emberstore's stores and snapshots.",
     add_completion=False,
     rich_markup_mode=None,
 )
@@ -189,6 +189,26 @@ def _merge(
         say(f"wrote {out} ({format_bytes(report.size_bytes)})")
 
 
+@app.command("compact")
+def _compact(
+    store: Annotated[Path, Argument(help="A store that no writer has open.")],
+    tables: Annotated[
+        list[str] | None, Option("--table", help="By default all; may be repeated.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Merge away replaced and deleted rows, and give their space back."""
+    with progress_bar("Compacting") as progress:
+        report = tools.compact(store, tables=tables or None, progress=progress)
+    if as_json:
+        display.show_json(report)
+        return
+    before, after = format_bytes(report.before_bytes), format_bytes(report.after_bytes)
+    say(f"compacted {store} from {before} to {after}")
+    if report.held_by:
+        say(f"{format_bytes(report.held_bytes)} is still held by {' and '.join(report.held_by)}")
+
+
 @app.command("stress")
 def _stress(
     context: typer.Context,
@@ -221,6 +241,18 @@ def _stress(
     commit_every: Annotated[
         int, Option(help="Steps between commits; 0 for one at the end.")
     ] = _STRESS.commit_every,
+    delta_every: Annotated[
+        int, Option(help="Steps between delta snapshots; 0 for none.")
+    ] = _STRESS.delta_every,
+    expire_after: Annotated[
+        int, Option(help="Steps for which a row may be idle; 0 for no expiry.")
+    ] = _STRESS.expire_after,
+    evict_every: Annotated[
+        int, Option(help="Steps between evictions, if rows expire.")
+    ] = _STRESS.evict_every,
+    background: Annotated[
+        bool, Option("--background", help="Take deltas and evict beside training.")
+    ] = False,
     threads: Annotated[int | None, Option(help="By default one for each core, up to 8.")] = None,
     direct_io: Annotated[bool, Option("--direct-io", help="Bypass the page cache.")] = False,
     disk_buffer: Annotated[str, Option(help="The disk tier's memory.")] = str(_STRESS.disk_buffer),
