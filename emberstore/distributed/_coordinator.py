@@ -103,7 +103,7 @@ class RankCoordinator(Coordinator):
                 self._current = None
 
     def aside(self, session: Session, task: Task) -> contextlib.AbstractContextManager[Coordinator]:
-        mail = Mail(self.wire, self.current.nonce, lambda: task.alone or bool(self._lost))
+        mail = Mail(self.wire, self.current, lambda: task.alone or bool(self._lost))
         peers, decided = RankCoordinator(mail), self.current.decided
         health = session.engine().health
         self._sweeping |= is_sweep(task)

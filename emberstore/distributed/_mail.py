@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from emberstore._base.record import Bytes
+from emberstore.distributed._calls import Call
 from emberstore.distributed._wire import PeerError, Wire, pack, padded
 
 _FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS = 0.001, 0.1
@@ -20,14 +21,19 @@ _FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS = 0.001, 0.1
 class Mail(Wire):
     """The wire of one task, on which a rank sends the same message to all."""
 
-    def __init__(self, wire: Wire, nonce: str, given_up: Callable[[], bool]) -> None:
+    def __init__(self, wire: Wire, call: Call, given_up: Callable[[], bool]) -> None:
         super().__init__(wire._group)
         self.lock = threading.RLock()
         self._store, self._timeout_secs = self.meeting_place()
-        self._prefix, self._given_up, self._rounds = f"emberstore/{nonce}", given_up, 0
+        # A meeting file often lies in a temporary folder, which goes once the group is made.
+        if (file := self.meeting_file()) and any(call.agree(not file.exists())):
+            self._store = self.meet_at(file.with_name(f"{file.name}.{call.nonce}"))
+        self._prefix, self._given_up, self._rounds = f"emberstore/{call.nonce}", given_up, 0
 
     def exchange(self, messages: Sequence[Sequence[Bytes]]) -> list[Bytes]:
         (rank, world_size), store = self.shard, self._store
+        if world_size == 1:
+            return super().exchange(messages)
         self._rounds += 1
         keys = [f"{self._prefix}/{self._rounds}/{other}" for other in range(world_size)]
         readers = f"{self._prefix}/{self._rounds}/readers"

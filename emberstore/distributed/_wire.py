@@ -8,6 +8,7 @@ A small message travels in its frame. If any is larger, a second all-to-all foll
 import threading
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,18 @@ class Wire:
         group: Any = self._group or dist.group.WORLD
         timeout = group._get_backend(torch.device("cpu")).options._timeout
         return dist.distributed_c10d._get_process_group_store(group), timeout.total_seconds()
+
+    def meeting_file(self) -> Path | None:
+        """Where that store is, if it is a file."""
+        store = self.meeting_place()[0]
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        return Path(store.path) if isinstance(store, dist.FileStore) else None
+
+    def meet_at(self, file: Path) -> Any:
+        """A new key-value store. The last rank to drop it removes the file."""
+        file.parent.mkdir(parents=True, exist_ok=True)
+        return dist.FileStore(str(file), self.shard.world_size)
 
     def exchange(self, messages: Sequence[Sequence[Bytes]]) -> list[Bytes]:
         """Send each other rank its pieces, each `padded`. Returns what each sent to this one."""

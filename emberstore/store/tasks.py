@@ -137,6 +137,13 @@ class Task:
             self._locks.in_task.discard(threading.get_ident())
             self.cleanup.__exit__(*sys.exc_info())
 
+    def settle_if_idle(self) -> None:
+        """With no other shard to agree with, a task need not hold its files until a commit."""
+        if self.on_settling and not self.cancelled:
+            with self._locks.every_one_within(2 * POLL_SECS) as idle:
+                if idle and not self.cancelled:
+                    self.settle()
+
     def start(self, work: Callable[[], Any]) -> None:
         """Put Ctrl-C off first."""
         self._in_thread.acquire()

@@ -42,7 +42,11 @@ def run(
 
                 def in_background() -> Any:
                     with aside as peers:
-                        return work(peers)
+                        result = work(peers)
+                    if peers.shard.world_size == 1:
+                        task.succeeded = True
+                        task.settle_if_idle()
+                    return result
 
                 with interrupts.deferred:
                     on_failure.pop_all()

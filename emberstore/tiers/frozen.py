@@ -184,10 +184,10 @@ class FrozenTable:
         changed = (chunk.where(lambda records: changed_since(records, since)) for chunk in chunks)
         return TableStream(self.info, changed, words, self.view.deletions(), whole=False)
 
-    def close(self) -> None:
+    def release_cache(self) -> None:
+        """The caller closes the view, which a pending base needs for longer."""
         for arena in self._arenas:
             arena.close()
-        self.view.close()
 
     def _records(self) -> Iterator[Chunk]:
         cached = [arena.in_order() for arena in self._arenas]

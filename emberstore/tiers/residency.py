@@ -19,7 +19,6 @@ It keeps these invariants between calls, and `Residency.check` asserts them:
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -43,12 +42,9 @@ from emberstore.format.layout import headers_of
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Changes, TableInfo, counted
-from emberstore.tiers.disk import DiskTable, DiskTier
+from emberstore.tiers.disk import DiskTable, DiskTier, DiskView
 from emberstore.tiers.prefetch import Landing, Prefetcher
 from emberstore.tiers.runtime import Runtime
-
-if TYPE_CHECKING:
-    from emberstore.tiers.disk import DiskView
 
 MAX_CACHED_COUNTERS = 1 << 20
 NO_SLOTS = np.empty(0, np.int64)
@@ -90,7 +86,7 @@ class PendingBase:
     snapshot_id: str
     change: int
     revision: int
-    view: "DiskView"
+    view: DiskView
     noted: int = 0
 
 
@@ -391,7 +387,7 @@ class Residency:
         state.snapshot_revision, state.noted = state.revision, 0
         self.end_period()
 
-    def add_pending_base(self, snapshot_id: str, view: "DiskView") -> PendingBase:
+    def add_pending_base(self, snapshot_id: str, view: DiskView) -> PendingBase:
         """Count changes from this snapshot too, which will hold the table as it is now."""
         base = PendingBase(snapshot_id, self.state.change, self.state.revision, view)
         self._pending.append(base)

@@ -1,6 +1,7 @@
 """Background work on a sharded store, whose ranks go at different paces."""
 
 import functools
+import shutil
 from concurrent.futures import CancelledError
 
 import numpy as np
@@ -174,6 +175,19 @@ def test_ranks_must_agree_on_waiting(group, folder):
             with pytest.raises(ValueError, match="same wait"):
                 call(wait=group.rank() == 0)
         assert (len(table), store._session.tasks.all) == (120, ())
+
+
+def evict_without_a_meeting_file(rank, folder):
+    store, table = opened(dist.group.WORLD, folder)
+    with store:
+        return table.evict(wait=False).result()
+
+
+def test_the_folder_in_which_the_ranks_met_may_be_gone(pair, tmp_path):
+    (tmp_path / "gone").mkdir()
+    on_both(pair, rejoin, tmp_path / "gone/meeting")
+    shutil.rmtree(tmp_path / "gone")
+    assert on_both(pair, evict_without_a_meeting_file, tmp_path) == [60, 60]
 
 
 def snapshot_until_death(rank, folder):
