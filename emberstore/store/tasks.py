@@ -19,6 +19,8 @@ from emberstore.format.streams import Progress
 from emberstore.store.locks import Locks
 
 POLL_SECS = 0.02
+_IN_USE_SECS = 0.5  # for so long after a call, its table counts as in use
+_LONGEST_REST_SECS = 0.1
 _PATIENCE_SECS = 1.0  # how long a cancellation waits for a user's progress function to return
 
 Kind = Literal["snapshot", "evict", "compact"]
@@ -68,11 +70,18 @@ class Task:
         self.on_settling: Callable[[bool], None] | None = None
         self.in_call = threading.Lock()  # held by the call that makes the task
         self._in_thread = threading.Lock()
-        self._locks, self._reporting = locks, False
+        self._locks, self._reporting, self._ended = locks, False, False
+        self._activity: int | None = None
+        self._in_use_until = 0.0
 
     @property
     def running(self) -> bool:
-        return self.in_call.locked() or self._in_thread.locked()
+        # Once false it stays so, though a waiter holds each of these locks for a moment.
+        if not self._ended:
+            busy = self.in_call.locked() or self._in_thread.locked()
+            if not busy or self.future.done():
+                self._ended = True
+        return not self._ended
 
     def wait(self, secs: float = -1) -> None:
         for lock in (self.in_call, self._in_thread):
@@ -92,18 +101,26 @@ class Task:
             time.sleep(secs)
         self.check()
 
-    def reporter(self, progress: Progress | None, activity: Callable[[], object]) -> Progress:
-        """What the work calls after each slice.
+    def pace(self, activity: int, worked_secs: float) -> float:
+        """How long to rest after a slice, given a number that rises while the tables are in use.
 
-        While `activity` shows that the tables are in use, a task in the background rests for as
-        long as it works. On few cores, that is what leaves training most of its speed.
+        Beside other calls, a task in the background works a third of the time. On few cores, that
+        is what leaves training most of its speed.
         """
-        before, since = activity(), time.monotonic()
+        now = time.monotonic()
+        if activity != self._activity:
+            self._in_use_until = now + _IN_USE_SECS * (self._activity is not None)
+            self._activity = activity
+        in_use = now < self._in_use_until and not self.blocking
+        return min(2 * worked_secs, _LONGEST_REST_SECS) if in_use else 0
+
+    def reporter(self, progress: Progress | None, activity: Callable[[], int]) -> Progress:
+        """What the work calls after each slice."""
+        since = time.monotonic()
 
         def report(done: int, total: int) -> None:
-            nonlocal before, since
-            now, worked = activity(), min(time.monotonic() - since, POLL_SECS)
-            self.rest(0 if self.blocking or now == before else worked)
+            nonlocal since
+            self.rest(self.pace(activity(), time.monotonic() - since))
             self._reporting = True
             try:
                 self.check()
@@ -112,7 +129,7 @@ class Task:
             finally:
                 self._reporting = False
             self.check()
-            before, since = now, time.monotonic()
+            since = time.monotonic()
 
         return report
 

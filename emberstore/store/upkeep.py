@@ -141,7 +141,7 @@ def begin_eviction(
         [t for t in session.tasks.all if is_sweep(t) and t.succeeded and state.name in t.tables]
     )
     session.tasks.add(task, [state.name])
-    sweep, last_seen = expiry.begin(residency, now), activity([residency])
+    sweep = expiry.begin(residency, now)
 
     @task.cleanup.callback
     def refuse_half_a_sweep() -> None:
@@ -150,13 +150,11 @@ def begin_eviction(
 
     @contextlib.contextmanager
     def hold() -> Iterator[None]:
-        nonlocal last_seen
         with task.holding(lock):
-            start, seen = time.monotonic(), activity([residency])
             residency.health.check()
+            start = time.monotonic()
             yield
-        in_use, last_seen = seen != last_seen and not task.blocking, seen
-        task.rest(max(_HANDOVER_SECS, in_use * (time.monotonic() - start)))
+        task.rest(max(_HANDOVER_SECS, task.pace(activity([residency]), time.monotonic() - start)))
 
     def work(peers: Coordinator) -> int:
         try:
@@ -201,7 +199,7 @@ def begin_compaction(
             lambda t: is_sweep(t) and not disks.keys().isdisjoint(t.tables)
         )
         session.tasks.add(task, names)
-    report, total = task.reporter(progress, lambda: None), sum(sizes)
+    report, total = task.reporter(progress, lambda: 0), sum(sizes)
 
     def work(peers: Coordinator) -> None:
         for sweep in sweeps:  # the rows that an earlier evict deletes are merged away too

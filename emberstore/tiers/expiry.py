@@ -10,12 +10,15 @@ from emberstore._base import checks
 from emberstore._base.record import Ints
 from emberstore.cache.arena import Arena
 from emberstore.format.streams import chunk_records
+from emberstore.tiers.disk import DiskView
 from emberstore.tiers.residency import NO_SLOTS, Residency, Sweep
 
 Hold = Callable[[], contextlib.AbstractContextManager[None]]  # the table's lock, for one slice
 
 # Each of these takes some milliseconds.
-_SLOTS_PER_HOLD, _IDS_PER_HOLD = 1 << 16, 2048
+_SLOTS_PER_HOLD, _IDS_PER_HOLD = 1 << 16, 8192
+# An id that has been used since costs a read for nothing, as much as to scan some 32 records.
+_RECORDS_PER_READ, _MIN_READS = 32, 1 << 14
 
 
 def demote_idle(table: Residency, now: int, hold: Hold = contextlib.nullcontext) -> None:
@@ -66,15 +69,28 @@ def _each_idle(arena: Arena, cutoff: int, hold: Hold, remove: Callable[[Ints], o
 
 
 def _candidates(table: Residency, sweep: Sweep, hold: Hold) -> Iterator[Ints]:
-    """The ids in the disk tier that may be doomed. It reads nothing that is newer."""
+    """The ids in the disk tier that may be doomed."""
     with contextlib.ExitStack() as stack:
         with hold():
             if table.all_cached and table.traffic.disk_reads == sweep.disk_reads:
                 return
             view = stack.enter_context(contextlib.closing(table.disk.freeze()))
-        size = min(chunk_records(table.rows.dtype), _IDS_PER_HOLD)
-        for ids in view.seen_between(sweep.start, sweep.cutoff):
+        size = min(4 * chunk_records(table.rows.dtype), _IDS_PER_HOLD)
+        for ids in _old_ids(table, sweep, view):
             yield from (ids[start : start + size] for start in range(0, len(ids), size))
+
+
+def _old_ids(table: Residency, sweep: Sweep, view: DiskView) -> Iterator[Ints]:
+    """The index of times also lists replaced records. If those are many, a scan takes over."""
+    limit = max((table.state.rows + table.state.waiting) // _RECORDS_PER_READ, _MIN_READS)
+    listed = sweep.rows + sweep.counters
+    for ids in view.seen_between(sweep.start, sweep.cutoff):
+        for start in range(0, len(ids), _MIN_READS):
+            if listed - sweep.rows - sweep.counters > limit:
+                yield from (chunk.where(sweep.dooms).ids for chunk in view.scan())
+                return
+            yield (part := ids[start : start + _MIN_READS])
+            listed += len(part)
 
 
 def clamp_times(table: Residency, now: int) -> int:

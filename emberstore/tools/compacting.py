@@ -31,8 +31,9 @@ def compact(
     The last explicit commit, which `rollback` returns to, is replaced only if it has these rows.
     """
     path = checks.path("store", store)
-    with storage_errors(f"compact {path}"), Store(path, create=False) as opened:
-        folder = opened._session.engine().folder
+    time = 0  # the store may go by a clock of its own, so the commit keeps the last one's time
+    with storage_errors(f"compact {path}"), Store(path, create=False, clock=lambda: time) as opened:
+        folder, time = opened._session.engine().folder, opened._session.last_time
         before = _size(path / "commits")
         opened.compact(tables, progress=progress)
         if committed := not opened.changed_since_commit and folder.head.explicit is not None:

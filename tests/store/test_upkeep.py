@@ -383,6 +383,14 @@ def test_expiry_scans_nothing(store, clock, monkeypatch):
     assert table.evict() == 30
 
 
+def test_a_scan_takes_over_if_most_old_records_were_replaced(store, clock, monkeypatch):
+    table, scans, scan = half_expired(store, clock), [], DiskView.scan
+    monkeypatch.setattr("emberstore.tiers.expiry._MIN_READS", 4)
+    monkeypatch.setattr(DiskView, "seen_between", lambda *_: [IDS[30:], IDS[:30]])
+    monkeypatch.setattr(DiskView, "scan", lambda view: scans.append(1) or scan(view))
+    assert (table.evict(), scans, sorted(contents(table))[0]) == (30, [1, 1], 30)
+
+
 def test_a_sweep_that_meets_damage_is_never_committed(store, clock, monkeypatch):
     def damaged(*_):
         raise es.CorruptionError("a file is damaged")
@@ -572,6 +580,7 @@ def test_the_command_says_what_is_still_held(store, capsys, holder):
     output = capsys.readouterr().out
     assert holder in output if holder else "held" not in output
     assert (commits_bytes(store.path) < size / 10) == (holder is None)
+    assert tools.inspect(store.path).time == 1000
     assert tools.compact(store.path, tables=["t"]).committed == (holder != "last explicit")
     with es.Store(store.path) as store:
         assert len(store["t"]) == 100
