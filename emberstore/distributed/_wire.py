@@ -80,14 +80,14 @@ class Wire:
     def meeting_file(self) -> Path | None:
         """Where that store is, if it is a file."""
         store = self.meeting_place()[0]
-        while isinstance(store, dist.PrefixStore):
+        while hasattr(store, "underlying_store"):
             store = store.underlying_store
-        return Path(store.path) if isinstance(store, dist.FileStore) else None
+        return Path(store.path) if hasattr(store, "path") else None
 
     def meet_at(self, file: Path) -> Any:
         """A new key-value store. The last rank to drop it removes the file."""
         file.parent.mkdir(parents=True, exist_ok=True)
-        return dist.FileStore(str(file), self.shard.world_size)
+        return torch._C._distributed_c10d.FileStore(str(file), self.shard.world_size)
 
     def exchange(self, messages: Sequence[Sequence[Bytes]]) -> list[Bytes]:
         """Send each other rank its pieces, each `padded`. Returns what each sent to this one."""

@@ -108,6 +108,31 @@ def test_a_run_gives_the_bits_and_files_of_one_that_blocks(tmp_path, gates, capa
     assert any("deleted" in name for name in blocking[1]["21"])
 
 
+@pytest.mark.parametrize("capacity", [3000, None])
+def test_with_no_gates_the_threads_race_to_the_same_files(tmp_path, monkeypatch, capacity):
+    monkeypatch.setattr("emberstore.format.streams._MAX_CHUNK_RECORDS", 200)
+    monkeypatch.setattr("emberstore.tiers.frozen._SLOTS_PER_HOLD", 100)
+
+    def run(wait):
+        rng, clock, counts = np.random.default_rng(0), Clock(), []
+        with es.Store(tmp_path / f"store{wait}", clock=clock, disk_buffer="2MiB") as store:
+            table, base = filled(store, capacity, admission=es.admit.MinCount(2)), None
+            for step in range(100):
+                clock.now += 0.5
+                table.prefetch(ids := rng.integers(0, 20_000, 2000))
+                table.update(ids, table.lookup(ids))
+                counts.append(table.delete(rng.integers(0, 20_000, 100)))
+                if step % 20 == 10:
+                    store.snapshot(folder := tmp_path / f"{wait}/{step}", base=base, wait=wait)
+                    counts.append(table.evict(wait=wait))
+                    base = None if step == 50 else folder
+            store.snapshot(tmp_path / f"{wait}/last")
+        files = {folder.name: arrow_files(folder) for folder in (tmp_path / str(wait)).iterdir()}
+        return [count if isinstance(count, int) else count.result() for count in counts], files
+
+    assert run(wait=False) == run(wait=True)
+
+
 @CAPACITIES
 def test_a_snapshot_keeps_its_moment_and_its_settings(store, gates, tmp_path, capacity):
     table = filled(store, capacity)
