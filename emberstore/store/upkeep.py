@@ -158,7 +158,7 @@ def begin_eviction(
 
     def work(peers: Coordinator) -> int:
         try:
-            expiry.finish(residency, now, hold)
+            expiry.finish(residency, now, hold, task.check)
         except Exception as error:
             if not task.cancelled:  # rows that are as good as deleted would stay for ever
                 residency.health.fail(f"an evict was cut short halfway by {error!r}", error)

@@ -34,16 +34,16 @@ def begin(table: Residency, now: int) -> Sweep:
     return table.begin_sweep(checks.INT64_MIN if limit is None else _cutoff(now, limit))
 
 
-def finish(table: Residency, now: int, hold: Hold) -> None:
+def finish(table: Residency, now: int, hold: Hold, check: Callable[[], None]) -> None:
     """Delete the doomed records and demote the idle ones, while other calls use the table.
 
     The cache goes first. Whatever is doomed after that is in the disk tier, even if it has been
-    cached again, since a doomed record never changes.
+    cached again, since a doomed record never changes. `hold` and `check` may raise to stop this.
     """
     if sweep := table.sweep:
         _each_idle(table.rows, sweep.cutoff, hold, lambda s: table.expire_slots(s, NO_SLOTS))
         _each_idle(table.counters, sweep.cutoff, hold, lambda s: table.expire_slots(NO_SLOTS, s))
-        for ids in _candidates(table, sweep, hold):
+        for ids in _candidates(table, sweep, hold, check):
             with hold():
                 table.peek(ids)  # this deletes those whose current record is doomed
         with hold():
@@ -68,16 +68,24 @@ def _each_idle(arena: Arena, cutoff: int, hold: Hold, remove: Callable[[Ints], o
             remove(slots[-most:])
 
 
-def _candidates(table: Residency, sweep: Sweep, hold: Hold) -> Iterator[Ints]:
-    """The ids in the disk tier that may be doomed."""
+def _candidates(
+    table: Residency, sweep: Sweep, hold: Hold, check: Callable[[], None]
+) -> Iterator[Ints]:
+    """The ids in the disk tier that may be doomed, in full slices, since each waits for the lock."""
     with contextlib.ExitStack() as stack:
         with hold():
             if table.all_cached and table.traffic.disk_reads == sweep.disk_reads:
                 return
             view = stack.enter_context(contextlib.closing(table.disk.freeze()))
         size = min(4 * chunk_records(table.rows.dtype), _IDS_PER_HOLD)
+        waiting = np.empty(0, np.int64)
         for ids in _old_ids(table, sweep, view):
-            yield from (ids[start : start + size] for start in range(0, len(ids), size))
+            check()
+            waiting = np.concatenate([waiting, ids])
+            while len(waiting) >= size:
+                yield np.unique(waiting[:size])
+                waiting = waiting[size:]
+        yield np.unique(waiting)
 
 
 def _old_ids(table: Residency, sweep: Sweep, view: DiskView) -> Iterator[Ints]:
