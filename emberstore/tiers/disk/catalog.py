@@ -1,6 +1,5 @@
 """Point reads: whose filters and indexes get the memory there is, and the search of the files."""
 
-import contextlib
 import os
 import threading
 from pathlib import Path
@@ -10,7 +9,6 @@ import numpy as np
 
 from emberstore._base import aio
 from emberstore._base.record import Ints
-from emberstore.errors import CorruptionError
 from emberstore.tiers.disk.families import Family
 from emberstore.tiers.disk.keys import Space, rank_of, space_of
 from emberstore.tiers.disk.live_files import (
@@ -19,6 +17,7 @@ from emberstore.tiers.disk.live_files import (
     bottom_of,
     bytes_of,
     clusters_of,
+    leaving_errors_to_reads,
     runs_of,
 )
 from emberstore.tiers.disk.sst import search
@@ -97,8 +96,7 @@ class Catalog:
             was_read = self._wishes.pop(family, None) is not None
             self._listings.pop(family, None)
             self._wished_bytes.pop(family, None)
-        # What fails here fails again for a read, which has someone to tell.
-        with contextlib.suppress(Unreadable, CorruptionError, OSError):
+        with leaving_errors_to_reads():
             if was_read and family.files:
                 self._renew(family)
 

@@ -95,7 +95,7 @@ class Families:
         """Makes files that fit a family's partitions."""
         partitioning = family.partitioning
         how.setdefault("file_bytes", partitioning.file_bytes)
-        how.setdefault("cuts", partitioning.borders)
+        how.setdefault("cuts", partitioning.cuts)
         return contextlib.closing(
             RunWriter(self._paths, direct_io=self._direct_io, timed=family.timed, **how)
         )

@@ -19,7 +19,7 @@ from emberstore.errors import CorruptionError
 from emberstore.format.manifest import FooterEntry
 from emberstore.tiers.disk.keys import NOTES, Entries, Space, id_of, space_of
 from emberstore.tiers.disk.sst.file import SstFile, Unreadable
-from emberstore.tiers.disk.sst.format import FOOTER_BYTES, FOOTER_END
+from emberstore.tiers.disk.sst.format import FOOTER_BYTES, FOOTER_END, MAX_RANK
 from emberstore.tiers.disk.sst.write import SstWriter
 
 MAX_FILE_BYTES = 128 << 20
@@ -37,6 +37,11 @@ def file_errors(doing: str) -> Iterator[None]:
         except FileNotFoundError as error:
             missing = os.path.realpath(error.filename or "")
             raise CorruptionError(f"cannot {doing}: {missing} is missing") from None
+
+
+def leaving_errors_to_reads() -> contextlib.suppress:
+    """For work that only helps. What fails in it fails again for a read, which has whom to tell."""
+    return contextlib.suppress(Unreadable, CorruptionError, OSError)
 
 
 def footer_entry(path: Path) -> FooterEntry:
@@ -90,10 +95,17 @@ class LiveFile:
     def deletions(self) -> int:
         if self._deletions is None:
             self._deletions = 0
-            # Damage is for the call that needs the file's records to report.
-            with contextlib.suppress(Unreadable, CorruptionError, OSError):
+            with leaving_errors_to_reads():
                 self._deletions = self.sst.count_deletions()
         return self._deletions
+
+    @property
+    def spaced_ranks(self) -> list[int]:
+        """Ranks that part its records into equal amounts, of a megabyte or so."""
+        with leaving_errors_to_reads():
+            if self.covers(Space.RECORD):
+                return [rank for rank in self.sst.index_blocks[:, 0].tolist() if rank < MAX_RANK]
+        return []
 
     def covers(self, space: Space) -> bool:
         return space_of(self.first) <= space <= space_of(self.last)

@@ -1,12 +1,14 @@
 """The thread that merges files, what it merges next, and when writers have to wait for it.
 
-It merges for three reasons. A partition has too many runs. The stale records of all tables together
-take too much room, and then it takes the partition that frees most for each byte written. Or a user
-asks for it. A merge goes in steps of a few milliseconds, and a small one may cut into a large one.
+Its reasons, by urgency: a partition has too many runs; the stale records of all tables together
+take too much room, and then it takes the partition that frees most for each byte written; a small
+table has outgrown its partitions; a user asks for it. A merge goes in steps of a few milliseconds,
+and a small one may cut into a large one.
 """
 
 import contextlib
 import errno
+import itertools
 import shutil
 import threading
 from collections.abc import Callable, Generator, Iterator
@@ -24,9 +26,9 @@ from emberstore.tiers.runtime import Runtime
 
 # These are shares of the live records' bytes. Partitions are merged in turn, so when one is, it has
 # about twice the average share of stale records.
-_MERGE_AT = 0.5  # of stale records and the next merge's output together
+_MERGE_AT = 0.48  # of stale records and the next merge's output together
 _LEAST_GAIN = 0.4  # for each byte written
-_HOLD_AT = 0.6  # from here on, merges must free twice what writers add
+_HOLD_AT = 0.5  # from here on, merges must free twice what writers add
 _ROOM = 0.25  # with less than this free, the disk is nearly full, and then
 _WHEN_FULL = 0.1  # this takes the place of the first three
 _SLACK_BYTES = 1 << 16  # stale bytes that are never worth a merge
@@ -210,7 +212,9 @@ class Merger:
     def _for_fewer_runs(self) -> Iterator[_Merge]:
         crowded = [each for each in self._unclaimed(self._families.all()) if each[1].crowding > 1]
         for family, part in sorted(crowded, key=lambda each: -each[1].crowding):
-            files = part.newest_runs()
+            files = (
+                part.files if part.gain >= _LEAST_GAIN and not self._merges else part.newest_runs()
+            )
             if not self._merges:
                 whole = _Merge.whole(family, part)
                 yield (
@@ -231,15 +235,20 @@ class Merger:
             (family, part)
             for family in self._families.all()
             for part in family.partitioning.partitions
-            if part.gain >= least_gain and stale + part.kept_bytes > limit * live + _SLACK_BYTES
+            if part.gain >= least_gain
         ]
         for family, part in sorted(worthwhile, key=lambda each: -each[1].gain):
+            if min(stale, stale + part.kept_bytes - limit * live) <= _SLACK_BYTES:
+                return
             # Until the next commit, to merge the files that the last one holds only takes room.
             taken = part.kept_bytes - bytes_of(file for file in part.files if not file.committed)
-            if stale > _SLACK_BYTES and (
-                not full or taken <= max(0, room - self._room_at_commit // 2)
-            ):
+            if not full or taken <= max(0, room - self._room_at_commit // 2):
                 yield _Merge.whole(family, part)
+
+    def _for_splitting(self, room: int) -> Iterator[_Merge]:
+        if not self._is_nearly_full(room, self._stale_and_live()[1]):
+            for family in self._families.all():
+                yield from (_Merge.whole(family, p) for p in family.partitioning.cheap_to_split)
 
     def _choose(self) -> _Merge | None:
         room = 0 if self._refused_room else self._room()
@@ -248,7 +257,7 @@ class Merger:
                 return merge
         if self._merges:
             return None
-        for merge in self._for_space(room):
+        for merge in itertools.chain(self._for_space(room), self._for_splitting(room)):
             if self._fits(merge, room):
                 return merge
         for wish in self._compactions.copy():
@@ -320,7 +329,7 @@ class Merger:
     def _steps(self, merge: _Merge, run: int) -> Generator[None, None, None]:
         families, memory_bytes = self._families, self._runtime.resources.merge_bytes
         notes = merge.files[0].space if merge.files[0].is_notes else None
-        with families.writer(merge.family, cuts=()) as writer:
+        with families.writer(merge.family) as writer:
             for space in (Space(notes),) if notes else (Space.RECORD, Space.WORD):
                 scan = MergingScan(space, _ENTRIES_PER_STEP, memory_bytes, not merge.bottom)
                 for entries in scan_files(

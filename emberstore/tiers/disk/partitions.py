@@ -1,10 +1,12 @@
-"""How a table's files fall into ranges of keys, and what merging each range would gain. No I/O.
+"""How a table's files fall into ranges of keys, and what merging each range would gain.
 
 A partition is a range with runs of its own. New files are cut at the partitions' borders, so each
 can be merged alone, and a merge needs room for only that share of the table. Borders are not
-stored: they are the places that no file reaches across.
+stored: they are the places that no file reaches across. In a partition that has grown too large,
+new files are cut at further places too, and so its next merge splits it.
 """
 
+import itertools
 from typing import NamedTuple
 
 from emberstore.tiers.disk.keys import Space, space_of
@@ -20,20 +22,21 @@ from emberstore.tiers.disk.live_files import (
 
 # More partitions would make smaller merges, but each write buffer becomes a file in every one.
 _PARTITIONS, _MIN_PARTITION_BYTES = 16, 16 << 20
+_CHEAP = 16  # a merge of up to so many of the smallest partitions is not worth putting off
 # A probe of one more filter costs far less than merging a row once more, but a commit links every
 # file. So a partition may have more runs the larger it is.
-_FEWEST_RUNS, _MOST_RUNS, _BYTES_PER_RUN = 4, 40, 2 << 20
+_FEWEST_RUNS, _MOST_RUNS, _BYTES_PER_RUN = 4, 48, 2 << 20
 
 
 class Partition(NamedTuple):
     files: Files
     size_bytes: int
     runs: int
-    stale_bytes: int = 0  # an estimate of what a merge of all its runs would free
+    stale_bytes: int  # an estimate of what a merge of all its runs would free
 
     @classmethod
-    def of(cls, files: Files) -> "Partition":
-        return cls(files, bytes_of(files), len({file.run for file in files}))
+    def of(cls, files: Files, stale_bytes: int = 0) -> "Partition":
+        return cls(files, bytes_of(files), len({file.run for file in files}), stale_bytes)
 
     @property
     def kept_bytes(self) -> int:
@@ -67,19 +70,32 @@ class Partitioning:
     def __init__(self, files: Files, live_bytes: int, row_bytes: int) -> None:
         self.files, self.live_bytes = files, live_bytes
         clusters = clusters_of(file for file in files if not file.is_notes)
-        target = max(sum(map(bytes_of, clusters)) // _PARTITIONS, _MIN_PARTITION_BYTES)
-        self.file_bytes = min(target, MAX_FILE_BYTES)
-        groups = _grouped(clusters, target)
-        self.borders = [min(file.first for file in group[0]) for group in groups[1:]]
         # The counts say how much is stale in all, and the newer runs say where that may be.
-        bounds = [sum(_most_stale(cluster, row_bytes) for cluster in group) for group in groups]
+        bounds = {cluster: _most_stale(cluster, row_bytes) for cluster in clusters}
         record_bytes = bytes_of(file for file in files if file.covers(Space.RECORD))
-        self.stale_bytes = max(0, min(record_bytes - live_bytes, sum(bounds)))
+        self.stale_bytes = max(0, min(record_bytes - live_bytes, sum(bounds.values())))
+        share = self.stale_bytes / max(1, sum(bounds.values()))
+        kept_bytes = sum(map(bytes_of, clusters)) - self.stale_bytes
+        target = max(kept_bytes // _PARTITIONS, _MIN_PARTITION_BYTES)
+        self.file_bytes = min(3 * target // 2, MAX_FILE_BYTES)
+        groups = _grouped(clusters, target)
         self.partitions = [
-            Partition.of(in_order(file for cluster in group for file in cluster))._replace(
-                stale_bytes=bound * self.stale_bytes // max(1, sum(bounds))
+            Partition.of(
+                in_order(file for cluster in group for file in cluster),
+                int(share * sum(bounds[cluster] for cluster in group)),
             )
-            for group, bound in zip(groups, bounds, strict=True)
+            for group in groups
+        ]
+        borders = [min(file.first for file in part.files) for part in self.partitions[1:]]
+        splits = [_splits(part, target) for part in self.partitions]
+        self.cuts = sorted(itertools.chain(borders, *splits))
+        # A table that is being filled has nothing stale, so it would keep its first partitions.
+        self.cheap_to_split = [
+            part
+            for part, group, keys in zip(self.partitions, groups, splits, strict=True)
+            if keys
+            and len(group) == 1 < part.runs
+            and part.size_bytes < _CHEAP * _MIN_PARTITION_BYTES
         ]
 
 
@@ -96,6 +112,15 @@ def _grouped(clusters: list[Files], target_bytes: int) -> list[list[Files]]:
         groups[-1].append(cluster)
         group_bytes += size
     return groups
+
+
+def _splits(partition: Partition, target_bytes: int) -> list[int]:
+    """Halves, quarters or so of an old run's index. They stay put while the partition grows."""
+    pieces = 1 << (4 * partition.kept_bytes // (5 * target_bytes)).bit_length()
+    for run in reversed(runs_of(partition.files)) if pieces > 1 else ():
+        if ranks := [rank for file in run for rank in file.spaced_ranks][:-1]:
+            return [*{ranks[len(ranks) * n // pieces] + 1 for n in range(1, pieces)}]
+    return []
 
 
 def _most_stale(cluster: Files, row_bytes: int) -> int:

@@ -107,6 +107,18 @@ def test_a_merge_takes_a_small_share_of_the_table_and_frees_about_what_it_writes
     assert sum(written for _, written in merges) < 1.5 * 60 * (sizes[1] - sizes[0]) * live
 
 
+@pytest.mark.parametrize("pool", ID_POOLS)
+def test_a_table_that_is_filled_in_small_steps_gets_even_partitions(store, small_partitions, pool):
+    table, rng = store.table("t", 64, capacity=10), np.random.default_rng(0)
+    for part in np.array_split(rng.permutation(ID_POOLS[pool](rng, 6000)), 60):
+        table.lookup(part)
+        store.commit()
+        catch_up(store)
+    sizes = [part.size_bytes for part in family_of(table).partitioning.partitions]
+    assert len(sizes) <= 32
+    assert max(sizes) < sum(sizes) / 10
+
+
 def test_the_bound_is_for_all_tables_together(store, small_partitions, merges, monkeypatch):
     monkeypatch.setattr("emberstore.tiers.disk.partitions._FEWEST_RUNS", 40)
     large, small = filled(store), filled(store, "small", IDS[:400])
@@ -158,7 +170,7 @@ def test_jobs_that_are_too_short_for_merges_keep_to_the_bound(path, small_partit
     for _ in range(25):
         with es.Store(path) as store:
             rewrite(store["t"], rng, 0.1)
-            assert multiple(store["t"]) < 1.8
+            assert multiple(store["t"]) < 1.7
             assert max(p.crowding for p in family_of(store["t"]).partitioning.partitions) <= 2
 
 
@@ -169,7 +181,7 @@ def test_a_writer_waits_when_merges_fall_behind(path, small_partitions, lazy, mo
         for part in 5 * np.split(IDS, 20):
             table.touch(part)
             sizes.append(multiple(table))
-    assert 1.6 < max(sizes) < 1.6 + 0.25  # a write buffer is a sixth of this table
+    assert 1.5 < max(sizes) < 1.5 + 0.25  # a write buffer is a sixth of this table
 
 
 def test_a_small_merge_cuts_into_a_large_one(store, lazy, merges, monkeypatch):
