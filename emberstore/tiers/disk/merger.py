@@ -19,7 +19,7 @@ from emberstore.errors import StorageError
 from emberstore.format.streams import Progress
 from emberstore.tiers.disk.families import Families, Family, scan_files
 from emberstore.tiers.disk.keys import Space
-from emberstore.tiers.disk.live_files import Files, bytes_of, file_errors
+from emberstore.tiers.disk.live_files import MAX_FILE_BYTES, Files, bytes_of, file_errors
 from emberstore.tiers.disk.partitions import Partition
 from emberstore.tiers.disk.sst.scan import MergingScan
 from emberstore.tiers.runtime import Runtime
@@ -111,8 +111,11 @@ class Merger:
         """Hold a writer back for as long as its next run would leave merging too far behind."""
 
         def must_wait() -> bool:
-            if any(part.crowding >= _HOLD_AT_CROWDING for _, part in self._unclaimed([family])):
-                return True
+            for part in (*family.partitioning.partitions, *family.mergeable_notes()):
+                # A large merge may take minutes, so there only the runs on top of it count.
+                counted = part if part.size_bytes < MAX_FILE_BYTES else self._unclaimed(part)
+                if counted.crowding >= _HOLD_AT_CROWDING:
+                    return True
             freeing = sum(merge.freed_so_far for merge, _ in self._merges)
             return self._owed_bytes > freeing and self._is_behind()
 
@@ -125,7 +128,12 @@ class Merger:
 
     def before_commit(self) -> None:
         """A job that is too short for merges would otherwise leave each to the next."""
-        self._wait_while(lambda: not self._has_merged and self._is_behind())
+
+        def is_behind() -> bool:
+            crowding = (p.crowding for f in self._families.all() for p in f.partitioning.partitions)
+            return max(crowding, default=0) > _HOLD_AT_CROWDING or self._is_behind()
+
+        self._wait_while(lambda: not self._has_merged and is_behind())
         self._refused_room, self._room_at_commit = False, None
 
     def catch_up(self) -> None:
@@ -198,19 +206,19 @@ class Merger:
         """A merge must leave room for the writer."""
         return merge.output_bytes <= max(room // 2, room - self._runtime.resources.write_bytes)
 
-    def _unclaimed(self, families: list[Family]) -> Iterator[tuple[Family, Partition]]:
-        """The partitions, each with only the runs that are newer than any that is being merged."""
-        claimed = {file for merge, _ in self._merges for file in merge.files}
-        for family in families:
-            for part in (*family.partitioning.partitions, *family.mergeable_notes()):
-                if claimed.isdisjoint(part.files):
-                    yield family, part
-                else:
-                    floor = max(file.run for file in part.files if file in claimed)
-                    yield family, Partition.of(tuple(f for f in part.files if f.run > floor))
+    def _unclaimed(self, part: Partition) -> Partition:
+        """The runs that are newer than any that is being merged."""
+        claimed = [{*merge.files} & {*part.files} for merge, _ in self._merges]
+        floor = max((file.run for files in claimed for file in files), default=0)
+        return Partition.of(tuple(f for f in part.files if f.run > floor)) if floor else part
 
     def _for_fewer_runs(self) -> Iterator[_Merge]:
-        crowded = [each for each in self._unclaimed(self._families.all()) if each[1].crowding > 1]
+        crowded = [
+            (family, free)
+            for family in self._families.all()
+            for part in (*family.partitioning.partitions, *family.mergeable_notes())
+            if part.crowding > 1 and (free := self._unclaimed(part)).crowding > 1
+        ]
         for family, part in sorted(crowded, key=lambda each: -each[1].crowding):
             files = (
                 part.files if part.gain >= _LEAST_GAIN and not self._merges else part.newest_runs()
