@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ class Sniper:
     def __init__(self, rng: random.Random) -> None:
         self._rng = rng
         self._secs = dict.fromkeys(STAGES, 0.02)  # how long each has been taking
+        self._timings = Counter[str]()
 
     def kill(self, auditor: Auditor, stage: str) -> Death:
         seed, rng = self._rng.getrandbits(32), self._rng
@@ -61,11 +63,13 @@ class Sniper:
             victim.kill(rng)
             heard += victim.hear_the_rest()
         for said in heard:
-            if "ends" in said:
-                self._secs[said["ends"]] += (said["secs"] - self._secs[said["ends"]]) / 3
+            if ended := said.get("ends"):
+                self._timings[ended] += 1
+                weight = 1 / min(self._timings[ended], 3)
+                self._secs[ended] += weight * (said["secs"] - self._secs[ended])
         last = heard[-1]
         if last.get("begins") == stage:  # it had longer to go, and the mean must not forget that
-            self._secs[stage] *= 1.05
+            self._secs[stage] *= 1.05 if self._timings[stage] else 2
         return Death(last.get("begins", "between stages"), last["before"], last["after"])
 
     def kill_at_end(
