@@ -63,7 +63,7 @@ def no_harm(folder):
         ("expiry", no_harm, (commits, "commit", lambda *_: None), "reopens in a wrong state"),
         (
             "verify",
-            flipping("filter partition"),
+            flipping("time block"),  # Only this check reads it, while an open tries the filters.
             (Checkpoint, "damaged_files", lambda *_: ()),
             "verify found nothing",
         ),
