@@ -1,12 +1,14 @@
 """The thread that merges files, what it merges next, and when writers have to wait for it.
 
-It merges for three reasons. A partition has too many runs. The stale records of all tables together
-take too much room, and then it takes the partition that frees most for each byte written. Or a user
-asks for it. A merge goes in steps of a few milliseconds, and a small one may cut into a large one.
+Its reasons, by urgency: a partition has too many runs; the stale records of all tables together
+take too much room, and then it takes the partition that frees most for each byte written; a small
+table has outgrown its partitions; a user asks for it. A merge goes in steps of a few milliseconds,
+and a small one may cut into a large one.
 """
 
 import contextlib
 import errno
+import itertools
 import shutil
 import threading
 from collections.abc import Callable, Generator, Iterator
@@ -17,16 +19,16 @@ from emberstore.errors import StorageError
 from emberstore.format.streams import Progress
 from emberstore.tiers.disk.families import Families, Family, scan_files
 from emberstore.tiers.disk.keys import Space
-from emberstore.tiers.disk.live_files import Files, bytes_of, file_errors
+from emberstore.tiers.disk.live_files import MAX_FILE_BYTES, Files, bytes_of, file_errors
 from emberstore.tiers.disk.partitions import Partition
 from emberstore.tiers.disk.sst.scan import MergingScan
 from emberstore.tiers.runtime import Runtime
 
 # These are shares of the live records' bytes. Partitions are merged in turn, so when one is, it has
 # about twice the average share of stale records.
-_MERGE_AT = 0.5  # of stale records and the next merge's output together
+_MERGE_AT = 0.48  # of stale records and the next merge's output together
 _LEAST_GAIN = 0.4  # for each byte written
-_HOLD_AT = 0.6  # from here on, merges must free twice what writers add
+_HOLD_AT = 0.5  # from here on, merges must free twice what writers add
 _ROOM = 0.25  # with less than this free, the disk is nearly full, and then
 _WHEN_FULL = 0.1  # this takes the place of the first three
 _SLACK_BYTES = 1 << 16  # stale bytes that are never worth a merge
@@ -109,8 +111,11 @@ class Merger:
         """Hold a writer back for as long as its next run would leave merging too far behind."""
 
         def must_wait() -> bool:
-            if any(part.crowding >= _HOLD_AT_CROWDING for _, part in self._unclaimed([family])):
-                return True
+            for part in (*family.partitioning.partitions, *family.mergeable_notes()):
+                # A large merge may take minutes, so there only the runs on top of it count.
+                counted = part if part.size_bytes < MAX_FILE_BYTES else self._unclaimed(part)
+                if counted.crowding >= _HOLD_AT_CROWDING:
+                    return True
             freeing = sum(merge.freed_so_far for merge, _ in self._merges)
             return self._owed_bytes > freeing and self._is_behind()
 
@@ -123,7 +128,12 @@ class Merger:
 
     def before_commit(self) -> None:
         """A job that is too short for merges would otherwise leave each to the next."""
-        self._wait_while(lambda: not self._has_merged and self._is_behind())
+
+        def is_behind() -> bool:
+            crowding = (p.crowding for f in self._families.all() for p in f.partitioning.partitions)
+            return max(crowding, default=0) > _HOLD_AT_CROWDING or self._is_behind()
+
+        self._wait_while(lambda: not self._has_merged and is_behind())
         self._refused_room, self._room_at_commit = False, None
 
     def catch_up(self) -> None:
@@ -196,21 +206,23 @@ class Merger:
         """A merge must leave room for the writer."""
         return merge.output_bytes <= max(room // 2, room - self._runtime.resources.write_bytes)
 
-    def _unclaimed(self, families: list[Family]) -> Iterator[tuple[Family, Partition]]:
-        """The partitions, each with only the runs that are newer than any that is being merged."""
-        claimed = {file for merge, _ in self._merges for file in merge.files}
-        for family in families:
-            for part in (*family.partitioning.partitions, *family.mergeable_notes()):
-                if claimed.isdisjoint(part.files):
-                    yield family, part
-                else:
-                    floor = max(file.run for file in part.files if file in claimed)
-                    yield family, Partition.of(tuple(f for f in part.files if f.run > floor))
+    def _unclaimed(self, part: Partition) -> Partition:
+        """The runs that are newer than any that is being merged."""
+        claimed = [{*merge.files} & {*part.files} for merge, _ in self._merges]
+        floor = max((file.run for files in claimed for file in files), default=0)
+        return Partition.of(tuple(f for f in part.files if f.run > floor)) if floor else part
 
     def _for_fewer_runs(self) -> Iterator[_Merge]:
-        crowded = [each for each in self._unclaimed(self._families.all()) if each[1].crowding > 1]
+        crowded = [
+            (family, free)
+            for family in self._families.all()
+            for part in (*family.partitioning.partitions, *family.mergeable_notes())
+            if part.crowding > 1 and (free := self._unclaimed(part)).crowding > 1
+        ]
         for family, part in sorted(crowded, key=lambda each: -each[1].crowding):
-            files = part.newest_runs()
+            files = (
+                part.files if part.gain >= _LEAST_GAIN and not self._merges else part.newest_runs()
+            )
             if not self._merges:
                 whole = _Merge.whole(family, part)
                 yield (
@@ -231,15 +243,20 @@ class Merger:
             (family, part)
             for family in self._families.all()
             for part in family.partitioning.partitions
-            if part.gain >= least_gain and stale + part.kept_bytes > limit * live + _SLACK_BYTES
+            if part.gain >= least_gain
         ]
         for family, part in sorted(worthwhile, key=lambda each: -each[1].gain):
+            if min(stale, stale + part.kept_bytes - limit * live) <= _SLACK_BYTES:
+                return
             # Until the next commit, to merge the files that the last one holds only takes room.
             taken = part.kept_bytes - bytes_of(file for file in part.files if not file.committed)
-            if stale > _SLACK_BYTES and (
-                not full or taken <= max(0, room - self._room_at_commit // 2)
-            ):
+            if not full or taken <= max(0, room - self._room_at_commit // 2):
                 yield _Merge.whole(family, part)
+
+    def _for_splitting(self, room: int) -> Iterator[_Merge]:
+        if not self._is_nearly_full(room, self._stale_and_live()[1]):
+            for family in self._families.all():
+                yield from (_Merge.whole(family, p) for p in family.partitioning.cheap_to_split)
 
     def _choose(self) -> _Merge | None:
         room = 0 if self._refused_room else self._room()
@@ -248,7 +265,7 @@ class Merger:
                 return merge
         if self._merges:
             return None
-        for merge in self._for_space(room):
+        for merge in itertools.chain(self._for_space(room), self._for_splitting(room)):
             if self._fits(merge, room):
                 return merge
         for wish in self._compactions.copy():
@@ -320,7 +337,7 @@ class Merger:
     def _steps(self, merge: _Merge, run: int) -> Generator[None, None, None]:
         families, memory_bytes = self._families, self._runtime.resources.merge_bytes
         notes = merge.files[0].space if merge.files[0].is_notes else None
-        with families.writer(merge.family, cuts=()) as writer:
+        with families.writer(merge.family) as writer:
             for space in (Space(notes),) if notes else (Space.RECORD, Space.WORD):
                 scan = MergingScan(space, _ENTRIES_PER_STEP, memory_bytes, not merge.bottom)
                 for entries in scan_files(
