@@ -71,7 +71,7 @@ def _each_idle(arena: Arena, cutoff: int, hold: Hold, remove: Callable[[Ints], o
 def _candidates(
     table: Residency, sweep: Sweep, hold: Hold, check: Callable[[], None]
 ) -> Iterator[Ints]:
-    """The ids in the disk tier that may be doomed, in full slices, since each waits for the lock."""
+    """The ids on disk that may be doomed, in full slices, since each waits for the lock."""
     with contextlib.ExitStack() as stack:
         with hold():
             if table.all_cached and table.traffic.disk_reads == sweep.disk_reads:
