@@ -107,8 +107,9 @@ def jobs(folder: Path, watch: Watch, args) -> None:
 
 
 def worst(folder: Path, watch: Watch, args) -> None:
-    # The smallest rows carry the most in keys and filters for their size.
-    for rows, dim in ((500_000, args.dim), (3_000_000, 1)):
+    # The smallest rows carry the most in keys and filters for their size, and a table that is
+    # smaller than the write buffers is written whole in every run.
+    for rows, dim in ((500_000, args.dim), (2_000_000, 1), (50_000, args.dim)):
         with tempfile.TemporaryDirectory(dir=folder) as path:
             provoke(Workload(int(rows * args.scale), dim), Path(path), watch)
 
@@ -129,9 +130,10 @@ def provoke(workload: Workload, folder: Path, watch: Watch) -> None:
             any(size >= 0.97 * most for size in sizes(3))
 
         most = max(sizes(3))
-        until_stalest()
-        store.commit()
-        most = max(most, *sizes(3))
+        for _ in range(3):
+            until_stalest()
+            store.commit()
+            most = max(most, *sizes(2))
         peaks["rewriting"] = watch.take_peak()
         if hasattr(store, "compact"):
             until_stalest()
@@ -143,7 +145,7 @@ def provoke(workload: Workload, folder: Path, watch: Watch) -> None:
     built.close()
     print(f"At worst, with one commit held: {workload.rows:,} rows of dim {workload.dim}")
     for name, peak in peaks.items():
-        print(f"  peak {times_live(peak, workload)} in {name}")
+        print(f"  peak {times_live(peak, workload)} ({peak >> 20:,} MiB) in {name}")
 
 
 PARTS = {part.__name__: part for part in (rewrites, training, jobs, worst)}
