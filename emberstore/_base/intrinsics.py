@@ -98,3 +98,8 @@ def _storer(bits: int) -> Any:
 # or takes the low bits of one.
 load8, load32, load64 = _loader(8), _loader(32), _loader(64)
 store8, store32, store64 = _storer(8), _storer(32), _storer(64)
+
+# These are the C library's calls, with addresses in place of pointers.
+open_file = types.ExternalFunction("open", types.int32(types.int64, types.int32))
+close_file = types.ExternalFunction("close", types.int32(types.int32))
+pread = types.ExternalFunction("pread", types.int64(types.int32, *[types.int64] * 3))

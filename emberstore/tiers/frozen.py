@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from numba import types
 
-from emberstore._base.intrinsics import address
+from emberstore._base.intrinsics import address, pread
 from emberstore._base.jit import kernel
 from emberstore._base.record import Chunk, Ints, Records, changed_since, select
 from emberstore.cache.arena import Arena
@@ -27,7 +26,6 @@ from emberstore.format.streams import Meter, TableStream, chunk_records, counted
 from emberstore.tiers.residency import Residency
 
 _SLOTS_PER_HOLD = 1 << 15
-_pread = types.ExternalFunction("pread", types.int64(types.int32, *[types.int64] * 3))
 
 
 class Preserved:
@@ -64,7 +62,7 @@ class Preserved:
 def _read_each(descriptor: int, starts: Ints, records: Words, positions: Ints) -> bool:
     size = records.strides[0]
     for i in range(len(starts)):
-        if _pread(np.int32(descriptor), address(records, positions[i]), size, starts[i]) != size:
+        if pread(np.int32(descriptor), address(records, positions[i]), size, starts[i]) != size:
             return False
     return True
 

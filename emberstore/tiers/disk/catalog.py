@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emberstore._base import aio
+from emberstore._base.jit import kernel
 from emberstore._base.record import Ints
 from emberstore.tiers.disk.families import Family
-from emberstore.tiers.disk.keys import Space, rank_of, space_of
+from emberstore.tiers.disk.keys import Space, rank_of
 from emberstore.tiers.disk.live_files import (
     Files,
     LiveFile,
@@ -127,7 +128,7 @@ class Catalog:
             return listing
 
     def _list(self, files: Files) -> _Listing:
-        searched = [file for file in files if file.covers(Space.RECORD)]
+        searched = [file for file in files if file.has_records]
         if searched and self._resources.direct_io and self._alignment is None:
             self._alignment = _direct_alignment(searched[0].path)
         held = [(file, file.sst.filters, file.sst.index) for file in searched]
@@ -152,7 +153,7 @@ class Catalog:
 def _wishes_of(files: Files) -> list[_Wish]:
     """A filter spares the reads of ids that are in an older run, so the oldest needs its own
     least: only new ids gain by it. Of each kind, small runs come first."""
-    records = [file for file in files if file.covers(Space.RECORD)]
+    records = [file for file in files if file.has_records]
     wishes, table_bytes = [], bytes_of(records)
     for cluster in clusters_of(records):
         bottom, scale = {*bottom_of(cluster)}, table_bytes / bytes_of(cluster)
@@ -165,23 +166,23 @@ def _wishes_of(files: Files) -> list[_Wish]:
     return wishes
 
 
-def _describe(
-    file: LiveFile, filters: Filters | None, index: IndexEntries | None
-) -> tuple[int, ...]:
+def _describe(file: LiveFile, filters: Filters | None, index: IndexEntries | None) -> Any:
     sst = file.sst
     filter_entries = filters.entries if filters else sst.filter_blocks
     index_entries = sst.index_blocks if index is None else index
     return (
         rank_of(file.first),
-        rank_of(file.last) if space_of(file.last) == Space.RECORD else 2**64 - 1,
-        *(sst.c_path.ctypes.data, sst.salt),
-        *(
-            filter_entries.ctypes.data,
-            len(filter_entries),
-            filters.data.ctypes.data if filters else 0,
-        ),
-        *(index_entries.ctypes.data, len(index_entries), index is None),
+        rank_of(file.last) if file.space == Space.RECORD else 2**64 - 1,
+        *(_address(sst.c_path), sst.salt),
+        *(_address(filter_entries), len(filter_entries), _address(filters.data) if filters else 0),
+        *(_address(index_entries), len(index_entries), index is None),
     )
+
+
+@kernel
+def _address(array: Any) -> Any:
+    """NumPy's own way takes several times as long, and a table may have thousands of files."""
+    return array.ctypes.data
 
 
 def _direct_alignment(path: Path) -> int:

@@ -7,6 +7,7 @@ holds a tuple of them holds a moment of the table.
 import bisect
 import contextlib
 import itertools
+import operator
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,6 +24,7 @@ from emberstore.tiers.disk.sst.format import FOOTER_BYTES, FOOTER_END, MAX_RANK
 from emberstore.tiers.disk.sst.write import SstWriter
 
 MAX_FILE_BYTES = 128 << 20
+_size_of = operator.attrgetter("size_bytes")
 _MAX_TIMED_ENTRIES = 1 << 18  # their times are sorted in memory when the file ends
 
 
@@ -68,18 +70,11 @@ class LiveFile:
     _deletions: int | None = None
     _sst: SstFile | None = None
 
-    @property
-    def size_bytes(self) -> int:
-        return self.footer.size
-
-    @property
-    def space(self) -> int | None:
-        """The space of all its keys. Release 0.1.0 wrote files that have several."""
-        return space_of(self.first) if space_of(self.first) == space_of(self.last) else None
-
-    @property
-    def is_notes(self) -> bool:
-        return self.space in NOTES
+    def __post_init__(self) -> None:
+        self.size_bytes, first = self.footer.size, space_of(self.first)
+        # This is the space of all its keys, or None: release 0.1.0 wrote files that have several.
+        self.space = first if first == space_of(self.last) else None
+        self.has_records, self.is_notes = first == Space.RECORD, self.space in NOTES
 
     @property
     def sst(self) -> SstFile:
@@ -103,7 +98,7 @@ class LiveFile:
     def spaced_ranks(self) -> list[int]:
         """Ranks that part its records into equal amounts, of a megabyte or so."""
         with leaving_errors_to_reads():
-            if self.covers(Space.RECORD):
+            if self.has_records:
                 return [rank for rank in self.sst.index_blocks[:, 0].tolist() if rank < MAX_RANK]
         return []
 
@@ -129,7 +124,7 @@ def in_order(files: Iterable[LiveFile]) -> Files:
 
 
 def bytes_of(files: Iterable[LiveFile]) -> int:
-    return sum(file.footer.size for file in files)
+    return sum(map(_size_of, files))
 
 
 def runs_of(files: Files) -> list[Files]:

@@ -9,7 +9,7 @@ new files are cut at further places too, and so its next merge splits it.
 import itertools
 from typing import NamedTuple
 
-from emberstore.tiers.disk.keys import Space, space_of
+from emberstore.tiers.disk.keys import space_of
 from emberstore.tiers.disk.live_files import (
     MAX_FILE_BYTES,
     Files,
@@ -72,7 +72,7 @@ class Partitioning:
         clusters = clusters_of(file for file in files if not file.is_notes)
         # The counts say how much is stale in all, and the newer runs say where that may be.
         bounds = {cluster: _most_stale(cluster, row_bytes) for cluster in clusters}
-        record_bytes = bytes_of(file for file in files if file.covers(Space.RECORD))
+        record_bytes = bytes_of(file for file in files if file.has_records)
         self.stale_bytes = max(0, min(record_bytes - live_bytes, sum(bounds.values())))
         share = self.stale_bytes / max(1, sum(bounds.values()))
         kept_bytes = sum(map(bytes_of, clusters)) - self.stale_bytes
@@ -125,6 +125,6 @@ def _splits(partition: Partition, target_bytes: int) -> list[int]:
 
 def _most_stale(cluster: Files, row_bytes: int) -> int:
     """Each entry of a newer run may replace one of its own size, and each deletion a row."""
-    records = tuple(file for file in cluster if file.covers(Space.RECORD))
+    records = tuple(file for file in cluster if file.has_records)
     deletions, size = sum(file.deletions for file in records), bytes_of(records)
     return min(size, size - bytes_of(bottom_of(records)) + deletions * row_bytes)

@@ -63,7 +63,7 @@ def count_words(files: Files, ascending: Ints) -> int:
 
 
 def seen_between(files: Files, dtype: np.dtype[np.void], start: int, stop: int) -> Iterator[Ints]:
-    files = tuple(file for file in files if file.covers(Space.RECORD))
+    files = tuple(file for file in files if file.has_records)
     timed = {file: file.sst.time_blocks(start, stop) for file in files if file.sst.has_times}
     # A file's first and last block may have few ids of the span.
     at_least = IDS_PER_BLOCK * sum(max(0, len(blocks) - 2) for blocks in timed.values())

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import rocksdict
 
 from emberstore._base.record import HEADER
@@ -126,6 +127,13 @@ class Tier:
     def close(self):
         self.runtime.close()
         self.disk.close()
+
+
+def read_so_far(measure):
+    """This thread's calls to read, as "syscr", or their bytes, as "rchar"."""
+    if not (counts := Path("/proc/thread-self/io")).exists():
+        pytest.skip("this system does not count a thread's reads")
+    return int(counts.read_text().split(f"{measure}:")[1].split()[0])
 
 
 def disk_of(store):

@@ -82,16 +82,26 @@ class SstFile:
         self.index = self._decoded(self.index_blocks)
         self.index_bytes = self.index.nbytes
 
-    def data_blocks(
-        self, space: Space, rank: int, piece_bytes: int
-    ) -> Iterator[tuple[Bytes, IndexEntries]]:
-        """As `_blocks` gives them, in pieces of about that size, from where a key would be."""
+    def data_blocks(self, space: Space, rank: int) -> Iterator[IndexEntries]:
+        """Their entries, some at a time, from where a key would be."""
+        if space == Space.RECORD and (index := self.index) is not None:
+            yield _starting_at(rank, index)
+            return
         top = self._decoded(_entry_of(self.named_blocks[format.INDEX]), space)
         for index_block in _starting_at(rank, top):
-            entries = _starting_at(rank, self._decoded(index_block[None], space))
-            count = max(1, len(entries) * piece_bytes // _total_bytes(entries))
-            for start in range(0, len(entries), count):
-                yield self._blocks(entries[start : start + count])
+            yield _starting_at(rank, self._decoded(index_block[None], space))
+
+    def check_blocks(self, entries: IndexEntries) -> None:
+        for start in range(0, len(entries), _BLOCKS_PER_CHECK):
+            self._blocks(entries[start : start + _BLOCKS_PER_CHECK])
+
+    def done_with(self, start: int, stop: int) -> None:
+        """With direct I/O, drop from the page cache what was read through it."""
+        if self._direct_io:
+            with self.path.open("rb", buffering=0) as file:
+                # Only whole pages go, so this reaches back over those that the last piece left.
+                first = start - start % _LARGEST_PAGE_BYTES
+                drop_from_page_cache(file, first, stop - first)
 
     def time_blocks(self, start: int = -(2**63), stop: int = 2**63) -> list[tuple[int, int]]:
         """The first time and the handle of each block of the time index that meets this span."""
@@ -107,9 +117,8 @@ class SstFile:
         timed = [handle for _, handle in self.time_blocks()] if self.has_times else []
         for handle in (*self.named_blocks.values(), *timed):
             self._block(handle)
-        for entries in (self.filter_blocks, self._decoded(self.index_blocks)):
-            for start in range(0, len(entries), _BLOCKS_PER_CHECK):
-                self._blocks(entries[start : start + _BLOCKS_PER_CHECK])
+        self.check_blocks(self.filter_blocks)
+        self.check_blocks(self._decoded(self.index_blocks))
 
     def try_filter(self, key: int) -> None:
         """A filter that was built another way would hide rows, so try a key that it must hold."""
@@ -151,13 +160,13 @@ class SstFile:
             raise Unreadable(self.path)
         data = np.empty(stop - start + SLACK_BYTES, np.uint8)
         data[-SLACK_BYTES:] = 0
-        with self.path.open("rb", buffering=0) as file:
-            if os.preadv(file.fileno(), [data[: stop - start].data], start) != stop - start:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            if os.preadv(descriptor, [data[: stop - start].data], start) != stop - start:
                 raise Damaged(self.path)
-            if self._direct_io:
-                # Only whole pages go, so this reaches back over those that the last piece left.
-                first = start - start % _LARGEST_PAGE_BYTES
-                drop_from_page_cache(file, first, stop - first)
+        finally:
+            os.close(descriptor)
+        self.done_with(start, stop)
         return data
 
 
@@ -171,9 +180,12 @@ def _starting_at(rank: int, entries: IndexEntries) -> IndexEntries:
     return entries[max(0, later[0] - 1) if len(later) else -1 :]
 
 
+@kernel
 def _total_bytes(entries: IndexEntries) -> int:
-    sizes = entries[:, 1] & np.uint64((1 << SIZE_BITS) - 1)
-    return int(sizes.sum()) + TRAILER_BYTES * len(entries)
+    total = 0
+    for i in range(len(entries)):
+        total += format.unpacked(address(entries, i))[1] + TRAILER_BYTES
+    return total
 
 
 @kernel

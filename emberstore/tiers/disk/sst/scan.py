@@ -4,24 +4,26 @@ Each run is read a piece at a time, and a piece is decoded into a list of entrie
 int64: a key's rank, the address of its value, and that value's size, which is 0 for a deletion.
 """
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from emberstore._base.intrinsics import address, load64
-from emberstore._base.jit import kernel
+from emberstore._base.intrinsics import address, close_file, load64, open_file, pread
+from emberstore._base.jit import inline, kernel
 from emberstore._base.record import Bytes, Ints
 from emberstore.tiers.disk.keys import Entries, Space
 from emberstore.tiers.disk.sst import format
 from emberstore.tiers.disk.sst.file import IndexEntries, SstFile, Unreadable
-from emberstore.tiers.disk.sst.format import MAX_RANK, SIGN, UNREADABLE
+from emberstore.tiers.disk.sst.format import MAX_RANK, SIGN, SLACK_BYTES, TRAILER_BYTES, UNREADABLE
 
 # A larger piece would have left the processor's cache by the time that it is merged.
 _MIN_PIECE_BYTES, _MAX_PIECE_BYTES = 32 << 10, 512 << 10
 _BATCH_BYTES = 2 << 20  # a batch ends once it has used up this much of the pieces
 _ENTRY_BYTES = 24
 _FULL = -1
+_READING = os.O_RDONLY | os.O_CLOEXEC
 
 
 class Run(NamedTuple):
@@ -61,49 +63,93 @@ class MergingScan(NamedTuple):
     def _pieces(self, run: Run, share: float) -> Iterator[tuple[Bytes, tuple[int, int]]]:
         """Each piece, and where its entries start and end. These last until the next piece."""
         piece_bytes = min(max(int(share * self.memory_bytes), _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)
-        key, last = np.zeros(16, np.uint8), np.zeros(2, np.uint64)
+        key, last, entries = np.zeros(16, np.uint8), np.zeros(2, np.uint64), _room_for(piece_bytes)
+        space = int(self.space)
         for file in run.files:
-            for data, blocks in file.data_blocks(self.space, self.lowest_rank, piece_bytes):
-                entries = np.empty((len(data) // format.SMALLEST_ENTRY_BYTES, 3), np.int64)
-                if (count := _decode(data, blocks, int(self.space), key, last, entries)) < 0:
-                    raise Unreadable(file.path)
-                self.count_bytes(len(data))
-                if count:
-                    yield data, (entries.ctypes.data, entries.ctypes.data + _ENTRY_BYTES * count)
-                if key[0] > self.space:
-                    return
+            for blocks in file.data_blocks(self.space, self.lowest_rank):
+                while len(blocks):
+                    taken, start, size = _next_piece(blocks, piece_bytes)
+                    piece, blocks = blocks[:taken], blocks[taken:]
+                    data = np.empty(size + SLACK_BYTES, np.uint8)
+                    if size > piece_bytes:
+                        entries = _room_for(size)
+                    span = _load(file.c_path, file.salt, piece, data, space, key, last, entries)
+                    if span[0] == UNREADABLE:
+                        file.check_blocks(piece)  # this knows the cause, if the read failed
+                        raise Unreadable(file.path)
+                    file.done_with(start, start + size)
+                    self.count_bytes(size)
+                    if span[0] < span[1]:
+                        yield data, span
+                    if key[0] > space:
+                        return
+
+
+def _room_for(piece_bytes: int) -> Ints:
+    return np.empty((piece_bytes // format.SMALLEST_ENTRY_BYTES + 1, 3), np.int64)
 
 
 @kernel
-def _decode(data: Bytes, blocks: IndexEntries, space: int, key: Bytes, last: Any, out: Ints) -> Any:
-    """List the entries of one space. Returns their number, or `UNREADABLE`.
+def _next_piece(blocks: IndexEntries, piece_bytes: int) -> Any:
+    """How many blocks fit in a piece, but at least one, where they start, and their bytes."""
+    count = total = 0
+    while count < len(blocks):
+        size = format.unpacked(address(blocks, count))[1] + TRAILER_BYTES
+        if count and total + size > piece_bytes:
+            break
+        count, total = count + 1, total + size
+    return count, format.unpacked(address(blocks, 0))[0], total
+
+
+@kernel
+def _load(
+    path: Bytes, salt: int, blocks: Any, data: Bytes, space: int, key: Bytes, last: Any, out: Ints
+) -> Any:
+    """Read and check blocks, and list the entries of one space. Returns where that list starts
+    and ends, or `UNREADABLE` twice.
 
     `key` is left as the last key that was read. `last` has the run's highest rank so far, and
     whether there is one.
     """
-    count = 0
+    start, size = format.unpacked(address(blocks, 0))[0], len(data) - SLACK_BYTES
+    descriptor = open_file(address(path, 0), _READING)
+    if descriptor < 0:
+        return UNREADABLE, UNREADABLE
+    got = pread(descriptor, address(data, 0), size, start)
+    close_file(descriptor)
+    count, block = 0 if got == size else UNREADABLE, address(data, 0)
     for i in range(len(blocks)):
         offset, size = format.unpacked(address(blocks, i))
-        at = address(data, offset)
-        end = at + size - 4 - 4 * format.entry_count(at, size)
-        while at < end:
-            at, value_bytes = format.next_entry(at, end, key)
-            if value_bytes == UNREADABLE or value_bytes == 0:
-                return UNREADABLE
-            if key[0] > space:
-                return count
-            value_bytes = max(value_bytes, 0)
-            if key[0] == space:
-                rank = format.rank_in(key)
-                if last[1] and rank <= last[0]:
-                    return UNREADABLE
-                last[0], last[1] = rank, 1
-                out[count, 0], out[count, 1], out[count, 2] = np.int64(rank), at, value_bytes
-                count += 1
-            at += value_bytes
-        if at != end:
+        follows = count >= 0 and offset - start == block - address(data, 0)
+        if not (follows and format.is_whole(block, size, offset, salt)):
+            return UNREADABLE, UNREADABLE
+        if key[0] <= space:
+            count = _decode(block, size, space, key, last, out, count)
+        block += size + TRAILER_BYTES
+    if count < 0:
+        return UNREADABLE, UNREADABLE
+    return address(out, 0), address(out, 0) + _ENTRY_BYTES * count
+
+
+@inline
+def _decode(at: Any, size: Any, space: Any, key: Bytes, last: Any, out: Ints, count: Any) -> Any:
+    end = at + size - 4 - 4 * format.entry_count(at, size)
+    while at < end:
+        at, value_bytes = format.next_entry(at, end, key)
+        if value_bytes == UNREADABLE or value_bytes == 0:
             return UNREADABLE
-    return count
+        if key[0] > space:
+            return count
+        value_bytes = max(value_bytes, 0)
+        if key[0] == space:
+            rank = format.rank_in(key)
+            if last[1] and rank <= last[0]:
+                return UNREADABLE
+            last[0], last[1] = rank, 1
+            out[count, 0], out[count, 1], out[count, 2] = np.int64(rank), at, value_bytes
+            count += 1
+        at += value_bytes
+    return count if at == end else UNREADABLE
 
 
 @kernel

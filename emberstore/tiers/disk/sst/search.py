@@ -11,7 +11,7 @@ import numpy as np
 from numba import types
 
 from emberstore._base import aio
-from emberstore._base.intrinsics import address, load64, prefetch
+from emberstore._base.intrinsics import address, close_file, load64, open_file, pread, prefetch
 from emberstore._base.jit import inline, kernel
 from emberstore._base.record import HEADER, Chunk, Ints
 from emberstore.cache import simd
@@ -49,8 +49,6 @@ _SCOUTS = 4  # the ids that go first through a file whose filter is not in memor
 # Reading a filter pays only if ids are absent. After each that is, so many more are tried on it.
 _FILTER_CREDIT = 8
 
-_open = types.ExternalFunction("open", types.int32(types.int64, types.int32))
-_close = types.ExternalFunction("close", types.int32(types.int32))
 
 _PAGE_BYTES = 4096
 _MAX_WINDOW_BYTES = 1 << 20
@@ -60,7 +58,6 @@ _WAIT_NANOS = 20_000
 _CLOCK = time.CLOCK_MONOTONIC
 
 _clock_gettime = types.ExternalFunction("clock_gettime", types.int32(types.int32, types.int64))
-_pread = types.ExternalFunction("pread", types.int64(types.int32, *[types.int64] * 3))
 
 
 class Found(NamedTuple):
@@ -162,7 +159,7 @@ def _read_one_by_one(window: Window, start: Any, stop: Any, salt: Any) -> bool:
             aio.start_into_page_cache(window.requests, i, stop)
             may_tell = False
         request = window.requests[i]
-        got = _pread(request.descriptor, request.buffer, request.size, request.offset)
+        got = pread(request.descriptor, request.buffer, request.size, request.offset)
         if not _arrived_whole(window, request.tag, got, salt):
             return False
         now = _now(window)
@@ -315,11 +312,11 @@ def _search_file(
     while start < stop and readable:
         count, start = _choose(file, start, stop, most, space)
         if count:
-            descriptor = _open(file.path, space.flags) if descriptor < 0 else descriptor
+            descriptor = open_file(file.path, space.flags) if descriptor < 0 else descriptor
             readable = _look_up(file, descriptor, ids, count, space, found, queue)
         most = len(space.chosen)
     if descriptor >= 0:
-        _close(descriptor)
+        close_file(descriptor)
     return readable
 
 

@@ -11,9 +11,9 @@ from emberstore.tiers.disk import reading
 from emberstore.tiers.disk.keys import Entries, Space, as_bytes
 from emberstore.tiers.disk.live_files import file_errors
 from emberstore.tiers.disk.sst import scan, write
-from emberstore.tiers.disk.sst.file import SstFile
 from emberstore.tiers.disk.sst.format import TRAILER_BYTES
 from tests.support import ID_POOLS, contents, flip_bit, vectors_for
+from tests.tiers.disk.support import read_so_far
 from torture.damaging.forgery import mutated_bytes
 from torture.damaging.harms import flipped, regions_of
 
@@ -80,14 +80,15 @@ def test_each_space_is_found_among_the_others_in_one_file(tier, pool):
             assert scanned(tier, space) == as_bytes(np.array(sorted(wanted), np.int64))
 
 
-def test_noted_ids_are_found_without_reading_the_rows_or_the_words(tier, monkeypatch):
-    ids, read, real = np.arange(20_000), [], SstFile._read
+def test_noted_ids_are_found_without_reading_the_rows_or_the_words(tier):
+    ids = np.arange(20_000)
     spaces = {Space.RECORD: ids, Space.WORD: ids, Space.CHANGE: ids[:5]}
     chunks = [Entries.of(space, some, as_bytes(some)) for space, some in spaces.items()]
     tier.families.add_run(tier.family, chunks, one_space=False, file_bytes=1 << 30)
-    monkeypatch.setattr(SstFile, "_read", lambda f, a, b: read.append(b - a) or real(f, a, b))
+    scanned(tier, Space.DELETION)  # this loads the kernels
+    before = read_so_far("rchar")
     assert scanned(tier, Space.CHANGE) == as_bytes(ids[:5])
-    assert sum(read) < tier.family.files[-1].size_bytes / 20
+    assert read_so_far("rchar") - before < tier.family.files[-1].size_bytes / 20
 
 
 def compiled_part(tier):

@@ -12,6 +12,7 @@ from emberstore.tiers.disk.keys import Entries, Space
 from emberstore.tiers.disk.sst.format import TRAILER_BYTES
 from emberstore.tiers.runtime import Resources
 from tests.support import ID_POOLS, vectors_for
+from tests.tiers.disk.support import read_so_far
 from torture.damaging.forgery import mutated_bytes
 from torture.damaging.harms import flipped, regions_of
 
@@ -70,16 +71,9 @@ def test_filters_spare_nearly_all_reads_of_new_ids(open_tier, monkeypatch, in_me
     tier = open_tier(words=68)
     tier.write(np.arange(0, 20_000, 2))
     tier.check([0])
-    before = read_calls()
+    before = read_so_far("syscr")
     assert tier.search(np.arange(1, 20_000, 20)) == []
-    assert read_calls() - before < 40
-
-
-def read_calls():
-    if not os.path.exists("/proc/thread-self/io"):
-        pytest.skip("this system does not count a thread's reads")
-    with open("/proc/thread-self/io") as counts:
-        return int(counts.read().split("syscr:")[1].split()[0])
+    assert read_so_far("syscr") - before < 40
 
 
 @pytest.mark.slow

@@ -7,9 +7,8 @@ import pytest
 
 import emberstore as es
 from emberstore.tiers.disk.sst import times
-from emberstore.tiers.disk.sst.file import SstFile
 from tests.support import flip_bit
-from tests.tiers.disk.support import compact, family_of
+from tests.tiers.disk.support import compact, family_of, read_so_far
 
 IDS = es.hash_ids(np.arange(40_000))
 
@@ -51,15 +50,16 @@ def test_every_record_of_a_span_is_found(store, monkeypatch, spread, indexed):
         assert len(ids - now - once) <= (0 if spread <= 2**31 else 4 * times.IDS_PER_BLOCK)
 
 
-def test_few_are_found_without_reading_the_rest_also_after_a_merge(store, monkeypatch):
-    table, read, real = store.table("t", 16), [], SstFile._read
+def test_few_are_found_without_reading_the_rest_also_after_a_merge(store):
+    table = store.table("t", 16)
     write(table, IDS, np.arange(len(IDS)))
     store.table("t", max_cold_secs=5)
     compact(table)  # this gives the older file its index
     disk = table._live().residency.disk
-    monkeypatch.setattr(SstFile, "_read", lambda f, a, b: read.append(b - a) or real(f, a, b))
+    found(disk, 0, 1)  # this loads the kernels
+    before = read_so_far("rchar")
     assert found(disk, 20_000, 20_040) == {*IDS[20_000:20_040].tolist()}
-    assert sum(read) < disk.size_bytes / 100
+    assert read_so_far("rchar") - before < disk.size_bytes / 100
 
 
 def test_damage_in_the_index_raises(store):
