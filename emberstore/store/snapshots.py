@@ -120,16 +120,13 @@ def _freeze(
         with health.changing:
             for table, base in bases:
                 table.settle_base(base, whole=whole and not health.fault)
-                base.view.close()
 
     task.on_settling = settle if base_id else None
     for table in tables:
         frozen.append(FrozenTable(table, preserved, delta=table.state.name in deltas))
-        task.cleanup.callback(frozen[-1].release_cache)
+        task.cleanup.callback(frozen[-1].close)
         if base_id:
             bases.append((table, table.add_pending_base(base_id, frozen[-1].view)))
-        else:
-            task.cleanup.callback(frozen[-1].view.close)
     return frozen
 
 

@@ -182,8 +182,8 @@ class FrozenTable:
         changed = (chunk.where(lambda records: changed_since(records, since)) for chunk in chunks)
         return TableStream(self.info, changed, words, self.view.deletions(), whole=False)
 
-    def release_cache(self) -> None:
-        """The caller closes the view, which a pending base needs for longer."""
+    def close(self) -> None:
+        self.view.close()
         for arena in self._arenas:
             arena.close()
 

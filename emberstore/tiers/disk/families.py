@@ -30,18 +30,25 @@ from emberstore.tiers.disk.sst.scan import MergingScan, Run
 _FRAMING_BYTES = 24  # about what a file adds to a record: its key, and its share of the blocks
 
 
-class Version:
-    """A table's files at one moment. No merge mixes notes from before and after it."""
+class Fence:
+    """A moment among a table's runs. While it lives, no merge mixes notes from its two sides."""
 
-    files: Files | None = None  # until the writes that waited at that moment are in files
-    run: int  # higher than the run of any of them, and lower than any later one
+    run: int | None = None
+
+
+class Version:
+    """A table's files at one moment, as soon as the writes that waited then are among them."""
+
+    def __init__(self) -> None:
+        self.files: Files | None = None
+        self.fence = Fence()
 
 
 class Family:
     def __init__(self, name: str, files: Iterable[LiveFile] = ()) -> None:
         self.name, self.files = name, in_order(files)
         self.state: TableState | None = None  # its table's, which is only read here
-        self.versions: list[weakref.ref[Version]] = []
+        self.fences: list[weakref.ref[Fence]] = []
         self.dropped = False
         self._partitioning: Partitioning | None = None
 
@@ -63,10 +70,10 @@ class Family:
         return known
 
     def mergeable_notes(self) -> list[Partition]:
-        """For each kind of note, the files that came after every version that is in use."""
+        """For each kind of note, the files that came after every fence."""
         if not (notes := [file for file in self.files if file.is_notes]):
             return []
-        floor = max((version.run for held in self.versions if (version := held())), default=0)
+        floor = max((fence.run or 0 for held in self.fences if (fence := held())), default=0)
         return [
             Partition.of(tuple(file for file in notes if file.space == space and file.run > floor))
             for space in NOTES
@@ -144,8 +151,11 @@ class Families:
     def fix(self, family: Family, version: Version) -> None:
         """Give a version the files that its family has now."""
         with self.lock:
-            version.run, version.files = next(self.runs), family.files
-            family.versions = [*(held for held in family.versions if held()), weakref.ref(version)]
+            version.fence.run, version.files = next(self.runs), family.files
+            family.fences = [
+                *(held for held in family.fences if held()),
+                weakref.ref(version.fence),
+            ]
 
     def forget_notes(self, family: Family, before_run: int) -> None:
         with self.lock:

@@ -190,6 +190,7 @@ class DiskView:
     def __init__(self, table: DiskTable) -> None:
         self._tier, self._family, self._dtype = table._tier, table._family, table._dtype
         self._version = self._tier._buffers.version(self._family)
+        self._fence = self._version.fence
 
     def read(self, ids: Ints) -> Chunk:
         """The records of these distinct ids, in any order."""
@@ -224,11 +225,13 @@ class DiskView:
 
     def forget_notes(self) -> None:
         """Have the table forget the ids that were noted up to this view's moment."""
-        self._tier._buffers.files_of(self._version)
-        self._tier._families.forget_notes(self._family, self._version.run)
+        while self._fence.run is None:
+            self._tier._runtime.check_running()
+            self._tier._buffers.wait_for_versions(self._family)
+        self._tier._families.forget_notes(self._family, self._fence.run)
 
     def close(self) -> None:
-        """Let go of the files. Streams that were asked for before go on."""
+        """Let go of the files. Streams that were asked for go on, and `forget_notes` works."""
         vars(self).pop("_version", None)
 
     @property

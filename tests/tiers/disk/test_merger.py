@@ -316,5 +316,6 @@ def test_a_view_forgets_the_notes_from_before_it_and_no_others(store):
     catch_up(store)
     assert (noted(view), noted(disk)) == ([*range(11)], [*range(25)])
     assert len(disk._family.files) < 30
+    view.close()
     view.forget_notes()
     assert noted(disk) == [*range(5, 25)]
