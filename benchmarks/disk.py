@@ -116,6 +116,7 @@ def worst(folder: Path, watch: Watch, args) -> None:
 
 def provoke(workload: Workload, folder: Path, watch: Watch) -> None:
     """Commit when the files are at their stalest, and then replace them all, again and again."""
+    watch.take_peak()  # It is still that of the table before.
     built, batches = committed(workload, folder), -(-workload.rows // BATCH)
     store, table, peaks = built.store, built.table, {}
     with tempfile.TemporaryDirectory(dir=folder.parent.parent) as elsewhere:
