@@ -12,8 +12,9 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import CancelledError, Future
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
+from emberstore._base import interrupts
 from emberstore.errors import BackgroundError, ClosedError
 from emberstore.format.streams import Progress
 from emberstore.store.locks import Locks
@@ -28,11 +29,31 @@ Awaited = Callable[["Task"], bool]
 
 
 class _Outcome(Future[Any]):
-    """The future of work that has started already, so that only the store can cancel it."""
+    """The future of work that has started already, so that only the store can cancel it.
+
+    The work cannot end while a caller holds the future's condition. A signal's handler that commits
+    would wait for ever there, and Ctrl-C can leave it held. So callers keep off it until the end.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.collected = self.forked = False
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+        self.add_done_callback(lambda future: cast(_Outcome, future)._unfinished.release())
+
+    def done(self) -> bool:
+        return self._state != "PENDING"
+
+    def cancelled(self) -> bool:
+        return self._state.startswith("CANCELLED")
+
+    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
+        with contextlib.ExitStack() as stack:
+            if not self.done():
+                stack.enter_context(interrupts.whole_call())
+                stack.enter_context(interrupts.deferred)
+            super().add_done_callback(fn)
 
     def result(self, timeout: float | None = None) -> Any:
         self.exception(timeout)
@@ -41,7 +62,11 @@ class _Outcome(Future[Any]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if self.forked:
             raise ClosedError("this work belongs to the process that this one was forked from")
-        error = super().exception(timeout)
+        if not self.done():
+            _wait_for(self._unfinished, timeout)
+        if not self.done():
+            raise TimeoutError
+        error = super().exception()
         self.collected = True
         return error
 
@@ -54,6 +79,18 @@ class _Outcome(Future[Any]):
     def _set_cancelled(self) -> None:
         super().cancel()
         self.set_running_or_notify_cancel()
+
+
+def _wait_for(lock: threading.Lock, secs: float | None) -> None:
+    """Wait until a lock is free, in ways in which no signal finds or leaves it held."""
+    if secs is None:
+        with lock:
+            return
+    deadline = time.monotonic() + secs
+    while lock.locked() and (left := deadline - time.monotonic()) > 0:
+        with interrupts.whole_call(), interrupts.deferred:
+            if lock.acquire(timeout=min(left, POLL_SECS)):
+                lock.release()
 
 
 class Task:
@@ -71,6 +108,7 @@ class Task:
         self.in_call = threading.Lock()  # held by the call that makes the task
         self._in_thread = threading.Lock()
         self._locks, self._reporting, self._ended = locks, False, False
+        self._marked: set[int] = set()
         self._activity: int | None = None
         self._in_use_until = 0.0
 
@@ -83,13 +121,9 @@ class Task:
                 self._ended = True
         return not self._ended
 
-    def wait(self, secs: float = -1) -> None:
+    def wait(self, secs: float | None = None) -> None:
         for lock in (self.in_call, self._in_thread):
-            if secs < 0:
-                with lock:  # in this form, Ctrl-C cannot leave it held
-                    pass
-            elif lock.acquire(timeout=secs):
-                lock.release()
+            _wait_for(lock, secs)
 
     def check(self) -> None:
         if self.cancelled:
@@ -146,13 +180,21 @@ class Task:
 
     def perform(self, work: Callable[[], Any]) -> Any:
         try:
-            self._locks.in_task.add(threading.get_ident())
+            self.mark_thread()
             result = work()
             self.succeeded = True
             return result
         finally:
-            self._locks.in_task.discard(threading.get_ident())
             self.cleanup.__exit__(*sys.exc_info())
+
+    def mark_thread(self) -> None:
+        """From here on this thread is halfway through a call, though it may hold no lock."""
+        self._marked.add(thread := threading.get_ident())
+        self._locks.in_task.add(thread)
+
+    def unmark_thread(self) -> None:
+        if (thread := threading.get_ident()) in self._marked:
+            self._locks.in_task.discard(thread)
 
     def settle_if_idle(self) -> None:
         """With no other shard to agree with, a task need not hold its files until a commit."""
@@ -177,7 +219,8 @@ class Task:
         """A progress function may wait for a lock that the caller holds. It stops the task next."""
         start = time.monotonic()
         while self.running:
-            if time.monotonic() - start > (_PATIENCE_SECS if self._reporting else secs):
+            reporting = self._reporting
+            if time.monotonic() - start > (_PATIENCE_SECS if reporting else secs):
                 return
             self.wait(POLL_SECS)
 
@@ -189,7 +232,10 @@ class Task:
     def _run(self, work: list[Callable[[], Any]]) -> None:
         """The work is in a list, so that nothing holds on to its tables once the future is done."""
         try:
-            result = self.perform(work.pop())
+            try:
+                result = self.perform(work.pop())
+            finally:
+                self.unmark_thread()  # the future's callbacks may use the store
         except BaseException as error:
             if self.cancelled or isinstance(error, CancelledError):
                 self.future._set_cancelled()
@@ -212,6 +258,7 @@ class Tasks:
 
     def add(self, task: Task, tables: Collection[str]) -> None:
         task.tables = frozenset(tables)
+        task.mark_thread()  # or a signal's handler could wait for the call that it interrupts
         with self._changing:
             self.all += (task,)
 

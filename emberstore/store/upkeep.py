@@ -57,6 +57,7 @@ def run(
             session.check_open()  # only an exit cancels a blocking call
             raise
         finally:
+            task.unmark_thread()
             if not started and task in session.tasks.all:
                 with session.locks.whole() if task.on_settling else contextlib.nullcontext():
                     if not session.closed:

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
@@ -13,8 +14,11 @@ import pytest
 
 import emberstore as es
 from emberstore import tools
+from emberstore.format.snapshot import writer
+from emberstore.store.tasks import Task
 from emberstore.tiers.disk import DiskTable, DiskView
 from emberstore.tiers.engine import Engine
+from emberstore.tiers.frozen import Preserved
 from emberstore.tools.cli import main
 from tests.support import (
     Clock,
@@ -478,6 +482,61 @@ def test_ctrl_c_ends_a_blocking_call_and_leaves_nothing(store, tmp_path, call):
     store.commit()
     store.snapshot(tmp_path / "s", base=tmp_path / "0")
     assert restored(tmp_path / "s") == contents(table)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "wait"),
+    [(writer, "draft_for", True), (Preserved, "close", True), (writer, "draft_for", False)],
+)
+def test_a_handler_cannot_close_the_store_anywhere_in_a_snapshot_call(
+    store, tmp_path, monkeypatch, owner, name, wait
+):
+    def handler(*_):
+        with monkeypatch.context() as patch:
+            patch.setattr(Task, "wait", lambda *_: pytest.fail("the call would wait for itself"))
+            with pytest.raises(es.StorageError, match="halfway"):
+                store.close()
+
+    filled(store)
+    step = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda it: signal.raise_signal(signal.SIGINT) or step(it))
+    with handling(signal.SIGINT, handler):
+        store.snapshot(tmp_path / "s", wait=wait)
+    store.close()
+    assert len(restored(tmp_path / "s")) == 60
+
+
+def time_out(future):
+    with pytest.raises(TimeoutError):
+        future.result(0.001)
+
+
+LOOKS = {
+    "done": lambda future: future.done(),
+    "running": lambda future: future.running(),
+    "cancel": lambda future: future.cancel(),
+    "result": time_out,
+    "callback": lambda future: future.add_done_callback(id),
+}
+
+
+@pytest.mark.parametrize("look", LOOKS.values(), ids=LOOKS)
+def test_a_handler_may_commit_wherever_it_interrupts_a_future(store, clock, gates, look):
+    """The commit waits for the sweep, which cannot end while the future's own lock is held."""
+    future, held = half_expired(store, clock).evict(wait=False), []
+
+    def at_each_call(frame, *_):
+        if frame.f_globals is vars(threading) or "concurrent" in frame.f_code.co_filename:
+            signal.raise_signal(signal.SIGTERM)
+
+    with handling(signal.SIGTERM, lambda *_: held.append(future._condition._is_owned())):
+        former = sys.getprofile()
+        sys.setprofile(at_each_call)
+        try:
+            look(future)
+        finally:
+            sys.setprofile(former)
+    assert (any(held), gates.free(future).result()) == (False, 30)
 
 
 def test_a_done_callback_may_commit(store, gates, tmp_path):
