@@ -33,6 +33,11 @@ from emberstore.tiers.table import TieredTable
 _EXTRA_BYTES_PER_ROUND = 8 << 20
 
 
+def _takes_locks(task: Task) -> bool:
+    """A progress function may read the store."""
+    return is_sweep(task) or task.has_progress
+
+
 class RankCoordinator(Coordinator):
     """It makes one collective call at a time, under the lock of its group."""
 
@@ -41,7 +46,7 @@ class RankCoordinator(Coordinator):
         self.shard = self.wire.shard
         self._current: Call | None = None
         self._lost: str | None = None
-        self._sweeping = False  # whether any rank may have a sweep in the background
+        self._meets_first = False  # whether any rank may have background work that takes locks
         # Sweeps go at each rank's own pace, so the first includes their rows and the second is
         # raised only at their end.
         self._rows_elsewhere = weakref.WeakKeyDictionary[TieredTable, int]()
@@ -58,11 +63,11 @@ class RankCoordinator(Coordinator):
         if session.closed:
             raise ClosedError(f"the store at {session.path} is closed")
         with self.rounds(name) as call:
-            if self._sweeping:
-                # Another rank may be waiting for this one's sweep, and so be late. To wait for it
-                # with a table's lock held would stop that sweep, so the ranks meet first.
-                running = bool(session.tasks.running(is_sweep))
-                self._sweeping = any(Call(self.wire, name).agree(running))
+            if self._meets_first:
+                # Another rank may be waiting for this one's work, and so be late. To wait for it
+                # with a table's lock held would stop that work, so the ranks meet first.
+                running = bool(session.tasks.running(_takes_locks))
+                self._meets_first = any(Call(self.wire, name).agree(running))
             engine = session.engine(healthy=False)
             if same_commit:
                 call.same["store and commit"] = engine.origin.store_id[:8], engine.origin.number
@@ -106,7 +111,9 @@ class RankCoordinator(Coordinator):
         mail = Mail(self.wire, self.current, lambda: task.alone or bool(self._lost))
         peers, decided = RankCoordinator(mail), self.current.decided
         health = session.engine().health
-        self._sweeping |= is_sweep(task)
+        # No rank may start unless all do, so nothing that can fail comes after this round.
+        self._meets_first |= any(self.current.agree(_takes_locks(task), last=True))
+        task.on_stuck = mail.cancel
 
         @contextlib.contextmanager
         def block() -> Iterator[Coordinator]:
@@ -114,12 +121,15 @@ class RankCoordinator(Coordinator):
                 with peers.rounds(task.kind):
                     yield peers
             except BaseException as error:
-                if peers._lost:
+                if peers._lost and not mail.cancelled:
                     self._lost = self._lost or peers._lost
                     mail.leave()
                 elif decided and not (task.cancelled or isinstance(error, CancelledError)):
                     health.fail(f"a call over all ranks was cut short halfway by {error!r}")
                 raise
+            finally:
+                task.on_stuck = None
+                mail.close(in_step=not peers._lost)
 
         return block()
 

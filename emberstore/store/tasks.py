@@ -102,6 +102,8 @@ class Task:
         self.error: BaseException | None = None  # a failure in the background
         self.succeeded = self.cancelled = False
         self.alone = False  # whether it was cancelled without the other shards
+        self.has_progress = False  # whether it runs a user's function, which may want a lock
+        self.on_stuck: Callable[[], None] | None = None  # if that outlasts a cancellation
         self.cleanup = contextlib.ExitStack()  # closed when the work ends, however it ends
         # This is called once after that, with every lock held, and told whether it succeeded.
         self.on_settling: Callable[[bool], None] | None = None
@@ -150,7 +152,7 @@ class Task:
 
     def reporter(self, progress: Progress | None, activity: Callable[[], int]) -> Progress:
         """What the work calls after each slice."""
-        since = time.monotonic()
+        since, self.has_progress = time.monotonic(), bool(progress)
 
         def report(done: int, total: int) -> None:
             nonlocal since
@@ -221,6 +223,8 @@ class Task:
         while self.running:
             reporting = self._reporting
             if time.monotonic() - start > (_PATIENCE_SECS if reporting else secs):
+                if reporting and not self.alone and (on_stuck := self.on_stuck):
+                    on_stuck()
                 return
             self.wait(POLL_SECS)
 

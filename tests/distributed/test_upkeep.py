@@ -1,7 +1,11 @@
 """Background work on a sharded store, whose ranks go at different paces."""
 
 import functools
+import os
 import shutil
+import subprocess
+import sys
+import threading
 from concurrent.futures import CancelledError
 
 import numpy as np
@@ -10,11 +14,12 @@ import torch.distributed as dist
 
 import emberstore as es
 from emberstore.distributed import PeerError, ShardedStore
+from emberstore.distributed._mail import Mail
 from tests.distributed import ranks
 from tests.distributed.ranks import on_both, on_ranks
 from tests.distributed.support import assert_same_table, everything, on_all
 from tests.distributed.test_deaths import rejoin
-from tests.support import Clock, Gates, arrow_files, in_small_slices
+from tests.support import ROOT, TORCHRUN, Clock, Gates, arrow_files, in_small_slices
 
 IDS = np.arange(120)
 OPEN_STORES = []  # a store that is dropped would tell the other rank that it leaves
@@ -175,6 +180,89 @@ def test_ranks_must_agree_on_waiting(group, folder):
             with pytest.raises(ValueError, match="same wait"):
                 call(wait=group.rank() == 0)
         assert (len(table), store._session.tasks.all) == (120, ())
+
+
+@on_ranks(2)
+@gated
+def test_progress_may_read_a_table_while_another_rank_waits_for_the_result(group, folder, gates):
+    store, table = opened(group, folder)
+    read = threading.Event()
+
+    def progress(*_):
+        if not read.is_set():
+            assert table._lock.acquire(blocking=False), "a call that waits for rank 0 holds it"
+            table._lock.release()
+        assert len(table) == 120
+        read.set()
+
+    with store, pytest.MonkeyPatch.context() as patch:
+        future = store.snapshot(folder / "s", progress=group.rank() and progress, wait=False)
+        if group.rank() == 0:
+            gates.free(future).exception()
+        else:  # its part is written only once it waits for the other rank
+            send = dist.all_to_all_single
+            patch.setattr(dist, "all_to_all_single", lambda *a: (gates.finish(future), send(*a)))
+        assert table.contains(IDS).all()
+        assert future.result(0) is None
+
+
+@on_ranks(2, 3)
+def test_a_rollback_does_not_wait_for_another_rank_s_progress_function(group, folder):
+    store, table = opened(group, folder)
+    inside, go = threading.Event(), threading.Event()
+    meeting = store._coordinator.wire.meeting_place()[0]
+
+    def progress(*_):
+        inside.set()
+        if group.rank() == 1:
+            go.wait()
+
+    with store:
+        store.commit()
+        future = store.snapshot(folder / "out/s", progress=progress, wait=False)
+        (task,) = store._session.tasks.all
+        inside.wait()
+        store.rollback()
+        go.set()
+        with pytest.raises(CancelledError):
+            future.result()
+        task.wait()
+        store.commit()
+        assert (len(table), list((folder / "out").iterdir())) == (120, [])
+    dist.barrier(group)
+    assert not [key for key in meeting.list_keys() if "emberstore/" in key and "left" not in key]
+
+
+@on_ranks(2)
+def test_rank_0_may_take_the_meeting_place_away_once_it_has_its_result(group, folder):
+    store, table = opened(group, folder)
+    meeting = store._coordinator.wire.meeting_place()[0]
+    with store, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("emberstore.distributed._mail._FAREWELL_SECS", ranks.PATIENCE_SECS)
+        # Rank 1 lingers until rank 0 has nothing left to do but wait for it.
+        name, started = "close" if group.rank() else "_see_others_out", threading.Event()
+        step = getattr(Mail, name)
+
+        def together(*arguments, **keywords):
+            started.wait()
+            dist.barrier(group)
+            step(*arguments, **keywords)
+
+        patch.setattr(Mail, name, together)
+        future = table.evict(wait=False)
+        started.set()
+        assert future.result() == 60
+        if group.rank() == 0:
+            assert not [key for key in meeting.list_keys() if "emberstore/" in key]
+
+
+def test_under_torchrun(tmp_path):
+    settings = {"GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, *TORCHRUN, "-m", "tests.distributed.upkeep_program", tmp_path]
+    subprocess.run(command, cwd=ROOT, env=os.environ | settings, check=True, timeout=600)
+    with es.Store() as plain:
+        plain.restore(tmp_path / "1")
+        assert len(plain["t"]) == 70
 
 
 def evict_without_a_meeting_file(rank, folder):
