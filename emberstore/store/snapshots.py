@@ -143,8 +143,9 @@ def restore(
     loaded beside the live one. The caller holds every lock.
     """
     engine = session.engine()
-    # The counts and the token of a table are not its own until its sweep has ended.
-    swept = {name for task in session.tasks.running(upkeep.is_sweep) for name in task.tables}
+    # The counts and the token of a table are not its own until its sweep has ended. A task stays
+    # in the list until it has ended on every shard, so all of them treat a table alike.
+    swept = {name for task in session.tasks.all if upkeep.is_sweep(task) for name in task.tables}
     with storage_errors(f"restore {path}"), engine.staging() as staging:
         chain = Chain(path, lazy=True)
         manifest = chain.manifest

@@ -15,6 +15,7 @@ import torch.distributed as dist
 import emberstore as es
 from emberstore.distributed import PeerError, ShardedStore
 from emberstore.distributed._mail import Mail
+from emberstore.store.tasks import Task
 from tests.distributed import ranks
 from tests.distributed.ranks import on_both, on_ranks
 from tests.distributed.support import assert_same_table, everything, on_all
@@ -231,6 +232,30 @@ def test_a_rollback_does_not_wait_for_another_rank_s_progress_function(group, fo
         assert (len(table), list((folder / "out").iterdir())) == (120, [])
     dist.barrier(group)
     assert not [key for key in meeting.list_keys() if "emberstore/" in key and "left" not in key]
+
+
+@on_ranks(2)
+def test_a_restore_counts_right_if_a_sweep_has_ended_on_one_rank_only(group, folder):
+    store, table = opened(group, folder)
+    with store, pytest.MonkeyPatch.context() as patch:
+        store.snapshot(folder / "base")
+        assert table.evict() == 60
+        store.snapshot(folder / "s", base=folder / "base")
+        go, exchange, join = threading.Event(), Mail.exchange, Task.join_cancelled
+
+        def last_round_late(mail, messages):
+            received = exchange(mail, messages)
+            if group.rank() == 0 and mail._rounds == 2:
+                go.wait()
+            return received
+
+        patch.setattr(Mail, "exchange", last_round_late)
+        patch.setattr(Task, "join_cancelled", lambda *a: (go.set(), join(*a)))
+        future = table.evict(wait=False)
+        if group.rank() == 1:
+            assert future.result() == 0
+        store.restore(folder / "s")
+        assert (future.result(0), len(table)) == (0, 60)
 
 
 @on_ranks(2)
