@@ -9,6 +9,7 @@ import ctypes
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import CancelledError, Future
 from pathlib import Path
@@ -91,6 +92,17 @@ def _wait_for(lock: threading.Lock, secs: float | None) -> None:
         with interrupts.whole_call(), interrupts.deferred:
             if lock.acquire(timeout=min(left, POLL_SECS)):
                 lock.release()
+
+
+def _let_go_of_frames(error: BaseException) -> None:
+    """A future may be kept for months, and these frames hold a table's files and its cache."""
+    chain = [error]
+    for each in chain:
+        if each.__traceback__:
+            frames = "".join(traceback.format_tb(each.__traceback__)).rstrip()
+            each.add_note(f"In the background (most recent call last):\n{frames}")
+            each.__traceback__ = None
+        chain += (e for e in (each.__cause__, each.__context__) if e and e not in chain)
 
 
 class Task:
@@ -244,6 +256,7 @@ class Task:
             if self.cancelled or isinstance(error, CancelledError):
                 self.future._set_cancelled()
             else:
+                _let_go_of_frames(error)
                 self.error = error
                 self.future.set_exception(error)
         else:

@@ -1,12 +1,15 @@
 """Snapshots, evictions and compactions in the background, each stopped where a test wants it."""
 
 import errno
+import gc
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+import traceback
+import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import numpy as np
@@ -631,6 +634,27 @@ def test_compacting_changes_no_row_and_frees_space_at_the_next_commit(store, wai
     store.commit()
     assert commits_bytes(store.path) < size / 10
     assert (contents(table), table.state_token) == (before, token)
+
+
+@pytest.mark.parametrize("call", ["snapshot", "compact"])
+def test_a_failed_future_holds_no_file_and_no_cache(store, tmp_path, call):
+    def fail_halfway(done, _):
+        if done:
+            full_disk()
+
+    table = store.table("t", 32, capacity=100)
+    table.lookup(np.arange(200_000))
+    store.commit()
+    size, argument = commits_bytes(store.path), tmp_path / "s" if call == "snapshot" else None
+    future = getattr(store, call)(argument, progress=fail_halfway, wait=False)
+    assert "fail_halfway" in "".join(traceback.format_exception(future.exception()))
+    cache = weakref.ref(table._live().residency)
+    store.drop("t")
+    store.commit()
+    gc.collect()
+    store.commit()
+    assert cache() is None
+    assert sum(file.stat().st_size for file in store.path.rglob("*.sst")) < size / 10
 
 
 def test_a_close_commits_a_compaction_which_is_no_change(store):
