@@ -9,11 +9,13 @@ import ctypes
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import CancelledError, Future
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
+from emberstore._base import interrupts
 from emberstore.errors import BackgroundError, ClosedError
 from emberstore.format.streams import Progress
 from emberstore.store.locks import Locks
@@ -28,11 +30,31 @@ Awaited = Callable[["Task"], bool]
 
 
 class _Outcome(Future[Any]):
-    """The future of work that has started already, so that only the store can cancel it."""
+    """The future of work that has started already, so that only the store can cancel it.
+
+    The work cannot end while a caller holds the future's condition. A signal's handler that commits
+    would wait for ever there, and Ctrl-C can leave it held. So callers keep off it until the end.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.collected = self.forked = False
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+        self.add_done_callback(lambda future: cast(_Outcome, future)._unfinished.release())
+
+    def done(self) -> bool:
+        return self._state != "PENDING"
+
+    def cancelled(self) -> bool:
+        return self._state.startswith("CANCELLED")
+
+    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
+        with contextlib.ExitStack() as stack:
+            if not self.done():
+                stack.enter_context(interrupts.whole_call())
+                stack.enter_context(interrupts.deferred)
+            super().add_done_callback(fn)
 
     def result(self, timeout: float | None = None) -> Any:
         self.exception(timeout)
@@ -41,7 +63,11 @@ class _Outcome(Future[Any]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if self.forked:
             raise ClosedError("this work belongs to the process that this one was forked from")
-        error = super().exception(timeout)
+        if not self.done():
+            _wait_for(self._unfinished, timeout)
+        if not self.done():
+            raise TimeoutError
+        error = super().exception()
         self.collected = True
         return error
 
@@ -56,6 +82,29 @@ class _Outcome(Future[Any]):
         self.set_running_or_notify_cancel()
 
 
+def _wait_for(lock: threading.Lock, secs: float | None) -> None:
+    """Wait until a lock is free, in ways in which no signal finds or leaves it held."""
+    if secs is None:
+        with lock:
+            return
+    deadline = time.monotonic() + secs
+    while lock.locked() and (left := deadline - time.monotonic()) > 0:
+        with interrupts.whole_call(), interrupts.deferred:
+            if lock.acquire(timeout=min(left, POLL_SECS)):
+                lock.release()
+
+
+def _let_go_of_frames(error: BaseException) -> None:
+    """A future may be kept for months, and these frames hold a table's files and its cache."""
+    chain = [error]
+    for each in chain:
+        if each.__traceback__:
+            frames = "".join(traceback.format_tb(each.__traceback__)).rstrip()
+            each.add_note(f"In the background (most recent call last):\n{frames}")
+            each.__traceback__ = None
+        chain += (e for e in (each.__cause__, each.__context__) if e and e not in chain)
+
+
 class Task:
     def __init__(self, kind: Kind, locks: Locks, *, wait: bool) -> None:
         self.kind, self.blocking = kind, wait
@@ -65,12 +114,15 @@ class Task:
         self.error: BaseException | None = None  # a failure in the background
         self.succeeded = self.cancelled = False
         self.alone = False  # whether it was cancelled without the other shards
+        self.has_progress = False  # whether it runs a user's function, which may want a lock
+        self.on_stuck: Callable[[], None] | None = None  # if that outlasts a cancellation
         self.cleanup = contextlib.ExitStack()  # closed when the work ends, however it ends
         # This is called once after that, with every lock held, and told whether it succeeded.
         self.on_settling: Callable[[bool], None] | None = None
         self.in_call = threading.Lock()  # held by the call that makes the task
         self._in_thread = threading.Lock()
         self._locks, self._reporting, self._ended = locks, False, False
+        self._marked: set[int] = set()
         self._activity: int | None = None
         self._in_use_until = 0.0
 
@@ -83,13 +135,9 @@ class Task:
                 self._ended = True
         return not self._ended
 
-    def wait(self, secs: float = -1) -> None:
+    def wait(self, secs: float | None = None) -> None:
         for lock in (self.in_call, self._in_thread):
-            if secs < 0:
-                with lock:  # in this form, Ctrl-C cannot leave it held
-                    pass
-            elif lock.acquire(timeout=secs):
-                lock.release()
+            _wait_for(lock, secs)
 
     def check(self) -> None:
         if self.cancelled:
@@ -116,7 +164,7 @@ class Task:
 
     def reporter(self, progress: Progress | None, activity: Callable[[], int]) -> Progress:
         """What the work calls after each slice."""
-        since = time.monotonic()
+        since, self.has_progress = time.monotonic(), bool(progress)
 
         def report(done: int, total: int) -> None:
             nonlocal since
@@ -146,13 +194,21 @@ class Task:
 
     def perform(self, work: Callable[[], Any]) -> Any:
         try:
-            self._locks.in_task.add(threading.get_ident())
+            self.mark_thread()
             result = work()
             self.succeeded = True
             return result
         finally:
-            self._locks.in_task.discard(threading.get_ident())
             self.cleanup.__exit__(*sys.exc_info())
+
+    def mark_thread(self) -> None:
+        """From here on this thread is halfway through a call, though it may hold no lock."""
+        self._marked.add(thread := threading.get_ident())
+        self._locks.in_task.add(thread)
+
+    def unmark_thread(self) -> None:
+        if (thread := threading.get_ident()) in self._marked:
+            self._locks.in_task.discard(thread)
 
     def settle_if_idle(self) -> None:
         """With no other shard to agree with, a task need not hold its files until a commit."""
@@ -177,7 +233,10 @@ class Task:
         """A progress function may wait for a lock that the caller holds. It stops the task next."""
         start = time.monotonic()
         while self.running:
-            if time.monotonic() - start > (_PATIENCE_SECS if self._reporting else secs):
+            reporting = self._reporting
+            if time.monotonic() - start > (_PATIENCE_SECS if reporting else secs):
+                if reporting and not self.alone and (on_stuck := self.on_stuck):
+                    on_stuck()
                 return
             self.wait(POLL_SECS)
 
@@ -189,11 +248,15 @@ class Task:
     def _run(self, work: list[Callable[[], Any]]) -> None:
         """The work is in a list, so that nothing holds on to its tables once the future is done."""
         try:
-            result = self.perform(work.pop())
+            try:
+                result = self.perform(work.pop())
+            finally:
+                self.unmark_thread()  # the future's callbacks may use the store
         except BaseException as error:
             if self.cancelled or isinstance(error, CancelledError):
                 self.future._set_cancelled()
             else:
+                _let_go_of_frames(error)
                 self.error = error
                 self.future.set_exception(error)
         else:
@@ -212,6 +275,7 @@ class Tasks:
 
     def add(self, task: Task, tables: Collection[str]) -> None:
         task.tables = frozenset(tables)
+        task.mark_thread()  # or a signal's handler could wait for the call that it interrupts
         with self._changing:
             self.all += (task,)
 
