@@ -56,13 +56,18 @@ def small_files(families: Mapping[str, Files]) -> dict[str, bytes]:
 
 
 def _new_files(files: Files) -> Iterable[bytes]:
-    """Files with nothing under them go to the last level. RocksDB orders the others by epoch."""
+    """Files with nothing under them go to the last level. RocksDB orders the others by epoch.
+
+    No two share an epoch. RocksDB may merge a part of a run with newer files, gives the result the
+    lowest epoch among them, and stops for good if another file of that epoch overlaps it.
+    """
+    epochs = {file: epoch for epoch, file in enumerate(sorted(files, key=lambda f: f.run), 1)}
     for cluster in clusters_of(files):
         bottom = {*bottom_of(cluster)}
         for file in cluster:
             level, number = _BOTTOM_LEVEL if file in bottom else 0, int(file.path.stem)
             yield _fields(_NEW_FILE, level, number, file.size_bytes, *_bounds(file), *file.sequence)
-            yield _fields(_EPOCH, varint(file.run), _END_OF_FILE)
+            yield _fields(_EPOCH, varint(epochs[file]), _END_OF_FILE)
 
 
 def _bounds(file: LiveFile) -> tuple[bytes, bytes]:

@@ -153,3 +153,22 @@ def test_words_of_any_length_come_back_and_are_counted_in_any_range(open_tier, s
     for start in range(-3100, 3100, 97):
         asked = np.arange(start, start + 200, 2)
         assert reading.count_words(tier.family.files, asked) == np.isin(asked, ids).sum()
+
+
+def test_rocksdb_may_merge_some_files_of_a_run_and_leave_others(open_tier):
+    """Release 0.1.0 has it merge the newest files, up to one that outweighs them."""
+    tier, ids = open_tier(), np.arange(20_000)
+    tier.write(ids)
+    for cut, some in [(3000, [*ids[:3000], 19_000]), (0, [5, 19_000]), (0, [6, 19_000])]:
+        entries = Entries.of(Space.RECORD, np.array(some), [b"%048d" % some[0]] * len(some))
+        tier.families.add_run(tier.family, [entries], cuts=[Space.RECORD.key(cut or 20_000)])
+    tier.add([Entries.of(Space.RECORD, ids[[7, -1]], [bytes(48)] * 2)])
+    options = released_options()
+    options.set_compaction_style(rocksdict.DBCompactionStyle.universal())
+    options.set_disable_auto_compactions(False)
+    with tier.in_rocksdb(options) as families:
+        while families["f"].property_int_value("rocksdb.num-files-at-level0") == 5:
+            families["f"].flush()  # there is nothing to flush, but it raises what a merge met
+        assert families["f"].property_int_value("rocksdb.num-files-at-level0") == 2
+        newest = families["f"].get(keys_of(Space.RECORD, [4, 5, 6, 19_000]))
+        assert [*map(int, newest)] == [0, 5, 6, 6]
