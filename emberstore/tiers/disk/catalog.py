@@ -10,6 +10,7 @@ import numpy as np
 from emberstore._base import aio
 from emberstore._base.jit import kernel
 from emberstore._base.record import Ints
+from emberstore.format.streams import MAX_WORD_BYTES
 from emberstore.tiers.disk.families import Family
 from emberstore.tiers.disk.keys import Space, rank_of
 from emberstore.tiers.disk.live_files import (
@@ -37,6 +38,7 @@ class _Listing(NamedTuple):
     files: Files
     described: Any  # those of them that have records
     held: list[tuple[LiveFile, object, object]]  # each of those, and what its addresses point into
+    has_words: bool  # whether any of those may have words too
 
 
 class _Wish(NamedTuple):
@@ -104,8 +106,10 @@ class Catalog:
     def _search(self, listing: _Listing, ids: Ints, found: Found) -> None:
         # Whoever wrote it, a block ends at the latest with the record that fills it.
         block_bytes, before = 2 * BLOCK_BYTES + found.rows.strides[0], found.counts.copy()
+        # RocksDB may fill a file's last block of records with the first word.
+        spare_bytes = MAX_WORD_BYTES if listing.has_words else 0
         for _ in range(2):  # the kernel does not say why it failed, and the cause may have passed
-            space = search.Workspace.for_ids(len(ids), block_bytes, self._alignment)
+            space = search.Workspace.for_ids(len(ids), block_bytes, self._alignment, spare_bytes)
             if (failed := search.search(listing.described, ids, space, found)) < 0:
                 return
             file, found.counts[:] = listing.held[failed][0], before
@@ -132,7 +136,9 @@ class Catalog:
         if searched and self._resources.direct_io and self._alignment is None:
             self._alignment = _direct_alignment(searched[0].path)
         held = [(file, file.sst.filters, file.sst.index) for file in searched]
-        return _Listing(files, np.array([_describe(*each) for each in held], search.FILE), [*held])
+        described = np.array([_describe(*each) for each in held], search.FILE)
+        has_words = any(file.space is None for file in searched)
+        return _Listing(files, described, [*held], has_words)
 
     def _share_memory(self) -> set[_Wish]:
         """The wishes that fit. The files of the others let go of what they hold."""

@@ -7,6 +7,7 @@ import pytest
 import rocksdict
 
 import emberstore as es
+from emberstore.format.streams import MAX_WORD_BYTES
 from emberstore.tiers.disk import descriptor, reading, rocks
 from emberstore.tiers.disk.keys import NOTES, Entries, Space, as_bytes
 from tests.support import ID_POOLS, ROOT, flip_bit
@@ -172,3 +173,12 @@ def test_rocksdb_may_merge_some_files_of_a_run_and_leave_others(open_tier):
         assert families["f"].property_int_value("rocksdb.num-files-at-level0") == 2
         newest = families["f"].get(keys_of(Space.RECORD, [4, 5, 6, 19_000]))
         assert [*map(int, newest)] == [0, 5, 6, 6]
+
+
+@pytest.mark.parametrize("count", [1, 2, 300])
+def test_the_last_records_may_share_their_block_with_the_longest_word(open_tier, path, count):
+    ids = np.arange(300)
+    run = dict(zip(keys_of(Space.RECORD, ids), (i.tobytes() + bytes(40) for i in ids), strict=True))
+    word = dict.fromkeys(keys_of(Space.WORD, [0]), bytes(8 + MAX_WORD_BYTES))
+    written_by_rocksdb(path, [run | word], released_options())
+    assert open_tier().search(ids[-count:]) == sorted([*run.values()][-count:])

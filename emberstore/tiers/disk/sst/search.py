@@ -115,14 +115,14 @@ class Window(NamedTuple):
     waited: Ints  # one number: whether the last reads had to wait for the disk
 
     @classmethod
-    def for_ids(cls, count: int, block_bytes: int, alignment: int) -> "Window":
+    def for_ids(cls, count: int, block_bytes: int, alignment: int, spare_bytes: int) -> "Window":
         each_bytes = block_bytes + 2 * alignment
         size = max(1, min(count, aio.DEPTH, _MAX_WINDOW_BYTES // each_bytes))
         return cls(
             alignment,
             np.empty(size, np.int64),
             np.empty(size, np.int64),
-            np.empty(size * each_bytes + 4 * _PAGE_BYTES, np.uint8),
+            np.empty(size * each_bytes + spare_bytes + 4 * _PAGE_BYTES, np.uint8),
             np.zeros(size, aio.REQUEST),
             np.empty(size, np.int64),
             np.empty(size, aio.EVENT),
@@ -217,8 +217,11 @@ class Workspace(NamedTuple):
     key: Any  # scratch space for `seek`
 
     @classmethod
-    def for_ids(cls, count: int, block_bytes: int, direct_alignment: int | None) -> "Workspace":
-        window = Window.for_ids(count, block_bytes, direct_alignment or 1)
+    def for_ids(
+        cls, count: int, block_bytes: int, direct_alignment: int | None, spare_bytes: int
+    ) -> "Workspace":
+        """One block of each file may be larger by `spare_bytes`."""
+        window = Window.for_ids(count, block_bytes, direct_alignment or 1, spare_bytes)
         return cls(
             os.O_RDONLY | os.O_CLOEXEC | (getattr(os, "O_DIRECT", 0) if direct_alignment else 0),
             window,
