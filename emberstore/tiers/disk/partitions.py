@@ -7,6 +7,7 @@ new files are cut at further places too, and so its next merge splits it.
 """
 
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from emberstore.tiers.disk.keys import space_of
@@ -100,16 +101,24 @@ class Partitioning:
 
 
 def _grouped(clusters: list[Files], target_bytes: int) -> list[list[Files]]:
-    """Neighbours in one space join if they fit together, or if either is too small to stand."""
+    """Neighbours in one space join if they fit together, or if either is too small to stand.
+
+    Small ones first join each other. In a large table, each file that overlaps none is small.
+    """
+    packed = _joined([[cluster] for cluster in clusters], lambda a, b: a + b <= target_bytes)
+    return _joined(packed, lambda a, b: min(a, b) < target_bytes // 4)
+
+
+def _joined(parts: list[list[Files]], may_join: Callable[[int, int], bool]) -> list[list[Files]]:
+    """`may_join` is given the bytes of a group so far, and those of the next part."""
     groups: list[list[Files]] = []
     group_bytes, space = 0, -1
-    for cluster in clusters:
-        size = bytes_of(cluster)
-        fits = group_bytes + size <= target_bytes or min(group_bytes, size) < target_bytes // 4
-        if not fits or space_of(cluster[0].first) != space:
+    for part in parts:
+        size = sum(map(bytes_of, part))
+        if not may_join(group_bytes, size) or space_of(part[0][0].first) != space:
             groups.append([])
-            group_bytes, space = 0, space_of(cluster[0].first)
-        groups[-1].append(cluster)
+            group_bytes, space = 0, space_of(part[0][0].first)
+        groups[-1] += part
         group_bytes += size
     return groups
 

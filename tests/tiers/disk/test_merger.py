@@ -319,3 +319,23 @@ def test_a_view_forgets_the_notes_from_before_it_and_no_others(store):
     view.close()
     view.forget_notes()
     assert noted(disk) == [*range(5, 25)]
+
+
+@pytest.mark.parametrize("filling", ["at once", "by rising ids"])
+def test_a_table_of_many_small_files_is_still_merged_in_parts(
+    store, small_partitions, merges, monkeypatch, filling
+):
+    """A file has 128 MiB at most, so in a large table each is far smaller than a partition."""
+    for module in ("partitions", "tier"):
+        monkeypatch.setattr(f"emberstore.tiers.disk.{module}.MAX_FILE_BYTES", 6000)
+    monkeypatch.setattr(merger, "_ENTRIES_PER_STEP", 10)
+    monkeypatch.setattr("emberstore.tiers.disk.partitions._FEWEST_RUNS", 40)
+    table, rng = store.table("t", 64, capacity=10), np.random.default_rng(0)
+    for part in np.split(np.sort(IDS), 1 if filling == "at once" else 40):
+        table.lookup(part)
+        store.commit()
+    for _ in range(2):
+        merges.clear()
+        rewrite(table, rng, 0.1)
+        compact(table)
+        assert max(written for _, written in merges) < len(IDS) * ROW_BYTES / 6
