@@ -83,15 +83,17 @@ class LiveFile:
             sst = SstFile(self.path, direct_io=self.direct_io)
             sst.try_filter(self.first)
             sst.try_filter(self.last)
-            self._sst = sst
+            # Another thread may have been faster, and its search holds addresses into its own.
+            self._sst = self._sst or sst
         return self._sst
 
     @property
     def deletions(self) -> int:
         if self._deletions is None:
-            self._deletions = 0
+            count = 0
             with leaving_errors_to_reads():
-                self._deletions = self.sst.count_deletions()
+                count = self.sst.count_deletions()
+            self._deletions = count
         return self._deletions
 
     @property

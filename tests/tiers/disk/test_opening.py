@@ -10,6 +10,7 @@ import emberstore as es
 from emberstore.format.streams import MAX_WORD_BYTES
 from emberstore.tiers.disk import descriptor, reading, rocks
 from emberstore.tiers.disk.keys import NOTES, Entries, Space, as_bytes
+from emberstore.tiers.disk.sst.file import SstFile
 from tests.support import ID_POOLS, ROOT, flip_bit
 from tests.tiers.disk.support import (
     catch_up,
@@ -182,3 +183,19 @@ def test_the_last_records_may_share_their_block_with_the_longest_word(open_tier,
     word = dict.fromkeys(keys_of(Space.WORD, [0]), bytes(8 + MAX_WORD_BYTES))
     written_by_rocksdb(path, [run | word], released_options())
     assert open_tier().search(ids[-count:]) == sorted([*run.values()][-count:])
+
+
+def test_two_threads_that_open_a_file_at_once_agree_on_it(open_tier, monkeypatch):
+    """A search holds addresses into the `SstFile` that it was given, so that must stay."""
+    tier, seen = open_tier(), []
+    tier.write(np.arange(10), ("deletion",))
+    (file,) = tier.family.files
+    file._sst = file._deletions = None
+
+    def overtaken(*_):
+        monkeypatch.undo()
+        seen.append((file.sst, file.deletions))
+
+    monkeypatch.setattr(SstFile, "try_filter", overtaken)
+    assert (file.deletions, file.sst) == (10, seen[0][0])
+    assert seen[0][1] == 10
