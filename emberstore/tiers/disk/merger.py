@@ -237,8 +237,8 @@ class Merger:
         stale, live = self._stale_and_live()
         full = self._is_nearly_full(room, live)
         limit, least_gain = (_WHEN_FULL, _WHEN_FULL) if full else (_MERGE_AT, _LEAST_GAIN)
-        if self._room_at_commit is None or room > self._room_at_commit:
-            self._room_at_commit = room
+        # A commit may clear the attribute at any moment.
+        room_at_commit = self._room_at_commit = max(room, self._room_at_commit or 0)
         worthwhile = [
             (family, part)
             for family in self._families.all()
@@ -250,7 +250,7 @@ class Merger:
                 return
             # Until the next commit, to merge the files that the last one holds only takes room.
             taken = part.kept_bytes - bytes_of(file for file in part.files if not file.committed)
-            if not full or taken <= max(0, room - self._room_at_commit // 2):
+            if not full or taken <= max(0, room - room_at_commit // 2):
                 yield _Merge.whole(family, part)
 
     def _for_splitting(self, room: int) -> Iterator[_Merge]:

@@ -339,3 +339,16 @@ def test_a_table_of_many_small_files_is_still_merged_in_parts(
         rewrite(table, rng, 0.1)
         compact(table)
         assert max(written for _, written in merges) < len(IDS) * ROW_BYTES / 6
+
+
+def test_a_commit_may_come_while_a_merge_is_chosen_on_a_nearly_full_disk(store, monkeypatch):
+    monkeypatch.setattr(Merger, "wake", lambda _: None)
+    table, chooser = filled(store), disk_of(store)._merger
+    rewrite(table, np.random.default_rng(0), 1)
+
+    def overtaken(files):
+        chooser.before_commit()
+        return bytes_of(files)
+
+    monkeypatch.setattr(merger, "bytes_of", overtaken)
+    assert len([*chooser._for_space(10 * len(IDS) * ROW_BYTES)]) == 1
