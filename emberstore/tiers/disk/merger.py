@@ -259,7 +259,8 @@ class Merger:
                 yield from (_Merge.whole(family, p) for p in family.partitioning.cheap_to_split)
 
     def _choose(self) -> _Merge | None:
-        room = 0 if self._refused_room else self._room()
+        # Even a merge that seems to write nothing may have been refused, and must not repeat.
+        room = -1 if self._refused_room else self._room()
         for merge in self._for_fewer_runs():
             if self._fits(merge, room):
                 return merge

@@ -11,6 +11,7 @@ from emberstore.tiers.disk import merger
 from emberstore.tiers.disk.keys import Space
 from emberstore.tiers.disk.live_files import RunWriter, bytes_of
 from emberstore.tiers.disk.merger import Merger
+from emberstore.tiers.disk.partitions import Partitioning
 from tests.support import ID_POOLS, contents, vectors_for
 from tests.tiers.disk.support import catch_up, compact, disk_of, family_of
 
@@ -352,3 +353,23 @@ def test_a_commit_may_come_while_a_merge_is_chosen_on_a_nearly_full_disk(store, 
 
     monkeypatch.setattr(merger, "bytes_of", overtaken)
     assert len([*chooser._for_space(10 * len(IDS) * ROW_BYTES)]) == 1
+
+
+def test_a_merge_that_seemed_to_need_no_room_is_not_tried_for_ever(open_tier, monkeypatch):
+    tier, tries = open_tier(), []
+    tier.write(np.arange(1000))
+    tier.write(np.arange(999), ("deletion",))
+    tier.family._partitioning = Partitioning(tier.family.files, 0, 1000)  # all seems stale
+
+    def add(*_):
+        tries.append(None)
+        assert len(tries) < 5
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(RunWriter, "add", add)
+    with pytest.raises(es.StorageError, match="no room"):
+        tier.merge_all()
+    monkeypatch.undo()
+    tier.check(np.arange(1000))
+    tier.merge_all()
+    assert len(tier.family.files) == 1
