@@ -220,16 +220,14 @@ class Merger:
             if part.crowding > 1 and (free := self._unclaimed(part)).crowding > 1
         ]
         for family, part in sorted(crowded, key=lambda each: -each[1].crowding):
-            files = (
-                part.files if part.gain >= _LEAST_GAIN and not self._merges else part.newest_runs()
-            )
             if not self._merges:
+                files = part.files if part.gain >= _LEAST_GAIN else part.newest_runs()
                 whole = _Merge.whole(family, part)
                 yield (
                     whole if files == part.files else _Merge(family, files, bytes_of(files), False)
                 )
-            elif all(file.space is not None for file in files):
-                running = self._merges[-1][0]
+            elif (plain := part.above_mixed_files()).runs > 1:
+                files, running = plain.newest_runs(), self._merges[-1][0]
                 if 4 * bytes_of(files) < bytes_of(running.files) - running.read_bytes:
                     yield _Merge(family, files, bytes_of(files), bottom=False)
 

@@ -53,6 +53,11 @@ class Partition(NamedTuple):
         """Its runs, as a multiple of how many it should have at most."""
         return self.runs / min(_FEWEST_RUNS + self.size_bytes // _BYTES_PER_RUN, _MOST_RUNS)
 
+    def above_mixed_files(self) -> "Partition":
+        """The runs that are newer than any file with several spaces, which only merges with all."""
+        floor = max((file.run for file in self.files if file.space is None), default=0)
+        return Partition.of(tuple(file for file in self.files if file.run > floor))
+
     def newest_runs(self) -> Files:
         """What to merge for the sake of fewer runs: the newest, up to one that outweighs them."""
         first, second, *older = runs_of(self.files)

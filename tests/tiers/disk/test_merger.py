@@ -8,7 +8,7 @@ import pytest
 
 import emberstore as es
 from emberstore.tiers.disk import merger
-from emberstore.tiers.disk.keys import Space
+from emberstore.tiers.disk.keys import Entries, Space
 from emberstore.tiers.disk.live_files import RunWriter, bytes_of
 from emberstore.tiers.disk.merger import Merger
 from emberstore.tiers.disk.partitions import Partitioning
@@ -373,3 +373,23 @@ def test_a_merge_that_seemed_to_need_no_room_is_not_tried_for_ever(open_tier, mo
     tier.check(np.arange(1000))
     tier.merge_all()
     assert len(tier.family.files) == 1
+
+
+def test_a_table_with_released_files_does_not_wait_for_the_large_merge_of_another(
+    open_tier, lazy, merges, monkeypatch
+):
+    monkeypatch.setattr(merger, "_ENTRIES_PER_STEP", 20)
+    tier = open_tier()
+    tier.disk.create("large")
+    large, ids = tier.families.by_name["large"], np.arange(10_000)
+    for _ in range(7):
+        tier.families.add_run(large, [Entries.of(Space.RECORD, ids, [bytes(48)] * len(ids))])
+    ending = [Entries.of(space, ids[:1], [bytes(48)]) for space in (Space.RECORD, Space.END)]
+    tier.families.add_run(tier.family, ending, one_space=False)
+    tier.disk._merger.wake()
+    tier.disk._merger._wait_while(lambda: not tier.disk._merger._merges)
+    for _ in range(20):
+        tier.disk._merger.admit(tier.family, 1)
+        tier.write(ids[:5], ("row", "deletion"))
+    assert 0 < max(merges)[0] < 50_000
+    tier.check(ids[:5], with_rocksdb=False)
