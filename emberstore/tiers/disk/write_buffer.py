@@ -134,6 +134,7 @@ class WriteBuffers:
         self._open: dict[Family, _Buffer] = {}
         self._sealed: deque[_Buffer] = deque()
         self._open_bytes = self._sealed_bytes = 0
+        self._untold_bytes = 0  # written since the merger was last woken
         # The lock is entered directly, since a condition's own `with` is Python code that Ctrl-C
         # can cut in half. So is its `wait`, for which Ctrl-C is put off.
         self._lock = threading.RLock()
@@ -286,7 +287,11 @@ class WriteBuffers:
         with self._lock:
             for version in buffer.versions:
                 self._families.fix(buffer.family, version)
-            self._merger.wake()
+            # The merger looks at every table, so it hears of a row of small buffers only once.
+            self._untold_bytes += buffer.size_bytes
+            if len(self._sealed) == 1 or self._untold_bytes >= _CHUNK_BYTES:
+                self._untold_bytes = 0
+                self._merger.wake()
             self._sealed.popleft()
             self._sealed_bytes -= buffer.size_bytes
             self._changed.notify_all()

@@ -393,3 +393,12 @@ def test_a_table_with_released_files_does_not_wait_for_the_large_merge_of_anothe
         tier.write(ids[:5], ("row", "deletion"))
     assert 0 < max(merges)[0] < 50_000
     tier.check(ids[:5], with_rocksdb=False)
+
+
+def test_a_commit_of_many_small_tables_does_not_have_all_looked_at_for_each(store, monkeypatch):
+    wakes = []
+    for number in range(30):
+        store.table(f"t{number}", 4).lookup(IDS[:5])
+    monkeypatch.setattr(Merger, "wake", lambda _: wakes.append(None))
+    store.commit()
+    assert len(wakes) == 1
