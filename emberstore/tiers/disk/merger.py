@@ -220,16 +220,14 @@ class Merger:
             if part.crowding > 1 and (free := self._unclaimed(part)).crowding > 1
         ]
         for family, part in sorted(crowded, key=lambda each: -each[1].crowding):
-            files = (
-                part.files if part.gain >= _LEAST_GAIN and not self._merges else part.newest_runs()
-            )
             if not self._merges:
+                files = part.files if part.gain >= _LEAST_GAIN else part.newest_runs()
                 whole = _Merge.whole(family, part)
                 yield (
                     whole if files == part.files else _Merge(family, files, bytes_of(files), False)
                 )
-            elif all(file.space is not None for file in files):
-                running = self._merges[-1][0]
+            elif (plain := part.above_mixed_files()).runs > 1:
+                files, running = plain.newest_runs(), self._merges[-1][0]
                 if 4 * bytes_of(files) < bytes_of(running.files) - running.read_bytes:
                     yield _Merge(family, files, bytes_of(files), bottom=False)
 
@@ -237,8 +235,8 @@ class Merger:
         stale, live = self._stale_and_live()
         full = self._is_nearly_full(room, live)
         limit, least_gain = (_WHEN_FULL, _WHEN_FULL) if full else (_MERGE_AT, _LEAST_GAIN)
-        if self._room_at_commit is None or room > self._room_at_commit:
-            self._room_at_commit = room
+        # A commit may clear the attribute at any moment.
+        room_at_commit = self._room_at_commit = max(room, self._room_at_commit or 0)
         worthwhile = [
             (family, part)
             for family in self._families.all()
@@ -250,7 +248,7 @@ class Merger:
                 return
             # Until the next commit, to merge the files that the last one holds only takes room.
             taken = part.kept_bytes - bytes_of(file for file in part.files if not file.committed)
-            if not full or taken <= max(0, room - self._room_at_commit // 2):
+            if not full or taken <= max(0, room - room_at_commit // 2):
                 yield _Merge.whole(family, part)
 
     def _for_splitting(self, room: int) -> Iterator[_Merge]:
@@ -259,7 +257,8 @@ class Merger:
                 yield from (_Merge.whole(family, p) for p in family.partitioning.cheap_to_split)
 
     def _choose(self) -> _Merge | None:
-        room = 0 if self._refused_room else self._room()
+        # Even a merge that seems to write nothing may have been refused, and must not repeat.
+        room = -1 if self._refused_room else self._room()
         for merge in self._for_fewer_runs():
             if self._fits(merge, room):
                 return merge

@@ -8,9 +8,10 @@ import pytest
 
 import emberstore as es
 from emberstore.tiers.disk import merger
-from emberstore.tiers.disk.keys import Space
+from emberstore.tiers.disk.keys import Entries, Space
 from emberstore.tiers.disk.live_files import RunWriter, bytes_of
 from emberstore.tiers.disk.merger import Merger
+from emberstore.tiers.disk.partitions import Partitioning
 from tests.support import ID_POOLS, contents, vectors_for
 from tests.tiers.disk.support import catch_up, compact, disk_of, family_of
 
@@ -319,3 +320,85 @@ def test_a_view_forgets_the_notes_from_before_it_and_no_others(store):
     view.close()
     view.forget_notes()
     assert noted(disk) == [*range(5, 25)]
+
+
+@pytest.mark.parametrize("filling", ["at once", "by rising ids"])
+def test_a_table_of_many_small_files_is_still_merged_in_parts(
+    store, small_partitions, merges, monkeypatch, filling
+):
+    """A file has 128 MiB at most, so in a large table each is far smaller than a partition."""
+    for module in ("partitions", "tier"):
+        monkeypatch.setattr(f"emberstore.tiers.disk.{module}.MAX_FILE_BYTES", 6000)
+    monkeypatch.setattr(merger, "_ENTRIES_PER_STEP", 10)
+    monkeypatch.setattr("emberstore.tiers.disk.partitions._FEWEST_RUNS", 40)
+    table, rng = store.table("t", 64, capacity=10), np.random.default_rng(0)
+    for part in np.split(np.sort(IDS), 1 if filling == "at once" else 40):
+        table.lookup(part)
+        store.commit()
+    for _ in range(2):
+        merges.clear()
+        rewrite(table, rng, 0.1)
+        compact(table)
+        assert max(written for _, written in merges) < len(IDS) * ROW_BYTES / 6
+
+
+def test_a_commit_may_come_while_a_merge_is_chosen_on_a_nearly_full_disk(store, monkeypatch):
+    monkeypatch.setattr(Merger, "wake", lambda _: None)
+    table, chooser = filled(store), disk_of(store)._merger
+    rewrite(table, np.random.default_rng(0), 1)
+
+    def overtaken(files):
+        chooser.before_commit()
+        return bytes_of(files)
+
+    monkeypatch.setattr(merger, "bytes_of", overtaken)
+    assert len([*chooser._for_space(10 * len(IDS) * ROW_BYTES)]) == 1
+
+
+def test_a_merge_that_seemed_to_need_no_room_is_not_tried_for_ever(open_tier, monkeypatch):
+    tier, tries = open_tier(), []
+    tier.write(np.arange(1000))
+    tier.write(np.arange(999), ("deletion",))
+    tier.family._partitioning = Partitioning(tier.family.files, 0, 1000)  # all seems stale
+
+    def add(*_):
+        tries.append(None)
+        assert len(tries) < 5
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(RunWriter, "add", add)
+    with pytest.raises(es.StorageError, match="no room"):
+        tier.merge_all()
+    monkeypatch.undo()
+    tier.check(np.arange(1000))
+    tier.merge_all()
+    assert len(tier.family.files) == 1
+
+
+def test_a_table_with_released_files_does_not_wait_for_the_large_merge_of_another(
+    open_tier, lazy, merges, monkeypatch
+):
+    monkeypatch.setattr(merger, "_ENTRIES_PER_STEP", 20)
+    tier = open_tier()
+    tier.disk.create("large")
+    large, ids = tier.families.by_name["large"], np.arange(10_000)
+    for _ in range(7):
+        tier.families.add_run(large, [Entries.of(Space.RECORD, ids, [bytes(48)] * len(ids))])
+    ending = [Entries.of(space, ids[:1], [bytes(48)]) for space in (Space.RECORD, Space.END)]
+    tier.families.add_run(tier.family, ending, one_space=False)
+    tier.disk._merger.wake()
+    tier.disk._merger._wait_while(lambda: not tier.disk._merger._merges)
+    for _ in range(20):
+        tier.disk._merger.admit(tier.family, 1)
+        tier.write(ids[:5], ("row", "deletion"))
+    assert 0 < max(merges)[0] < 50_000
+    tier.check(ids[:5], with_rocksdb=False)
+
+
+def test_a_commit_of_many_small_tables_does_not_have_all_looked_at_for_each(store, monkeypatch):
+    wakes = []
+    for number in range(30):
+        store.table(f"t{number}", 4).lookup(IDS[:5])
+    monkeypatch.setattr(Merger, "wake", lambda _: wakes.append(None))
+    store.commit()
+    assert len(wakes) == 1

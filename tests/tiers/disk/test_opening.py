@@ -7,8 +7,10 @@ import pytest
 import rocksdict
 
 import emberstore as es
+from emberstore.format.streams import MAX_WORD_BYTES
 from emberstore.tiers.disk import descriptor, reading, rocks
 from emberstore.tiers.disk.keys import NOTES, Entries, Space, as_bytes
+from emberstore.tiers.disk.sst.file import SstFile
 from tests.support import ID_POOLS, ROOT, flip_bit
 from tests.tiers.disk.support import (
     catch_up,
@@ -153,3 +155,47 @@ def test_words_of_any_length_come_back_and_are_counted_in_any_range(open_tier, s
     for start in range(-3100, 3100, 97):
         asked = np.arange(start, start + 200, 2)
         assert reading.count_words(tier.family.files, asked) == np.isin(asked, ids).sum()
+
+
+def test_rocksdb_may_merge_some_files_of_a_run_and_leave_others(open_tier):
+    """Release 0.1.0 has it merge the newest files, up to one that outweighs them."""
+    tier, ids = open_tier(), np.arange(20_000)
+    tier.write(ids)
+    for cut, some in [(3000, [*ids[:3000], 19_000]), (0, [5, 19_000]), (0, [6, 19_000])]:
+        entries = Entries.of(Space.RECORD, np.array(some), [b"%048d" % some[0]] * len(some))
+        tier.families.add_run(tier.family, [entries], cuts=[Space.RECORD.key(cut or 20_000)])
+    tier.add([Entries.of(Space.RECORD, ids[[7, -1]], [bytes(48)] * 2)])
+    options = released_options()
+    options.set_compaction_style(rocksdict.DBCompactionStyle.universal())
+    options.set_disable_auto_compactions(False)
+    with tier.in_rocksdb(options) as families:
+        while families["f"].property_int_value("rocksdb.num-files-at-level0") == 5:
+            families["f"].flush()  # there is nothing to flush, but it raises what a merge met
+        assert families["f"].property_int_value("rocksdb.num-files-at-level0") == 2
+        newest = families["f"].get(keys_of(Space.RECORD, [4, 5, 6, 19_000]))
+        assert [*map(int, newest)] == [0, 5, 6, 6]
+
+
+@pytest.mark.parametrize("count", [1, 2, 300])
+def test_the_last_records_may_share_their_block_with_the_longest_word(open_tier, path, count):
+    ids = np.arange(300)
+    run = dict(zip(keys_of(Space.RECORD, ids), (i.tobytes() + bytes(40) for i in ids), strict=True))
+    word = dict.fromkeys(keys_of(Space.WORD, [0]), bytes(8 + MAX_WORD_BYTES))
+    written_by_rocksdb(path, [run | word], released_options())
+    assert open_tier().search(ids[-count:]) == sorted([*run.values()][-count:])
+
+
+def test_two_threads_that_open_a_file_at_once_agree_on_it(open_tier, monkeypatch):
+    """A search holds addresses into the `SstFile` that it was given, so that must stay."""
+    tier, seen = open_tier(), []
+    tier.write(np.arange(10), ("deletion",))
+    (file,) = tier.family.files
+    file._sst = file._deletions = None
+
+    def overtaken(*_):
+        monkeypatch.undo()
+        seen.append((file.sst, file.deletions))
+
+    monkeypatch.setattr(SstFile, "try_filter", overtaken)
+    assert (file.deletions, file.sst) == (10, seen[0][0])
+    assert seen[0][1] == 10
