@@ -5,29 +5,76 @@ phases leaves a state that all shards can reach.
 """
 
 import logging
+import math
 
 from emberstore._base import interrupts
 from emberstore._base.files import storage_errors
-from emberstore.errors import ClosedError
+from emberstore.errors import BackgroundError, ClosedError
 from emberstore.store import upkeep
 from emberstore.store.coordinator import Coordinator, all_shared_settings
 from emberstore.store.session import Session
 from emberstore.store.tasks import Task
 from emberstore.tiers import expiry
-from emberstore.tiers.engine import CommitRequest, Engine
+from emberstore.tiers.engine import CommitRequest, Engine, FixedCommit
+
+_BYTES_PER_HOLD = 4 << 20
+_MAX_PASSES = 4
 
 
-def commit(engine: Engine, coordinator: Coordinator, request: CommitRequest) -> None:
+def commit(
+    session: Session,
+    coordinator: Coordinator,
+    step: int | None,
+    extra: bytes | None,
+    keep: str | None,
+) -> BackgroundError | None:
+    """Call with `Locks.sole` held. All tables are held only to fix the moment and to publish it."""
+    engine = session.engine()
+    with interrupts.deferred:
+        _write_ahead(session, engine)
+        with session.tasks.after(upkeep.is_sweep, session.locks.whole):
+            unheard = upkeep.settle(session, coordinator)
+            request = CommitRequest(True, coordinator.now(session), step, extra, keep)
+            moment = _fix_moment(engine, coordinator, request)
+        _make_durable(session, engine, coordinator, moment)
+    return session.tasks.report(unheard)
+
+
+def _write_ahead(session: Session, engine: Engine) -> None:
+    """Write the changed rows a slice at a time, and again while other threads add to them."""
+    before = math.inf
+    for _ in range(_MAX_PASSES):
+        written = 0
+        for name, table in engine.tables.items():
+            for arena in table.residency.arenas:
+                size = max(1, _BYTES_PER_HOLD // arena.dtype.itemsize)
+                for start in range(0, arena.size, size):
+                    with session.locks.tables[name]:
+                        engine.health.check()
+                        written += table.residency.flush_part(arena, slice(start, start + size))
+        engine.catch_up()
+        if not _BYTES_PER_HOLD < written < before / 2:
+            return
+        before = written
+
+
+def _fix_moment(engine: Engine, coordinator: Coordinator, request: CommitRequest) -> FixedCommit:
     coordinator.require_same(
         {"step": request.step, "keep": request.keep, "settings": all_shared_settings(engine)}
     )
     request = request._replace(extra=coordinator.shared_extra(request.extra))
     for table in engine.tables.values() if request.explicit else ():
         expiry.demote_idle(table.residency, request.time)
-    with interrupts.deferred, storage_errors("commit"):
-        prepared = engine.prepare(request, coordinator.new_id())
+    return engine.fix_commit(request)
+
+
+def _make_durable(
+    session: Session, engine: Engine, coordinator: Coordinator, moment: FixedCommit
+) -> None:
+    with storage_errors("commit"):
+        head, made = engine.prepare(moment, coordinator.new_id())
         coordinator.decide()
-        engine.publish(*prepared)
+        engine.publish(head, made, session.locks.whole)
 
 
 def release(engine: Engine, coordinator: Coordinator, name: str) -> None:
@@ -79,7 +126,9 @@ def close(session: Session, coordinator: Coordinator, *, committing: bool) -> No
                     unheard = upkeep.settle(session, coordinator)
                     if any(coordinator.gather(engine.has_unsaved_state)):
                         time = coordinator.gather(session.last_time)[0]
-                        commit(engine, coordinator, CommitRequest(False, time))
+                        _write_ahead(session, engine)
+                        moment = _fix_moment(engine, coordinator, CommitRequest(False, time))
+                        _make_durable(session, engine, coordinator, moment)
             if unheard is None:
                 unheard = [t for t in tasks.all if t.error and not t.future.collected]
             failure = tasks.report(unheard)

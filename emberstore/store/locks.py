@@ -21,6 +21,7 @@ _OWN_FRAMES = ("emberstore.", "contextlib")
 class Locks:
     def __init__(self) -> None:
         self.refresh = threading.RLock()
+        self.sole = threading.RLock()  # keeps out other calls on the whole store, and no others
         self.store = threading.RLock()
         self.tables: dict[str, threading.RLock] = {}
         self.newest = threading.Lock()  # held to set which engine a reader serves, and taken last
@@ -38,12 +39,12 @@ class Locks:
         return threading.get_ident() in self.in_task or self.any_held()
 
     def refuse_nesting(self) -> None:
-        if self.in_call():
+        if self.in_call() or is_held(self.sole):
             refuse_if_called_back()
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[None]:
-        with self.store, holding() as take:
+        with self.sole, self.store, holding() as take:
             taken = 0
             # A callback on a table that is waited for can get another table, and so add a lock.
             while fresh := list(self.tables.values())[taken:]:
@@ -62,9 +63,8 @@ class Locks:
                     stack.callback(lock.release)
                 return taken
 
-            yield (
-                take(self.refresh) and take(self.store) and all(map(take, [*self.tables.values()]))
-            )
+            outer = self.refresh, self.sole, self.store
+            yield all(map(take, outer)) and all(map(take, [*self.tables.values()]))
 
 
 _RLock: Any = type(threading.RLock())

@@ -154,6 +154,13 @@ class Session:
             yield
 
     @contextlib.contextmanager
+    def alone(self) -> Iterator[Engine]:
+        """A writer's engine, whose set of tables stays as it is while calls on them go on."""
+        self._check_caller()
+        with whole_call(), self.locks.sole:
+            yield self.engine(writing=True)
+
+    @contextlib.contextmanager
     def whole(self, *, writing: bool = False, healthy: bool = True) -> Iterator[Engine]:
         """The engine, for sole use."""
         with self.locked():

@@ -31,7 +31,7 @@ from emberstore.store.declare import declare, declaring
 from emberstore.store.session import Session
 from emberstore.store.table import TableHandle
 from emberstore.store.tasks import Awaited, Kind, Task
-from emberstore.tiers.engine import CommitRequest, Engine
+from emberstore.tiers.engine import Engine
 from emberstore.tiers.runtime import Resources
 
 
@@ -236,15 +236,10 @@ class Store:
             step = None if step is None else checks.integer("step", step)
             keep = None if keep is None else checks.name("keep", keep)
             packed = None if extra is None else extra_format.pack(extra)
-            with self._session.tasks.after(upkeep.is_sweep, self._session.locked):
-                engine = self._session.engine(writing=True)
-                unheard = upkeep.settle(self._session, self._coordinator)
+            with self._session.alone():
                 if self._session.scratch:
                     warnings.warn(_SCRATCH_WARNING, stacklevel=2)
-                now = self._coordinator.now(self._session)
-                request = CommitRequest(True, now, step, packed, keep)
-                commits.commit(engine, self._coordinator, request)
-                failure = self._session.tasks.report(unheard)
+                failure = commits.commit(self._session, self._coordinator, step, packed, keep)
         if failure:
             raise failure
 

@@ -1,6 +1,7 @@
 """A store's tables as a whole: opened at a commit, committed together, rolled back together.
 
-The caller has sole use of the engine and all its tables for the length of each call.
+The caller has sole use of the engine and all its tables for the length of each call, unless that
+says otherwise.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from emberstore._base import interrupts
 from emberstore._base.files import remove_tree, storage_errors
 from emberstore.errors import CorruptionError, StorageError
 from emberstore.format.manifest import Commit, Head, TableState
-from emberstore.tiers.disk import DiskTier
+from emberstore.tiers.disk import Checkpoint, DiskTier
 from emberstore.tiers.residency import carried_over
 from emberstore.tiers.runtime import Health, Resources, Runtime
 from emberstore.tiers.store_folder import StoreFolder
@@ -26,6 +27,15 @@ class CommitRequest(NamedTuple):
     step: int | None = None
     extra: bytes | None = None
     keep: str | None = None
+
+
+class FixedCommit(NamedTuple):
+    """A commit whose moment is fixed, and of which nothing is written yet."""
+
+    request: CommitRequest
+    commit: Commit
+    extra: bytes | Commit
+    write_checkpoint: Callable[[Path], Checkpoint]
 
 
 class Staging:
@@ -136,12 +146,15 @@ class Engine:
     def staging(self) -> contextlib.closing[Staging]:
         return contextlib.closing(Staging(self.tables, self._disk, self.runtime))
 
-    def prepare(self, request: CommitRequest, head_id: str) -> tuple[Head, Commit]:
-        """The first phase of a commit: all is durable, but the store opens at the one before."""
+    def catch_up(self) -> None:
+        """Wait for the disk tier's work that a commit would wait for. This needs no table."""
+        self._disk.catch_up()
+
+    def fix_commit(self, request: CommitRequest) -> FixedCommit:
         self.health.require_whole()
         if any(table.residency.sweep for table in self.tables.values()):
             raise StorageError("a commit cannot be made halfway through an evict")
-        explicit, time, step, extra, keep = request
+        explicit, time, step, extra, _ = request
         self.compacted = False
         head, changed = self.folder.head, not explicit and self.changed_since_commit
         for table in self.tables.values():
@@ -158,7 +171,16 @@ class Engine:
             changed=changed,
             tables=tuple(table.state.copy() for table in self.tables.values()),
         )
-        commit = self.folder.prepare(commit, self._disk, extra or self.new_extra or self.origin)
+        saved_extra = extra or self.new_extra or self.origin
+        return FixedCommit(request, commit, saved_extra, self._disk.freeze())
+
+    def prepare(self, fixed: FixedCommit, head_id: str) -> tuple[Head, Commit]:
+        """The first phase of a commit: all is durable, but the store opens at the one before.
+
+        The tables may be in use meanwhile.
+        """
+        head, explicit, keep = self.folder.head, fixed.request.explicit, fixed.request.keep
+        commit = self.folder.prepare(fixed.commit, fixed.write_checkpoint, fixed.extra)
         next_head = dataclasses.replace(
             head,
             id=head_id,
@@ -175,12 +197,18 @@ class Engine:
         head = dataclasses.replace(self.folder.head, id=head_id, kept=kept)
         return self.folder.prepare_head(head)
 
-    def publish(self, head: Head, commit: Commit | None = None) -> None:
+    def publish(
+        self,
+        head: Head,
+        commit: Commit | None = None,
+        sole_use: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> None:
         """The second phase: make a prepared head, and its new commit if any, the store's."""
         with self.health.changing:
             self.folder.publish(head)
             if commit:
-                self.origin, self.step, self.new_extra = commit, commit.step, None
+                with sole_use():
+                    self.origin, self.step, self.new_extra = commit, commit.step, None
         self._remove_unused()
 
     def rollback(self, commit: Commit) -> None:

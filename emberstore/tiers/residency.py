@@ -217,7 +217,13 @@ class Residency:
         """Hand every dirty record to the disk tier, and keep it cached."""
         for arena in self.arenas:
             for part in arena.sweep():
-                self._write_back(arena, part.start + np.flatnonzero(arena.dirty[part]))
+                self.flush_part(arena, part)
+
+    def flush_part(self, arena: Arena, part: slice) -> int:
+        """Returns the bytes of the records that were dirty."""
+        slots = part.start + np.flatnonzero(arena.dirty[: arena.size][part])
+        self._write_back(arena, slots)
+        return len(slots) * arena.dtype.itemsize
 
     def advance_heat_clock(self, used: Ints) -> None:
         """End a batch for the replacement policy, once the use of these slots has been noted."""

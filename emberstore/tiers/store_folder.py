@@ -15,6 +15,7 @@ import dataclasses
 import os
 import re
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from emberstore._base import machine
@@ -32,7 +33,7 @@ from emberstore._base.folders import CLAIM_PREFIX, Claim, FolderLock, open_elsew
 from emberstore.errors import CorruptionError, NotAStoreError
 from emberstore.format import envelope
 from emberstore.format.manifest import Commit, Head
-from emberstore.tiers.disk import Checkpoint, DiskTier
+from emberstore.tiers.disk import Checkpoint
 
 HEAD = "emberstore.head"
 _NEXT_HEAD = "emberstore.head.next"
@@ -167,13 +168,15 @@ class StoreFolder:
             raise
         return target
 
-    def prepare(self, commit: Commit, disk: DiskTier, extra: bytes | Commit) -> Commit:
+    def prepare(
+        self, commit: Commit, write_checkpoint: Callable[[Path], Checkpoint], extra: bytes | Commit
+    ) -> Commit:
         """Write a commit's folder. `extra` is a new value, or the commit to take it from."""
         folder = self.commit_folder(commit.number)
         remove_tree(folder, ignore_errors=True)
         make_folders(folder)
         try:
-            files = disk.checkpoint(folder / _CHECKPOINT).files
+            files = write_checkpoint(folder / _CHECKPOINT).files
             commit = dataclasses.replace(commit, files=files, extra=self._put_extra(folder, extra))
             write_synced(folder / _MANIFEST, envelope.seal(Commit.KIND, commit.to_data()))
             sync(folder)

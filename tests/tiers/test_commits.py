@@ -1,10 +1,11 @@
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import emberstore as es
-from emberstore.tiers.engine import CommitRequest
+from emberstore.tiers.engine import CommitRequest, Engine
 from emberstore.tiers.store_folder import StoreFolder
 from tests.support import contents, files_in
 
@@ -130,7 +131,7 @@ def test_a_prepared_commit_counts_only_once_published(store, path):
     store.commit(1)
     store["t"].lookup([2])
     with store._session.whole() as engine:
-        head, commit = engine.prepare(CommitRequest(explicit=True, time=0, step=2), "id")
+        head, commit = engine.prepare(engine.fix_commit(CommitRequest(True, time=0, step=2)), "id")
         assert (commit.store_id, commit.rank, commit.world_size) == (head.store_id, 0, 1)
         with es.Store(path, read_only=True) as reader:
             assert (reader.step, len(reader["t"])) == (1, 1)
@@ -205,3 +206,41 @@ def test_a_table_that_comes_back_has_its_own_capacity(store):
     store.table("t", 4, capacity=None)
     store.rollback()
     assert table.capacity == 10
+
+
+@pytest.mark.parametrize(
+    ("owner", "stage", "included"),
+    [
+        (Engine, "catch_up", True),
+        (StoreFolder, "prepare", False),
+        (StoreFolder, "publish", False),
+        (StoreFolder, "remove_unused", False),
+    ],
+)
+def test_other_threads_use_the_tables_while_a_commit_writes(
+    store, path, monkeypatch, owner, stage, included
+):
+    ids, real = np.arange(300), getattr(owner, stage)
+    for name in "ab":
+        store.table(name, 1, capacity=10, optimizer=es.optim.SGD(1.0)).assign(
+            ids, np.ones((300, 1))
+        )
+
+    def train():
+        store.update(dict.fromkeys("ab", (ids, np.ones((300, 1)))))
+        store["a"].delete([5])
+        store["a"].scan().read_all()  # by now these changes are in files
+
+    def beside_training(*arguments):
+        monkeypatch.setattr(owner, stage, real)
+        pool.submit(train).result(60)
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, stage, beside_training)
+    with ThreadPoolExecutor(1) as pool:
+        store.commit()
+    assert (len(store["a"]), store.changed_since_commit) == (299, not included)
+    with es.Store(path, read_only=True) as reader:
+        assert len(contents(reader["a"])) == 300 - included
+        for name in "ab":
+            assert (reader[name].lookup(ids) == 1 - included).all()

@@ -151,6 +151,7 @@ class Merger:
 
         done, total = 0, bytes_left()
         try:
+            self._refused_room = False  # the user may have made some
             self._compactions.append(wish)
             self.wake()
             while not wish.ended:
@@ -197,7 +198,8 @@ class Merger:
         return sum(table.stale_bytes for table in tables), sum(table.live_bytes for table in tables)
 
     def _room(self) -> int:
-        return shutil.disk_usage(self._families.folder).free
+        with file_errors("measure the free room"):
+            return shutil.disk_usage(self._families.folder).free
 
     def _is_nearly_full(self, room: int, live_bytes: int) -> bool:
         return room < _ROOM * live_bytes + 2 * self._runtime.resources.write_bytes

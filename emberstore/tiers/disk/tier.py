@@ -61,14 +61,21 @@ class DiskTier:
         self._buffers.discard(dropped)
         self._families.drop(dropped)
 
-    def checkpoint(self, folder: Path) -> Checkpoint:
-        """Make every write so far durable in a new folder, once the buffers are all written."""
+    def catch_up(self) -> None:
+        """Write the buffers, and wait for the merging that a commit must not leave behind."""
         self._buffers.drain()
         self._merger.before_commit()
-        with file_errors("commit"):
-            return Checkpoint.write(
-                folder, {each.name: each.files for each in self._families.all()}
-            )
+
+    def freeze(self) -> Callable[[Path], Checkpoint]:
+        """Gives a function, for one call, that makes every write so far durable in a new folder."""
+        versions = {family.name: self._buffers.version(family) for family in self._families.all()}
+
+        def write(folder: Path) -> Checkpoint:
+            files = {name: self._buffers.files_of(versions.pop(name)) for name in list(versions)}
+            with file_errors("commit"):
+                return Checkpoint.write(folder, files)
+
+        return write
 
     def close(self) -> None:
         """Abandon what no checkpoint holds. The runtime must be closed first."""

@@ -233,7 +233,9 @@ class WriteBuffers:
                 yield buffer.spaces[space]
 
     def _wait_for_room(self, size_bytes: int) -> None:
-        room = self._limit_bytes - size_bytes
+        # Large writes leave some room, so that another table's small calls do not wait for them.
+        is_large = size_bytes > self._limit_bytes // 1024
+        room = self._limit_bytes - size_bytes - is_large * self._limit_bytes // 16
         self._wait_for(lambda: not self._sealed or self._open_bytes + self._sealed_bytes <= room)
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:

@@ -117,7 +117,7 @@ class Tier:
     @contextlib.contextmanager
     def checkpoint(self):
         with tempfile.TemporaryDirectory(dir=self.disk.path.parent) as scratch:
-            yield self.disk.checkpoint(Path(scratch) / "db").folder
+            yield self.disk.freeze()(Path(scratch) / "db").folder
 
     @contextlib.contextmanager
     def in_rocksdb(self, options=None):
