@@ -1,6 +1,7 @@
 """Files that are durable once written, and checked before they are trusted."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import os
@@ -19,6 +20,7 @@ from emberstore._base import checks, interrupts
 from emberstore.errors import CorruptionError, EmberstoreError, StorageError
 
 _PLAIN_NAME = re.compile(r"[0-9A-Za-z_][0-9A-Za-z_.-]{0,199}")
+_sync_file_range, _START_WRITING = getattr(ctypes.CDLL(None), "sync_file_range", None), 2
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,12 @@ def drop_from_page_cache(file: BinaryIO, start: int = 0, size: int = 0) -> None:
     """Free a file's cached pages, where the system can. Only pages that are synced are freed."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
+
+
+def start_writing_back(file: BinaryIO) -> None:
+    """Have the disk start on what was written so far, where the system can. It promises nothing."""
+    if _sync_file_range:
+        _sync_file_range(file.fileno(), ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITING)
 
 
 def write_synced(path: Path, data: bytes | memoryview) -> None:

@@ -107,7 +107,7 @@ class Families:
             RunWriter(self._paths, direct_io=self._direct_io, timed=family.timed, **how)
         )
 
-    def add_run(self, family: Family, chunks: Iterable[Entries], **how: Any) -> None:
+    def add_run(self, family: Family, chunks: Iterable[Entries], **how: Any) -> list[LiveFile]:
         """Write entries whose keys ascend across all chunks, as the newest run.
 
         What `chunks` raises is not the disk's fault, so it passes as it is.
@@ -117,7 +117,8 @@ class Families:
                 with file_errors("write rows"):
                     writer.add(chunk)
             with file_errors("write rows"):
-                self.replace(family, (), writer.finish())
+                self.replace(family, (), made := writer.finish())
+        return made
 
     def replace(
         self, family: Family, old: Files, new: Sequence[LiveFile] = (), run: int | None = None

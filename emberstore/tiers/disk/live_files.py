@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from emberstore._base.files import drop_from_page_cache, storage_errors, sync
+from emberstore._base.files import drop_from_page_cache, start_writing_back, storage_errors, sync
 from emberstore.errors import CorruptionError
 from emberstore.format.manifest import FooterEntry
 from emberstore.tiers.disk.keys import NOTES, Entries, Space, id_of, space_of
@@ -24,6 +24,7 @@ from emberstore.tiers.disk.sst.format import FOOTER_BYTES, FOOTER_END, MAX_RANK
 from emberstore.tiers.disk.sst.write import SstWriter
 
 MAX_FILE_BYTES = 128 << 20
+_BYTES_PER_WRITE_BACK = 4 << 20
 _size_of = operator.attrgetter("size_bytes")
 _MAX_TIMED_ENTRIES = 1 << 18  # their times are sorted in memory when the file ends
 
@@ -113,6 +114,12 @@ class LiveFile:
                 f"{self.path.resolve()} is damaged, or another file has taken its place"
             )
 
+    def sync(self) -> None:
+        sync(self.path)
+        if self.direct_io:
+            with self.path.open("rb", buffering=0) as file:
+                drop_from_page_cache(file)
+
     def release_memory(self) -> None:
         if self._sst:
             self._sst.filters = self._sst.index = None
@@ -151,7 +158,7 @@ def bottom_of(cluster: Files) -> Files:
 
 
 class RunWriter:
-    """Ascending entries become synced files, which `close` removes unless `finish` gave them."""
+    """Ascending entries become files, which `close` removes unless `finish` gave them."""
 
     def __init__(
         self,
@@ -162,14 +169,15 @@ class RunWriter:
         file_bytes: int = MAX_FILE_BYTES,
         cuts: Sequence[int] = (),
         one_space: bool = True,
+        synced: bool = True,
     ) -> None:
         """A new file starts at each of the ascending keys in `cuts`, and with each space."""
-        self._paths, self._direct_io, self._timed = paths, direct_io, timed
+        self._paths, self._direct_io, self._timed, self._synced = paths, direct_io, timed, synced
         self._file_bytes, self._cuts, self._one_space = file_bytes, cuts, one_space
         self._made: list[Path] = []
         self._finished: list[LiveFile] = []
         self._open: tuple[BinaryIO, SstWriter] | None = None
-        self._first, self._last, self._count = -1, -1, 0
+        self._first, self._last, self._count, self._started_bytes = -1, -1, 0, 0
 
     def add(self, entries: Entries) -> None:
         start = 0
@@ -180,7 +188,12 @@ class RunWriter:
             later = bisect.bisect(self._cuts, key)
             if later < len(self._cuts) and space_of(self._cuts[later]) == entries.space:
                 stop = max(start + 1, int(entries.ids.searchsorted(id_of(self._cuts[later]))))
-            self._writer_for(key).add(entries.part(start, stop))
+            file, writer = self._open_for(key)
+            writer.add(entries.part(start, stop))
+            # A sync of a whole large file would keep the disk from all others for its length.
+            if writer.size_bytes - self._started_bytes >= _BYTES_PER_WRITE_BACK:
+                start_writing_back(file)
+                self._started_bytes = writer.size_bytes
             self._last = entries.space.key(entries.ids[stop - 1])
             self._count, start = self._count + stop - start, stop
 
@@ -197,7 +210,7 @@ class RunWriter:
             with contextlib.suppress(OSError):
                 path.unlink()
 
-    def _writer_for(self, key: int) -> SstWriter:
+    def _open_for(self, key: int) -> tuple[BinaryIO, SstWriter]:
         if self._open and (
             self._open[1].size_bytes >= self._file_bytes
             or (self._timed and self._count >= _MAX_TIMED_ENTRIES)
@@ -209,18 +222,18 @@ class RunWriter:
             file = (path := next(self._paths)).open("xb", buffering=0)
             self._made.append(path)
             self._open = file, SstWriter(file, timed=self._timed and space_of(key) == Space.RECORD)
-            self._first, self._count = key, 0
-        return self._open[1]
+            self._first, self._count, self._started_bytes = key, 0, 0
+        return self._open
 
     def _end_file(self) -> None:
         if self._open:
             (file, writer), path = self._open, self._made[-1]
             writer.finish()
-            sync(path)
-            keys, footer = (self._first, self._last), footer_entry(path)
-            if self._direct_io:
-                drop_from_page_cache(file)
+            start_writing_back(file)
             file.close()
+            keys, footer = (self._first, self._last), footer_entry(path)
             self._open = None
             made = LiveFile(path, footer, *keys, self._direct_io, _deletions=writer.deletions)
             self._finished.append(made)
+            if self._synced:
+                made.sync()

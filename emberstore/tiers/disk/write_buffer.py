@@ -22,7 +22,7 @@ from emberstore.cache.kernels import ROWS_AHEAD
 from emberstore.errors import StorageError
 from emberstore.tiers.disk.families import Families, Family, Version
 from emberstore.tiers.disk.keys import Entries, Space
-from emberstore.tiers.disk.live_files import Files
+from emberstore.tiers.disk.live_files import Files, LiveFile, file_errors
 from emberstore.tiers.disk.merger import Merger, is_out_of_room
 from emberstore.tiers.disk.sst.search import Found, deliver
 from emberstore.tiers.runtime import Runtime
@@ -175,7 +175,7 @@ class WriteBuffers:
         return found.records(dtype), known
 
     def drain(self, family: Family | None = None) -> None:
-        """Wait until files have all the writes, or all of one family's."""
+        """Wait until synced files have all the writes, or all of one family's."""
 
         def written() -> bool:
             return not any(family in (None, buffer.family) for buffer in self._sealed)
@@ -280,12 +280,21 @@ class WriteBuffers:
             buffer = self._sealed[0]
         self._merger.admit(buffer.family, buffer.size_bytes)
         try:
-            self._write(buffer)
+            files = self._write(buffer)
         except StorageError as error:
             if not is_out_of_room(error):
                 raise
             self._merger.catch_up()  # a merge frees room when it ends, even if it fails
-            self._write(buffer)
+            files = self._write(buffer)
+        with self._lock:
+            # Callers need the memory, but only a commit needs the syncs.
+            spaces, buffer.spaces = buffer.spaces, {}
+            self._sealed_bytes -= buffer.size_bytes
+            self._changed.notify_all()
+        del spaces
+        with file_errors("write rows"):
+            while files:
+                files.pop().sync()
         with self._lock:
             for version in buffer.versions:
                 self._families.fix(buffer.family, version)
@@ -295,14 +304,13 @@ class WriteBuffers:
                 self._untold_bytes = 0
                 self._merger.wake()
             self._sealed.popleft()
-            self._sealed_bytes -= buffer.size_bytes
             self._changed.notify_all()
         return True
 
-    def _write(self, buffer: _Buffer) -> None:
+    def _write(self, buffer: _Buffer) -> list[LiveFile]:
         try:
             self._runtime.writing = True
-            self._families.add_run(buffer.family, self._entries(buffer))
+            return self._families.add_run(buffer.family, self._entries(buffer), synced=False)
         finally:
             self._runtime.writing = False
 

@@ -17,7 +17,7 @@ from tests.support import contents, vectors_for
 def gate(monkeypatch):
     """Background writes wait until this is set."""
     gate, write = threading.Event(), WriteBuffers._write
-    monkeypatch.setattr(WriteBuffers, "_write", lambda *call: (gate.wait(60), write(*call)))
+    monkeypatch.setattr(WriteBuffers, "_write", lambda *call: gate.wait(60) and write(*call))
     yield gate
     gate.set()
 
