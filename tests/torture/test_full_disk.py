@@ -18,7 +18,7 @@ def test_it_fails_if_a_background_write_fails_in_silence(tmp_path):
         from torture.crashing import mounts
         def in_silence(*arguments, add_run=Families.add_run, **options):
             with contextlib.suppress(es.StorageError):
-                add_run(*arguments, **options)
+                return add_run(*arguments, **options)
         Families.add_run, mounts.why_no_tmpfs = in_silence, lambda folder: "not root"
         full_disk._AIMS = ("train",) * 30
         try:

@@ -10,7 +10,7 @@ import itertools
 import operator
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -82,8 +82,6 @@ class LiveFile:
         if self._sst is None:
             self.check_footer()
             sst = SstFile(self.path, direct_io=self.direct_io)
-            sst.try_filter(self.first)
-            sst.try_filter(self.last)
             # Another thread may have been faster, and its search holds addresses into its own.
             self._sst = self._sst or sst
         return self._sst
@@ -158,7 +156,7 @@ def bottom_of(cluster: Files) -> Files:
 
 
 class RunWriter:
-    """Ascending entries become files, which `close` removes unless `finish` gave them."""
+    """Ascending entries become synced files, which `close` removes unless `finish` gave them."""
 
     def __init__(
         self,
@@ -169,10 +167,10 @@ class RunWriter:
         file_bytes: int = MAX_FILE_BYTES,
         cuts: Sequence[int] = (),
         one_space: bool = True,
-        synced: bool = True,
+        sync: Callable[[LiveFile], object] = LiveFile.sync,
     ) -> None:
         """A new file starts at each of the ascending keys in `cuts`, and with each space."""
-        self._paths, self._direct_io, self._timed, self._synced = paths, direct_io, timed, synced
+        self._paths, self._direct_io, self._timed, self._sync = paths, direct_io, timed, sync
         self._file_bytes, self._cuts, self._one_space = file_bytes, cuts, one_space
         self._made: list[Path] = []
         self._finished: list[LiveFile] = []
@@ -235,5 +233,4 @@ class RunWriter:
             self._open = None
             made = LiveFile(path, footer, *keys, self._direct_io, _deletions=writer.deletions)
             self._finished.append(made)
-            if self._synced:
-                made.sync()
+            self._sync(made)

@@ -19,7 +19,7 @@ from emberstore.errors import StorageError
 from emberstore.format.streams import Progress
 from emberstore.tiers.disk.families import Families, Family, scan_files
 from emberstore.tiers.disk.keys import Space
-from emberstore.tiers.disk.live_files import MAX_FILE_BYTES, Files, bytes_of, file_errors
+from emberstore.tiers.disk.live_files import MAX_FILE_BYTES, Files, LiveFile, bytes_of, file_errors
 from emberstore.tiers.disk.partitions import Partition
 from emberstore.tiers.disk.sst.scan import MergingScan
 from emberstore.tiers.runtime import Runtime
@@ -300,6 +300,7 @@ class Merger:
         unused = self._families.unused
         while not self._stopped and not (self._busy and unused.empty()):
             if path := unused.get():
+                self._runtime.merging = False
                 with contextlib.suppress(OSError):  # what resists goes with the working folder
                     path.unlink()
                 self._refused_room = False
@@ -335,10 +336,16 @@ class Merger:
         steps.close()
         self._merges, self._woken = self._merges[:-1], True
 
+    def _sync(self, file: LiveFile) -> None:
+        """This only waits for the disk, so it takes no thread from the callers."""
+        self._runtime.merging = False
+        file.sync()
+        self._runtime.merging = True
+
     def _steps(self, merge: _Merge, run: int) -> Generator[None, None, None]:
         families, memory_bytes = self._families, self._runtime.resources.merge_bytes
         notes = merge.files[0].space if merge.files[0].is_notes else None
-        with families.writer(merge.family) as writer:
+        with families.writer(merge.family, sync=self._sync) as writer:
             for space in (Space(notes),) if notes else (Space.RECORD, Space.WORD):
                 scan = MergingScan(space, _ENTRIES_PER_STEP, memory_bytes, not merge.bottom)
                 for entries in scan_files(

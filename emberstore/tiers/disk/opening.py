@@ -57,9 +57,12 @@ def _in_runs(listing: list[Listed], direct_io: bool) -> list[LiveFile]:
 
 def _is_readable(files: Files) -> bool:
     try:
-        return all(file.sst for file in files)
+        for file in files:
+            file.sst.try_filter(file.first)
+            file.sst.try_filter(file.last)
     except (Unreadable, CorruptionError):
         return False
+    return True
 
 
 def _rewrite(families: Families, family: Family, database: Database) -> None:

@@ -310,7 +310,7 @@ class WriteBuffers:
     def _write(self, buffer: _Buffer) -> list[LiveFile]:
         try:
             self._runtime.writing = True
-            return self._families.add_run(buffer.family, self._entries(buffer), synced=False)
+            return self._families.add_run(buffer.family, self._entries(buffer), sync=lambda _: None)
         finally:
             self._runtime.writing = False
 

@@ -44,10 +44,11 @@ class MergingScan(NamedTuple):
         total_bytes = sum(run.size_bytes for run in runs)
         sources = [self._pieces(run, run.size_bytes / total_bytes) for run in runs]
         spans, pieces = np.zeros((len(runs), 2), np.int64), [np.empty(0, np.uint8) for _ in runs]
+        tree, last = np.empty((4 * len(runs), 2), np.uint64), np.zeros(2, np.uint64)
         while sources:
             out, count, used, used_bytes = np.empty((3, self.batch), np.int64), 0, [], 0
             while sources and used_bytes < _BATCH_BYTES:
-                run, count = _merge(spans, out, count, self.deletions)
+                run, count = _merge(spans, tree, last, out, count, self.deletions)
                 if run == _FULL:
                     break
                 used.append(pieces[run])
@@ -153,32 +154,43 @@ def _decode(at: Any, size: Any, space: Any, key: Bytes, last: Any, out: Ints, co
 
 
 @kernel
-def _merge(spans: Ints, out: Ints, count: int, deletions: bool) -> Any:
+def _merge(spans: Ints, tree: Any, last: Any, out: Ints, count: int, deletions: bool) -> Any:
     """Add ids, addresses and sizes to `out`, and move each run's span past the entries it gave.
 
     Returns the run whose span is used up, or else `_FULL`, and how many entries `out` now has.
+    `last` has the highest rank so far, and whether there is one. `tree` is room for a tournament,
+    in which each node has the lower rank of its two children, and that rank's run.
     """
+    leaves = 1
+    while leaves < len(spans):
+        leaves *= 2
+    for run in range(leaves):
+        if run < len(spans) and spans[run, 0] == spans[run, 1]:
+            return run, count
+        tree[leaves + run, 0] = load64(spans[run, 0]) if run < len(spans) else MAX_RANK
+        tree[leaves + run, 1] = run
+    for node in range(leaves - 1, 0, -1):
+        _play(tree, node)
     while count < out.shape[1]:
-        # The run with the lowest rank can go on until it meets the lowest of the others.
-        best, lowest, bound = -1, MAX_RANK, MAX_RANK
-        for run in range(len(spans)):
-            if best >= 0 and spans[run, 0] < spans[run, 1] and load64(spans[run, 0]) == lowest:
-                spans[run, 0] += _ENTRY_BYTES  # a newer run has this id too
-            if spans[run, 0] == spans[run, 1]:
-                return run, count
-            rank = load64(spans[run, 0])
-            if best < 0 or rank < lowest:
-                best, lowest, bound = run, rank, lowest
-            else:
-                bound = min(bound, rank)
-        at, end = spans[best, 0], spans[best, 1]
-        while True:
-            if deletions or load64(at + 16):
-                out[0, count] = np.int64(load64(at) ^ SIGN)
-                out[1, count], out[2, count] = np.int64(load64(at + 8)), np.int64(load64(at + 16))
-                count += 1
-            at += _ENTRY_BYTES
-            if at == end or count == out.shape[1] or load64(at) >= bound:
-                break
-        spans[best, 0] = at
+        rank, run = tree[1, 0], np.int64(tree[1, 1])
+        at = spans[run, 0]
+        if (rank != last[0] or not last[1]) and (deletions or load64(at + 16)):
+            out[0, count] = np.int64(rank ^ SIGN)
+            out[1, count], out[2, count] = np.int64(load64(at + 8)), np.int64(load64(at + 16))
+            count += 1
+        last[0], last[1], spans[run, 0] = rank, 1, at + _ENTRY_BYTES
+        if spans[run, 0] == spans[run, 1]:
+            return run, count
+        node = leaves + run
+        tree[node, 0] = load64(at + _ENTRY_BYTES)
+        while node > 1:
+            node >>= 1
+            _play(tree, node)
     return _FULL, count
+
+
+@inline
+def _play(tree: Any, node: Any) -> None:
+    """The left child has the newer run, so it wins a tie. No branch here could be predicted."""
+    winner = 2 * node + np.int64(tree[2 * node + 1, 0] < tree[2 * node, 0])
+    tree[node, 0], tree[node, 1] = tree[winner, 0], tree[winner, 1]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import emberstore as es
+from emberstore.tiers.disk import opening
 from emberstore.tiers.disk.keys import Entries, Space
 from emberstore.tiers.disk.sst.format import TRAILER_BYTES
 from emberstore.tiers.runtime import Resources
@@ -126,8 +127,9 @@ def test_a_record_of_another_size_is_damage(open_tier):
 def test_a_filter_with_another_hash_is_not_trusted(open_tier):
     tier = open_tier()
     tier.write(np.arange(100))
+    assert opening._is_readable(tier.family.files)
     tier.family.files[0].first = Space.RECORD.key(-5)
-    assert outcome(tier, [1]) is None
+    assert not opening._is_readable(tier.family.files)
 
 
 def test_a_store_reads_through_it_and_leaves_no_file_open(store, monkeypatch):
