@@ -164,13 +164,13 @@ def _merge(spans: Ints, tree: Any, last: Any, out: Ints, count: int, deletions: 
     leaves = 1
     while leaves < len(spans):
         leaves *= 2
-    for run in range(leaves):
-        if run < len(spans) and spans[run, 0] == spans[run, 1]:
-            return run, count
-        tree[leaves + run, 0] = load64(spans[run, 0]) if run < len(spans) else MAX_RANK
-        tree[leaves + run, 1] = run
-    for node in range(leaves - 1, 0, -1):
-        _play(tree, node)
+    for i in range(leaves):
+        if i < len(spans) and spans[i, 0] == spans[i, 1]:
+            return i, count
+        tree[leaves + i, 0] = load64(spans[i, 0]) if i < len(spans) else MAX_RANK
+        tree[leaves + i, 1] = i
+    for i in range(leaves - 1, 0, -1):
+        _play(tree, i)
     while count < out.shape[1]:
         rank, run = tree[1, 0], np.int64(tree[1, 1])
         at = spans[run, 0]
