@@ -26,7 +26,9 @@ _PARTITIONS, _MIN_PARTITION_BYTES = 16, 16 << 20
 _CHEAP = 16  # a merge of up to so many of the smallest partitions is not worth putting off
 # A probe of one more filter costs far less than merging a row once more, but a commit links every
 # file. So a partition may have more runs the larger it is.
-_FEWEST_RUNS, _MOST_RUNS, _BYTES_PER_RUN = 4, 48, 2 << 20
+_FEWEST_RUNS, _MOST_RUNS, _BYTES_PER_RUN = 4, 40, 2 << 20
+# Later partitions may have up to so many more, or all would be merged between the same two commits.
+_STAGGER_RUNS = 24
 
 
 class Partition(NamedTuple):
@@ -34,10 +36,11 @@ class Partition(NamedTuple):
     size_bytes: int
     runs: int
     stale_bytes: int  # an estimate of what a merge of all its runs would free
+    position: float  # among its table's partitions, from 0 to 1
 
     @classmethod
-    def of(cls, files: Files, stale_bytes: int = 0) -> "Partition":
-        return cls(files, bytes_of(files), len({file.run for file in files}), stale_bytes)
+    def of(cls, files: Files, stale_bytes: int = 0, position: float = 0) -> "Partition":
+        return cls(files, bytes_of(files), len({file.run for file in files}), stale_bytes, position)
 
     @property
     def kept_bytes(self) -> int:
@@ -51,7 +54,8 @@ class Partition(NamedTuple):
     @property
     def crowding(self) -> float:
         """Its runs, as a multiple of how many it should have at most."""
-        return self.runs / min(_FEWEST_RUNS + self.size_bytes // _BYTES_PER_RUN, _MOST_RUNS)
+        most = _MOST_RUNS + _STAGGER_RUNS * self.position
+        return self.runs / min(_FEWEST_RUNS + self.size_bytes // _BYTES_PER_RUN, most)
 
     def above_mixed_files(self) -> "Partition":
         """The runs that are newer than any file with several spaces, which only merges with all."""
@@ -89,8 +93,9 @@ class Partitioning:
             Partition.of(
                 in_order(file for cluster in group for file in cluster),
                 int(share * sum(bounds[cluster] for cluster in group)),
+                number / len(groups),
             )
-            for group in groups
+            for number, group in enumerate(groups)
         ]
         borders = [min(file.first for file in part.files) for part in self.partitions[1:]]
         splits = [_splits(part, target) for part in self.partitions]
