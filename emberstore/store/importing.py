@@ -58,7 +58,7 @@ class TableImport:
         table.residency.put_rows(rows, present.where(lambda records: np.isin(records["id"], ids)))
         if words is not None:
             named = pa.record_batch([ids, words.filter(taken)], schema=WORDS_SCHEMA)
-            table.residency.put_words(named.drop_null())
+            table.residency.put_words(named.drop_null(), among=present.ids)
         return winners
 
     def finish(self, *, replace: bool, keep_counts: bool) -> TableInfo:

@@ -298,8 +298,8 @@ class Residency:
             self._uncache(current.ids)
             self.note_touch()
 
-    def put_words(self, batch: pa.RecordBatch) -> None:
-        self.state.words += self.disk.put_words(batch)
+    def put_words(self, batch: pa.RecordBatch, among: Ints | None = None) -> None:
+        self.state.words += self.disk.put_words(batch, among)
         self.state.words_change = self.state.change
 
     def erase(self, doomed: Chunk) -> None:
@@ -359,7 +359,7 @@ class Residency:
                 self._write_through(records)
             self._uncache(chunk.ids)
         for batch in words:  # between a table's whole copies, words are only added or replaced
-            self.disk.put_words(batch)
+            self.disk.put_words(batch, among=NO_SLOTS)  # the outcome has the count
         state = self.state
         state.rows, state.waiting, state.words = outcome.rows, outcome.waiting, outcome.words
         self.note_change(updates=outcome.updates)

@@ -49,16 +49,19 @@ def words(files: Files) -> Iterator[pa.RecordBatch]:
 
 
 def count_words(files: Files, ascending: Ints) -> int:
-    """How many of these ids have a word. It reads the words from the first id to the last."""
+    """How many of these ids have a word. It reads on where they are close, and else seeks anew."""
     count = 0
-    if len(ascending):
+    while len(ascending):
         lowest = rank_of(Space.WORD.key(ascending[0]))
-        for entries in scan_files(
-            files, MergingScan(Space.WORD, _IDS_PER_BATCH, lowest_rank=lowest)
-        ):
-            count += int(np.isin(entries.ids, ascending, assume_unique=True).sum())
-            if len(entries.ids) and entries.ids[-1] >= ascending[-1]:
-                break
+        scan = MergingScan(Space.WORD, _WORDS_PER_BATCH, memory_bytes=0, lowest_rank=lowest)
+        for entries in scan_files(files, scan):
+            if len(entries.ids) and (last := entries.ids[-1]) >= lowest - 2**63:
+                passed, ascending = np.split(ascending, [ascending.searchsorted(last, "right")])
+                count += int(np.isin(passed, entries.ids).sum())
+                if not (len(passed) and len(ascending)):
+                    break
+        else:
+            break
     return count
 
 

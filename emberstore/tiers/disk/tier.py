@@ -161,11 +161,15 @@ class DiskTable:
         """Give words to a table that has none, from batches in the order of the ids."""
         self._add_run(map(_encode_words, batches))
 
-    def put_words(self, batch: pa.RecordBatch) -> int:
-        """Set the words of distinct ids. Returns how many had none."""
+    def put_words(self, batch: pa.RecordBatch, among: Ints | None = None) -> int:
+        """Set the words of distinct ids. Returns how many had none.
+
+        It spares reads to say `among` which ids any that have one must be.
+        """
         entries = _encode_words(batch.sort_by("id"))
+        doubtful = entries.ids if among is None else entries.ids[np.isin(entries.ids, among)]
         with _reading(self._runtime):
-            known = reading.count_words(self._family.files, entries.ids)
+            known = reading.count_words(self._family.files, doubtful)
         self._tier._merger.admit(self._family, int(entries.sizes.sum()))
         self._add_run([entries])
         self._tier._merger.wake()

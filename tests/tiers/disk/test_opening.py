@@ -143,7 +143,9 @@ def test_a_released_store_is_merged_into_files_that_rocksdb_reads_alike(path):
     assert released.isdisjoint(file.name for file in max(path.glob("commits/*/db")).iterdir())
 
 
-def test_words_of_any_length_come_back_and_are_counted_in_any_range(open_tier, small_partitions):
+def test_words_of_any_length_come_back_and_are_counted_in_any_range(
+    open_tier, small_partitions, monkeypatch
+):
     tier, ids = open_tier(), np.arange(-3000, 3000, 3)
     words = [tier.rng.bytes(size) for size in tier.rng.choice([0, 1, 7, 300], len(ids))]
     for part in (slice(0, None, 2), slice(1, None, 2), slice(0, None, 5)):
@@ -154,6 +156,10 @@ def test_words_of_any_length_come_back_and_are_counted_in_any_range(open_tier, s
     assert [word for batch in batches for word in batch["word"].to_pylist()] == words
     for start in range(-3100, 3100, 97):
         asked = np.arange(start, start + 200, 2)
+        assert reading.count_words(tier.family.files, asked) == np.isin(asked, ids).sum()
+    monkeypatch.setattr(reading, "_WORDS_PER_BATCH", 20)
+    for size in (1, 5, 50, 5000):
+        asked = np.unique(tier.rng.integers(-3100, 3100, size))
         assert reading.count_words(tier.family.files, asked) == np.isin(asked, ids).sum()
 
 
