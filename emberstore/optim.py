@@ -5,24 +5,35 @@ has the optimizer, the formula and the names are PyTorch's.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from emberstore._base import checks
+from emberstore._base.intrinsics import sum_of_squares
 from emberstore._base.record import Floats
 from emberstore._rules.base import Rule, number, setting
 from emberstore._rules.custom import CustomRule, named
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Custom", "Ftrl", "Optimizer", "RowwiseAdagrad"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Custom",
+    "Ftrl",
+    "Optimizer",
+    "RowwiseAdagrad",
+    "RowwiseAdam",
+]
 
 
 @dataclass
 class Optimizer(Rule):
-    """The base of the optimizers. Their `_parameters` reach `_apply` in the table's dtype."""
+    """The base of the optimizers. Their `_parameters` reach `_apply` in the vector's type."""
 
     _kind: ClassVar[str] = "optim"
 
@@ -39,15 +50,56 @@ class Optimizer(Rule):
 
 @dataclass
 class SGD(Optimizer):
-    """w -= lr * (g + weight_decay * w)"""
+    """g += weight_decay * w;  w -= lr * g
+
+    With momentum: momentum_buffer = momentum * momentum_buffer + g;  w -= lr * momentum_buffer
+    """
 
     _: KW_ONLY
     weight_decay: float = number(0.0, at_least=0)
+    momentum: float = number(0.0, at_least=0)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "momentum" and name in vars(self) and bool(value) != bool(self.momentum):
+            raise AttributeError(
+                "only SGD with momentum keeps a buffer in each row, so momentum cannot be turned "
+                "on or off in place; give the table a new SGD"
+            )
+        super().__setattr__(name, value)
+
+    def _state_lengths(self, dim: int) -> dict[str, int]:
+        return {"momentum_buffer": dim} if self.momentum else {}
+
+    def _function(self) -> Callable[..., Any]:
+        return self._apply_momentum if self.momentum else self._apply
+
+    def _version(self) -> int:
+        return 2 if self.momentum else 1
+
+    def _to_data(self) -> dict[str, Any]:
+        data = super()._to_data()
+        if not self.momentum:  # a reader of version 1 refuses a setting that it does not know
+            del data["momentum"]
+        return data
 
     @staticmethod
     def _apply(vector: Floats, grad: Floats, lr: float, weight_decay: float) -> None:
         for j in range(len(vector)):
             vector[j] -= lr * (grad[j] + weight_decay * vector[j])
+
+    @staticmethod
+    def _apply_momentum(
+        vector: Floats,
+        grad: Floats,
+        momentum_buffer: Floats,
+        lr: float,
+        weight_decay: float,
+        momentum: float,
+    ) -> None:
+        for j in range(len(vector)):
+            g = grad[j] + weight_decay * vector[j]
+            momentum_buffer[j] = momentum * momentum_buffer[j] + g
+            vector[j] -= lr * momentum_buffer[j]
 
 
 @dataclass
@@ -95,11 +147,9 @@ class RowwiseAdagrad(_Accumulating):
     def _apply(
         vector: Floats, grad: Floats, sum: Floats, lr: float, eps: float, weight_decay: float
     ) -> None:
-        squares = 0.0
         for j in range(len(vector)):
             grad[j] += weight_decay * vector[j]
-            squares += grad[j] * grad[j]
-        sum[0] += squares / len(vector)
+        sum[0] += sum_of_squares(grad) / len(vector)
         rate = lr / (np.sqrt(sum[0]) + eps)
         for j in range(len(vector)):
             vector[j] -= rate * grad[j]
@@ -174,20 +224,59 @@ class AdamW(Adam):
 
 
 @dataclass
+class RowwiseAdam(Adam):
+    """Adam with one second moment for the whole row, which follows mean(g**2)."""
+
+    def _state_lengths(self, dim: int) -> dict[str, int]:
+        return {"exp_avg": dim, "exp_avg_sq": 1}
+
+    def _version(self) -> int:
+        return 2
+
+    @staticmethod
+    def _apply(
+        vector: Floats,
+        grad: Floats,
+        exp_avg: Floats,
+        exp_avg_sq: Floats,
+        l2: float,
+        shrink: float,
+        gain1: float,
+        beta2: float,
+        gain2: float,
+        rate: float,
+        unbias: float,
+        eps: float,
+    ) -> None:
+        for j in range(len(vector)):
+            grad[j] += l2 * vector[j]
+        exp_avg_sq[0] = beta2 * exp_avg_sq[0] + gain2 * sum_of_squares(grad) / len(vector)
+        row_rate = rate / (np.sqrt(exp_avg_sq[0]) * unbias + eps)
+        for j in range(len(vector)):
+            exp_avg[j] += gain1 * (grad[j] - exp_avg[j])
+            vector[j] = shrink * vector[j] - row_rate * exp_avg[j]
+
+
+@dataclass
 class Ftrl(Optimizer):
     """FTRL-Proximal (McMahan et al., 2013), with `lr` as the paper's alpha.
 
     z += g - (sqrt(n + g**2) - sqrt(n)) / lr * w;  n += g**2
     w = 0 if |z| <= l1 else (sign(z) * l1 - z) / ((beta + sqrt(n)) / lr + l2)
+
+    With `lr` at 0, where a warm-up may start, a step changes neither the row nor its state.
     """
 
-    lr: float = number(0.1, above=0)
+    lr: float = number(0.1, at_least=0)
     beta: float = number(1.0, at_least=0)
     l1: float = number(0.0, at_least=0)
     l2: float = number(0.0, at_least=0)
 
     def _state_lengths(self, dim: int) -> dict[str, int]:
         return {"z": dim, "n": dim}
+
+    def _version(self) -> int:
+        return 1 if self.lr else 2
 
     @staticmethod
     def _apply(
@@ -200,6 +289,8 @@ class Ftrl(Optimizer):
         l1: float,
         l2: float,
     ) -> None:
+        if lr == 0:
+            return
         for j in range(len(vector)):
             old_root = np.sqrt(n[j])
             n[j] += grad[j] * grad[j]

@@ -71,6 +71,34 @@ def call(_: Any, function: Any, argument: Any) -> Any:
     return types.int32(types.int64, types.int64), generate
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def sum_of_squares(_: Any, values: Any) -> Any:
+    """`sum_of_squares(values)`, as a float64.
+
+    One running sum would wait for each addition. This keeps eight, in an order that is the same on
+    every machine.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, real = context.make_array(values)(context, builder, arguments[0]), ir.DoubleType()
+        total, split = real(0), builder.and_(array.nitems, _INT64(-8))
+        for start, stop, count in ((_INT64(0), split, 8), (split, array.nitems, 1)):
+            wide, given = ir.VectorType(real, count), ir.VectorType(array.data.type.pointee, count)
+            sums = cgutils.alloca_once_value(builder, wide(None))
+            with cgutils.for_range_slice(builder, start, stop, _INT64(count)) as (at, _):
+                pointer = builder.bitcast(builder.gep(array.data, [at]), given.as_pointer())
+                lanes = builder.load(pointer, align=1)
+                squares = builder.fpext(builder.fmul(lanes, lanes), wide)
+                builder.store(builder.fadd(builder.load(sums), squares), sums)
+            for lane in range(count):
+                total = builder.fadd(
+                    total, builder.extract_element(builder.load(sums), _INT64(lane))
+                )
+        return total
+
+    return types.float64(values), generate
+
+
 def _loader(bits: int) -> Any:
     def load(_: Any, location: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -56,6 +56,13 @@ class Rule:
         check = fields[name].metadata["check"]
         super().__setattr__(name, check(f"{type(self).__name__}'s {name}", value))
 
+    def _function(self) -> Callable[..., Any]:
+        return type(self)._apply
+
+    def _version(self) -> int:
+        """The oldest format version whose readers know this rule with these settings."""
+        return 1
+
     def _parameters(self, step: int) -> dict[str, float]:
         """The numbers that `_apply` may name. Whatever is the same for all rows belongs here."""
         return dict(vars(self))

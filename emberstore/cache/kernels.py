@@ -1,4 +1,7 @@
-"""What a batch does to its rows. A slot of -1 stands for an id without a row."""
+"""What a batch does to its rows. A slot of -1 stands for an id without a row.
+
+`cells` are the records as a matrix, whose type says the vectors' precision: see `simd.CELL_TYPES`.
+"""
 
 from typing import Any, NamedTuple
 
@@ -12,6 +15,7 @@ from emberstore.cache import simd
 from emberstore.cache.batch import Gradients, Pooling
 from emberstore.cache.hit_density import add_use
 from emberstore.cache.index import AHEAD, Words
+from emberstore.random import bits, mix
 
 _HEADER_BYTES = HEADER.itemsize
 ROWS_AHEAD = 4
@@ -28,7 +32,7 @@ class Moment(NamedTuple):
 
 
 @inline
-def _vector_address(cells: Floats, slot: Any) -> Any:
+def _vector_address(cells: Any, slot: Any) -> Any:
     return address(cells, slot) + _HEADER_BYTES
 
 
@@ -66,11 +70,11 @@ def gather(cells: Floats, slots: Ints, groups: Any, vectors: Floats, streamed: b
                 simd.prefetch_span(_vector_address(cells, coming), dim * cells.itemsize)
         slot = slots[np.uint32(groups[i])]
         if slot < 0:
-            simd.clear(address(vectors, i), dim, cells)
+            simd.clear(address(vectors, i), dim, vectors)
         elif streamed:
-            simd.stream(address(vectors, i), _vector_address(cells, slot), dim * cells.itemsize)
+            simd.widen_streamed(address(vectors, i), _vector_address(cells, slot), dim, cells)
         else:
-            simd.copy(address(vectors, i), _vector_address(cells, slot), dim, cells)
+            simd.widen(address(vectors, i), _vector_address(cells, slot), dim, cells)
     simd.end_streams()
 
 
@@ -82,7 +86,7 @@ def pool(
     dim = pooled.shape[1]
     for bag in range(start, stop):
         total, divisor = address(pooled, bag), bags.divisors[bag]
-        simd.clear(total, dim, cells)
+        simd.clear(total, dim, pooled)
         if divisor == 0:
             continue
         for i in range(bags.offsets[bag], bags.offsets[bag + 1]):
@@ -101,16 +105,14 @@ def pool(
 
 
 @kernel
-def overwrite(cells: Floats, slots: Ints, groups: Any, vectors: Floats, state: Floats) -> None:
-    """Give rows new vectors and the same fresh state. The last duplicate wins."""
-    dim = vectors.shape[1]
+def overwrite(rows: Bytes, slots: Ints, groups: Any, vectors: Bytes, blank: Bytes) -> None:
+    """Give rows new vectors, followed by the bytes of a `blank` row. The last duplicate wins."""
+    size = vectors.shape[1]
+    rest = _HEADER_BYTES + size
     for i in range(len(groups)):
-        slot = slots[groups[i]]
-        if slot >= 0:
-            vector = _vector_address(cells, slot)
-            simd.copy(vector, address(vectors, i), dim, cells)
-            if len(state):
-                simd.copy(vector + dim * cells.itemsize, address(state, 0), len(state), cells)
+        if (slot := slots[groups[i]]) >= 0:
+            simd.copy(_vector_address(rows, slot), address(vectors, i), size, rows)
+            simd.copy(address(rows, slot) + rest, address(blank, 0) + rest, len(blank) - rest, rows)
 
 
 @kernel
@@ -183,6 +185,8 @@ class Update(NamedTuple):
     grads: Gradients
     moment: Moment
     undo: Bytes  # a copy of each row from before its step
+    state_like: Any  # says the precision of the state, as `cells` does for the vector
+    rounding_key: int  # differs between tables and between updates
 
 
 def room_for_undo(rows: int, cells: Floats) -> Bytes:
@@ -196,31 +200,51 @@ def _saved(undo: Bytes, group: int) -> Any:
     return (address(undo, group) + simd.LINE_BYTES - 1) & -simd.LINE_BYTES
 
 
+@inline
+def _step_row(update: Update, rule: RuleCall, slot: int, work: Floats) -> Any:
+    """Rules see floats, so a narrow row is stepped in `work` and then rounded into its slot."""
+    cells, like, dim = update.cells, update.state_like, update.grads.values.shape[1]
+    record, vector, state_values = (
+        header(cells, slot),
+        _vector_address(cells, slot),
+        len(work) - 2 * dim,
+    )
+    if simd.is_wide(cells) and simd.is_wide(like):
+        stepped = apply_rule(rule, record, 0, vector) >= 0
+        return stepped and simd.all_finite(vector, dim + state_values, work)
+    state = (vector + dim * cells.itemsize + like.itemsize - 1) & -like.itemsize
+    wide_vector = address(work, dim)
+    wide_state = wide_vector + dim * work.itemsize
+    simd.widen(wide_vector, vector, dim, cells)
+    simd.widen(wide_state, state, state_values, like)
+    stepped = apply_rule(rule, record, 0, wide_vector) >= 0
+    key = bits(mix(record.id), update.rounding_key)
+    stepped &= simd.narrow(vector, wide_vector, dim, cells, key, 0)
+    return stepped and simd.narrow(state, wide_state, state_values, like, key, dim)
+
+
 @kernel
-def step(update: Update, rule: RuleCall, total: Floats, start: int, stop: int) -> int:
+def step(update: Update, rule: RuleCall, work: Floats, start: int, stop: int) -> int:
     """Sum the gradients of a range of groups and apply the optimizer, saving rows in `undo`.
 
     Returns `stop`, or ends early where the rule fails or a gradient or result is not finite.
-    Checking here reads the gradients once instead of twice.
+    Checking here reads the gradients once instead of twice. `work` has room for a gradient, a
+    vector and its state.
     """
-    cells, dirty, slots, grads, moment, undo = update
-    width = cells.shape[1] - _HEADER_BYTES // cells.itemsize
-    rule.frame[0].grad = address(total, 0)
+    cells, dirty, slots, grads, moment, undo = update[:6]
+    total = rule.frame[0].grad = address(work, 0)
     for group in range(start, stop):
         if group + ROWS_AHEAD < stop and slots[group + ROWS_AHEAD] >= 0:
             simd.prefetch_span(address(cells, slots[group + ROWS_AHEAD]), cells.strides[0])
             prefetch(address(dirty, slots[group + ROWS_AHEAD]))
-        _sum_group(grads, group, address(total, 0))
-        slot, finite = slots[group], simd.all_finite(address(total, 0), len(total), cells)
+        _sum_group(grads, group, total)
+        slot, finite = slots[group], simd.all_finite(total, grads.values.shape[1], work)
         if slot >= 0:
-            vector = _vector_address(cells, slot)
             simd.stream(_saved(undo, group), address(cells, slot), cells.strides[0])
             # The lookup has mostly set this, and a write would take the line from other threads.
             if not dirty[slot]:
                 dirty[slot] = True
-            if finite:
-                finite = apply_rule(rule, header(cells, slot), 0, vector) >= 0
-            finite &= simd.all_finite(vector, width, cells)
+            finite = finite and _step_row(update, rule, slot, work)
             _mark(header(cells, slot), moment)
         elif not finite:  # a sum that nobody uses may overflow
             finite = _each_is_finite(grads, group)

@@ -81,11 +81,13 @@ class ShardedStore(Store):
 
     def lookup(self, ids: Mapping[str, Any], *, train: bool | None = None) -> dict[str, Floats]:
         with self._collective("lookup"):
-            train = not self.read_only if train is None else checks.flag("train", train)
-            with multi_table.using(self._session, "ids", ids, writing=train) as engine:
+            training = not self.read_only if train is None else checks.flag("train", train)
+            with multi_table.using(self._session, "ids", ids, writing=training) as engine:
                 names = sorted(ids)
+                for name in names if train else ():
+                    engine.tables[name].require_trainable()
                 calls = [multi_table.checked_lookup(engine.tables[n], ids[n]) for n in names]
-                found = dict(zip(names, self._router.lookup(calls, train=train), strict=True))
+                found = dict(zip(names, self._router.lookup(calls, train=training), strict=True))
         return {name: found[name] for name in ids}
 
     def update(self, updates: Mapping[str, tuple[Any, Any]]) -> None:

@@ -18,7 +18,6 @@ from emberstore._base.arrays import (
 )
 from emberstore._base.record import Bools, Floats
 from emberstore.distributed._router import Router
-from emberstore.format.layout import to_arrow
 from emberstore.format.manifest import TableState
 from emberstore.store.multi_table import TableCall
 from emberstore.store.store import Store, Table
@@ -98,6 +97,7 @@ class ShardedTable(Table):
             flat, shape = as_ids(ids)
             values = as_vectors(vectors, "vectors", shape, table.state.settings.dim, table.dtype)
             require_finite(values, "vectors", flat)
+            table.state.settings.layout.packed(values, flat)  # an owner could no longer refuse it
             self._router.assign(table, flat, values)
 
     def delete(self, ids: ArrayLike) -> int:
@@ -113,7 +113,7 @@ class ShardedTable(Table):
     def rows(self, ids: ArrayLike) -> pa.Table:
         with self._calling("rows") as table:
             found = self._router.rows(table, as_ids(ids)[0])
-            return pa.Table.from_batches([to_arrow(found, table.state.settings.layout.schema)])
+            return pa.Table.from_batches([table.state.settings.layout.readable(found)])
 
     def __contains__(self, row_id: int) -> bool:
         with self._calling("contains") as table:
@@ -123,9 +123,11 @@ class ShardedTable(Table):
         return f"<emberstore.distributed.ShardedTable {self._name!r} of {self._session.path}>"
 
     def _read(self, call: TableCall, train: bool | None) -> Floats:
-        train = self._training(train)
-        self._live(writing=train)
-        return self._router.lookup([call], train=train)[0]
+        training = self._training(train)
+        self._live(writing=training)
+        if train:
+            call.table.require_trainable()
+        return self._router.lookup([call], train=training)[0]
 
     @contextlib.contextmanager
     def _calling(self, name: str, *, writing: bool = False) -> Iterator[TieredTable]:

@@ -4,7 +4,8 @@ The map's last entry is "crc32", four big-endian bytes that end the file and cov
 This form is the same in every version, so damage is never mistaken for a newer format.
 
 Readers pass over keys that they do not know, so a later release may add any that can be lost
-without harm. All other changes raise the version.
+without harm. All other changes raise the version. A manifest states the oldest version that can
+hold its content, so an older release still opens whatever uses nothing new.
 """
 
 import dataclasses
@@ -19,7 +20,7 @@ from emberstore._base import checks
 from emberstore.errors import CorruptionError, StorageError, VersionError
 from emberstore.format import extra
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 64 << 20
 MAX_CONTAINERS = 1 << 20  # a map takes one byte in the file, and 64 or more in memory
 
@@ -27,7 +28,8 @@ Parsed = TypeVar("Parsed")
 
 
 def seal(kind: str, content: dict[str, Any]) -> bytes:
-    entries = {"format": kind, "version": FORMAT_VERSION, **content, "crc32": bytes(4)}
+    """The version is 1, unless `content` has another."""
+    entries = {"format": kind, "version": 1, **content, "crc32": bytes(4)}
     body: bytes = msgpack.packb(entries)[:-4]
     if len(body) + 4 > MAX_BYTES:
         raise StorageError("cannot write a manifest of over 64 MiB, which could not be read back")

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from emberstore._base.record import HEADER, Records, as_matrix
+from emberstore._base.record import HEADER, Floats, Ints, Records, as_matrix
+from emberstore.format import precision
 
 HEADER_COLUMNS = ("id", "count", "last_seen")
 
@@ -18,30 +19,105 @@ class RowLayout:
 
     dtype: str
     dim: int
-    state: tuple[tuple[str, int], ...] = ()
+    state: tuple[tuple[str, int], ...]
+    state_dtype: str
 
     @cached_property
     def record(self) -> np.dtype[np.void]:
-        element = np.dtype(self.dtype).newbyteorder("<")
-        arrays = [(name, element, (length,)) for name, length in self._arrays]
-        return np.dtype([*HEADER.descr, *arrays], align=True)
+        fields = (field for array in self._arrays for field in precision.fields_of(*array))
+        return np.dtype([*HEADER.descr, *fields], align=True)
 
     @cached_property
     def schema(self) -> pa.Schema:
-        element = pa.from_numpy_dtype(np.dtype(self.dtype))
         row_id, *usage = [(name, pa.int64()) for name in HEADER_COLUMNS]
-        vector, *state = [(name, pa.list_(element, length)) for name, length in self._arrays]
-        return pa.schema([row_id, vector, *usage, *state])
+        vector, *state = [
+            [_arrow_field(array[1], *field) for field in precision.fields_of(*array)]
+            for array in self._arrays
+        ]
+        return pa.schema([row_id, *vector, *usage, *(field for (field,) in state)])
+
+    @cached_property
+    def wide(self) -> "RowLayout":
+        """The layout in which rules and users see these rows."""
+        real = precision.computed_in(self.dtype)
+        wide = RowLayout(real, self.dim, self.state, real)
+        return self if wide == self else wide
+
+    @cached_property
+    def values(self) -> int:
+        """How many the vector and the state have together."""
+        return self.dim + sum(length for _, length in self.state)
+
+    @cached_property
+    def value_bytes(self) -> int:
+        """The size of the vector and the state, without the header or padding."""
+        fields = (field for array in self._arrays for field in precision.fields_of(*array))
+        return np.dtype([*fields]).itemsize
 
     @property
-    def _arrays(self) -> tuple[tuple[str, int], ...]:
-        return (("vector", self.dim), *self.state)
+    def _arrays(self) -> list[tuple[str, str, int]]:
+        state = [(name, self.state_dtype, length) for name, length in self.state]
+        return [("vector", self.dtype, self.dim), *state]
 
     def rows_from(self, headers: Records) -> Records:
         """Rows of zeros with the headers of these records."""
         rows = np.zeros(len(headers), self.record)
         _header_bytes(rows)[:] = _header_bytes(headers)
         return rows
+
+    def converted(self, rows: Records, source: "RowLayout") -> Records:
+        """Rows of another layout in this one, which has the same arrays or only the vector.
+
+        Values are rounded to the nearest, and one that overflows is a ValueError.
+        """
+        if source == self:
+            return rows
+        result = self.rows_from(rows)
+        for (name, dtype, length), (_, former, _) in zip(
+            self._arrays, source._arrays, strict=False
+        ):
+            if dtype == former:
+                fields = {key: rows[key] for key, *_ in precision.fields_of(name, dtype, length)}
+            else:
+                values = precision.decode(name, rows, former, length)
+                fields = _encoded(name, values, dtype, rows["id"])
+            for key, field in fields.items():
+                result[key] = field
+        return result
+
+    def readable(self, rows: Records, schema: pa.Schema | None = None) -> pa.RecordBatch:
+        """Rows as users get them, with some or all of the columns of the wide layout."""
+        schema = self.wide.schema if schema is None else schema
+        only_headers = set(schema.names) <= set(HEADER_COLUMNS)
+        return to_arrow(rows if only_headers else self.wide.converted(rows, self), schema)
+
+    def packed(self, vectors: Floats, ids: Ints) -> Any:
+        """Each vector as the bytes that follow a header. One that overflows is a ValueError."""
+        if vectors.dtype.name == self.dtype:
+            return vectors.view(np.uint8)
+        fields = precision.fields_of(*self._arrays[0])
+        packed = np.zeros(len(vectors), np.dtype(fields, align=True))
+        for key, field in _encoded("vector", vectors, self.dtype, ids).items():
+            packed[key] = field
+        return as_matrix(packed, "uint8")
+
+
+def _encoded(name: str, values: Floats, dtype: str, ids: Ints) -> precision.Fields:
+    fields = precision.encode(name, values, dtype)
+    for field in fields.values():
+        if not (finite := precision.is_finite(field)).all():
+            row = np.unravel_index(finite.argmin(), finite.shape)[0]
+            raise ValueError(
+                f"the {name} of id {ids[row]} holds {max(values[row], key=abs)}, which overflows "
+                f"{dtype}; nothing was changed"
+            )
+    return fields
+
+
+def _arrow_field(dtype: str, name: str, element: Any, shape: tuple[int, ...] = ()) -> pa.Field:
+    kind = pa.from_numpy_dtype(np.dtype(element))
+    metadata = {precision.ENCODING_KEY: dtype} if pa.types.is_integer(kind) else None
+    return pa.field(name, pa.list_(kind, *shape) if shape else kind, metadata=metadata)
 
 
 def headers_of(records: Records) -> Records:

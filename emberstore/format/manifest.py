@@ -125,6 +125,7 @@ class Commit:
 
     def to_data(self) -> dict[str, Any]:
         return vars(self) | {
+            "version": max((table.settings.version for table in self.tables), default=1),
             "tables": [table.to_data() for table in self.tables],
             "files": [asdict(file) for file in self.files],
             "extra": self.extra and asdict(self.extra),

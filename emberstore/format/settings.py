@@ -15,12 +15,12 @@ from emberstore._rules.custom import CustomRule
 from emberstore.admit import Admission
 from emberstore.format.envelope import fields_of
 from emberstore.format.layout import RowLayout
+from emberstore.format.precision import CODE_BITS, DTYPES, STATE_DTYPES, computed_in
 from emberstore.init import Initializer, Normal
 from emberstore.optim import Optimizer
 
 MAX_DIM = 8192
 _MAX_STATE_VALUES = 8 * MAX_DIM
-_DTYPES = ("float32", "float64")
 
 RULE_TYPES: dict[str, type[Rule]] = {
     "initializer": Initializer,
@@ -45,16 +45,52 @@ class TableSettings:
     seed: int = 0
     # The state that rows hold. It outlives an optimizer that is turned off.
     state: tuple[tuple[str, int], ...] = ()
+    state_dtype: str | None = None  # None stands for the type that rules compute in
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
             value = getattr(self, name)
             if value is not None or name in ("dim", "dtype", "initializer", "seed", "state"):
                 object.__setattr__(self, name, check(name, value))
+        if self.state_dtype == computed_in(self.dtype):
+            object.__setattr__(self, "state_dtype", None)
+        elif self.state_dtype and "float64" in (self.dtype, self.state_dtype):
+            raise ValueError(
+                f"state_dtype {self.state_dtype} does not go with dtype {self.dtype}: a float64 "
+                "table, and no other, has float64 state"
+            )
+        if not self.trainable and (self.optimizer or self.state):
+            raise ValueError(
+                f"an {self.dtype} table is for serving, and takes no optimizer; train in a float "
+                f'type, and write store.snapshot(path, with_state=False, dtype="{self.dtype}")'
+            )
 
     @cached_property
     def layout(self) -> RowLayout:
-        return RowLayout(self.dtype, self.dim, self.state)
+        own_type = self.state_dtype if self.state else None
+        return RowLayout(self.dtype, self.dim, self.state, own_type or computed_in(self.dtype))
+
+    @property
+    def trainable(self) -> bool:
+        return self.dtype not in CODE_BITS
+
+    @property
+    def version(self) -> int:
+        """The oldest format version that can hold these settings."""
+        narrow = self.dtype != computed_in(self.dtype) or self.state_dtype
+        return max(2 if narrow else 1, self.optimizer._version() if self.optimizer else 1)
+
+    def in_precision(
+        self, dtype: str | None, state_dtype: str | None = None, *, with_state: bool = True
+    ) -> Self:
+        """The settings of a copy in other types. None keeps a type, and codes have no state."""
+        dtype = dtype or self.dtype
+        if not with_state or dtype in CODE_BITS:
+            return dataclasses.replace(
+                self, dtype=dtype, optimizer=None, state=(), state_dtype=None
+            )
+        state_dtype = state_dtype or (None if dtype == "float64" else self.state_dtype)
+        return dataclasses.replace(self, dtype=dtype, state_dtype=state_dtype)
 
     @property
     def optimizer_state(self) -> tuple[tuple[str, int], ...]:
@@ -76,12 +112,16 @@ class TableSettings:
 
     def to_data(self) -> dict[str, Any]:
         values = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
+        if self.state_dtype is None:  # version 1 has no such key
+            del values["state_dtype"]
         return values | {name: values[name]._to_data() for name in RULE_TYPES if values[name]}
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        if data["dtype"] not in _DTYPES:  # NumPy would parse any description of a record.
-            raise ValueError(f"dtype is {checks.show(data['dtype'])}")
+        data = {"state_dtype": None} | data
+        for key, known in (("dtype", DTYPES), ("state_dtype", (None, *STATE_DTYPES))):
+            if data[key] not in known:  # NumPy would parse any description of a record.
+                raise ValueError(f"{key} is {checks.show(data[key])}")
         try:
             rules: dict[str, Any] = {
                 name: base._from_data(data[name]) for name, base in RULE_TYPES.items() if data[name]
@@ -110,13 +150,15 @@ def _capacity(argument: str, value: object) -> int | str:
         ) from None
 
 
-def _dtype(argument: str, value: Any) -> str:
+def checked_dtype(argument: str, value: Any, known: tuple[str, ...] = DTYPES) -> str:
+    if isinstance(value, str) and value in known:  # NumPy has neither bfloat16 nor int4
+        return str(value)
     try:
         name: str | None = None if value is None else np.dtype(value).name
     except (TypeError, ValueError, SyntaxError):
         name = None
-    if name is None or name not in _DTYPES:
-        raise ValueError(f'{argument} must be "float32" or "float64", not {checks.show(value)}')
+    if name is None or name not in known:
+        raise ValueError(f"{argument} must be one of {', '.join(known)}, not {checks.show(value)}")
     return name
 
 
@@ -133,14 +175,15 @@ def _state(argument: str, value: Any) -> tuple[tuple[str, int], ...]:
     )
     if sum(length for _, length in state) > _MAX_STATE_VALUES:
         raise ValueError(f"a row holds {_MAX_STATE_VALUES} values of optimizer state at most")
-    RowLayout("float32", 1, state).record  # noqa: B018 (raises if two fields share a name)
+    RowLayout("float32", 1, state, "float32").record  # noqa: B018 (raises if fields share a name)
     return state
 
 
 _CHECKS: dict[str, Any] = {
     "dim": lambda argument, value: checks.integer(argument, value, 1, MAX_DIM),
     "capacity": _capacity,
-    "dtype": _dtype,
+    "dtype": checked_dtype,
+    "state_dtype": lambda argument, value: checked_dtype(argument, value, STATE_DTYPES),
     "padding_id": checks.row_id,
     "demote_after_secs": _seconds,
     "max_cold_secs": _seconds,

@@ -84,7 +84,7 @@ def _changed_settings(
 ) -> TableSettings:
     name, stored = table.state.name, table.state.settings
     settings = _merged(name, stored, given, reset_optimizer=reset)
-    if "capacity" in given or settings.state != stored.state:
+    if "capacity" in given or settings.layout != stored.layout:
         _check_capacity(settings)
     if read_only and (reset or shared_settings(settings) != shared_settings(stored)):
         raise ReadOnlyError(f"a read-only store can change only the capacity of table {name!r}")
@@ -99,13 +99,21 @@ def _changed_settings(
 def _merged(
     name: str, stored: TableSettings, given: dict[str, Any], *, reset_optimizer: bool
 ) -> TableSettings:
-    settings = dataclasses.replace(stored, **given)
-    for fixed in ("dim", "dtype"):
-        if getattr(settings, fixed) != getattr(stored, fixed):
+    shape = {key: given.get(key, getattr(stored, key)) for key in ("dim", "dtype")}
+    for fixed, value in vars(TableSettings(**shape)).items():
+        if fixed in shape and value != getattr(stored, fixed):
+            converting = ", or restore a snapshot with dtype=" if fixed == "dtype" else ""
             raise ValueError(
-                f"table {name!r} has {fixed} {getattr(stored, fixed)}, not "
-                f"{getattr(settings, fixed)}; use another name, or drop the table first"
+                f"table {name!r} has {fixed} {getattr(stored, fixed)}, not {value}; use another "
+                f"name, or drop the table first{converting}"
             )
+    settings = dataclasses.replace(stored, **given)
+    if settings.layout != stored.layout and not reset_optimizer:
+        raise ValueError(
+            f"table {name!r} has state_dtype {stored.layout.state_dtype}, not "
+            f"{settings.layout.state_dtype}; pass reset_optimizer=True to discard the state, or "
+            "restore a snapshot with state_dtype= to convert it"
+        )
     needed = settings.optimizer_state
     if reset_optimizer or not stored.state:
         return dataclasses.replace(settings, state=needed)

@@ -52,9 +52,7 @@ class TableImport:
         taken = winners if padding is None else winners & (ids != padding)
         headers = np.zeros(np.count_nonzero(taken), HEADER)
         headers["id"], headers["last_seen"] = (ids := ids[taken]), self._now
-        rows = table.rules.blank_rows(headers)
-        for name, values in columns.items():
-            rows[name] = values[taken]
+        rows = table.rules.rows_of(headers, {k: values[taken] for k, values in columns.items()})
         table.residency.put_rows(rows, present.where(lambda records: np.isin(records["id"], ids)))
         if words is not None:
             named = pa.record_batch([ids, words.filter(taken)], schema=WORDS_SCHEMA)

@@ -4,18 +4,19 @@ import dataclasses
 import errno
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
-from emberstore._base import interrupts
+from emberstore._base import checks, interrupts
 from emberstore._base.files import new_id, storage_errors, sync
 from emberstore.errors import CorruptionError, StorageError
 from emberstore.format import extra as extra_format
 from emberstore.format.manifest import TableState
-from emberstore.format.settings import TableSettings
+from emberstore.format.precision import STATE_DTYPES
+from emberstore.format.settings import TableSettings, checked_dtype
 from emberstore.format.snapshot import writer
 from emberstore.format.snapshot.chain import Chain, base_of
 from emberstore.format.snapshot.history import History
-from emberstore.format.snapshot.manifest import Manifest, SavedTable
+from emberstore.format.snapshot.manifest import Form, Manifest, SavedTable
 from emberstore.format.snapshot.reader import Snapshot
 from emberstore.format.streams import Meter, Progress, TableInfo, check_counts
 from emberstore.store import upkeep
@@ -35,6 +36,34 @@ class SnapshotRequest(NamedTuple):
     tables: Iterable[str] | None
     track: bool
     progress: Progress | None
+    form: Form
+
+
+class RestoreRequest(NamedTuple):
+    path: Path
+    tables: Iterable[str] | None
+    progress: Progress | None
+    dtype: str | None
+    state_dtype: str | None
+
+    @classmethod
+    def checked(
+        cls, path: Any, tables: Any, progress: Progress | None, dtype: Any, state_dtype: Any
+    ) -> Self:
+        return cls(
+            checks.path("path", path),
+            tables,
+            progress,
+            None if dtype is None else checked_dtype("dtype", dtype),
+            None
+            if state_dtype is None
+            else checked_dtype("state_dtype", state_dtype, STATE_DTYPES),
+        )
+
+
+def checked_form(with_state: Any, dtype: Any) -> Form:
+    dtype = None if dtype is None else checked_dtype("dtype", dtype)
+    return Form(checks.flag("with_state", with_state), dtype).check()
 
 
 def begin(
@@ -65,6 +94,7 @@ def begin(
                 "base": manifest.base and manifest.base.id,
                 "tables": names,
                 "track": request.track,
+                **request.form._asdict(),
                 "wait": task.blocking,
                 "settings": all_shared_settings(engine),
             }
@@ -90,7 +120,8 @@ def begin(
 
     def work(peers: Coordinator) -> None:
         with storage_errors(f"write {request.path}"):
-            own = writer.write_tables(draft, (table.stream(meter) for table in frozen), shard)
+            streams = (table.stream(meter) for table in frozen)
+            own = writer.write_tables(draft, streams, request.form, shard)
             if not peers.leads:  # the leader syncs the folder once the manifest is there
                 sync(draft)
         task.check()
@@ -130,19 +161,13 @@ def _freeze(
     return frozen
 
 
-def restore(
-    session: Session,
-    coordinator: Coordinator,
-    path: Path,
-    tables: Iterable[str] | None,
-    progress: Progress | None,
-) -> None:
+def restore(session: Session, coordinator: Coordinator, request: RestoreRequest) -> None:
     """All is read and checked first, and only then does any table change.
 
     A table that is a replica of the base of some deltas takes just those, in place. Any other is
     loaded beside the live one. The caller holds every lock.
     """
-    engine = session.engine()
+    engine, (path, tables, progress, dtype, state_dtype) = session.engine(), request
     # The counts and the token of a table are not its own until its sweep has ended. A task stays
     # in the list until it has ended on every shard, so all of them treat a table alike.
     swept = {name for task in session.tasks.all if upkeep.is_sweep(task) for name in task.tables}
@@ -152,11 +177,13 @@ def restore(
         names = upkeep.chosen_tables(tables, [*manifest.tables, *manifest.dropped])
         everything = manifest.tables.keys() <= set(names)
         extra = chain.snapshots[0].extra() if everything else None
-        histories = [
-            chain.history(name, None if name in swept else _held(engine, info), coordinator.shard)
-            for name in names
-            if name in manifest.tables and (info := manifest.tables[name].info)
-        ]
+        histories = []
+        for info in (manifest.tables[name].info for name in names if name in manifest.tables):
+            info = dataclasses.replace(
+                info, settings=info.settings.in_precision(dtype, state_dtype)
+            )
+            held = None if info.name in swept else _held(engine, info)
+            histories.append(chain.history(info.name, held, coordinator.shard)._replace(info=info))
         meter = Meter(progress, [], sum(history.size for history in histories))
         infos = [
             _load(staging, history, engine.tables.get(history.info.name), meter, manifest.id)
@@ -164,7 +191,9 @@ def restore(
             else _try_deltas(engine.tables[history.info.name], history, meter)
             for history in histories
         ]
-        coordinator.require_same({"snapshot": manifest.id, "tables": names})
+        coordinator.require_same(
+            {"snapshot": manifest.id, "tables": names, "dtype": dtype, "state_dtype": state_dtype}
+        )
         by_rank = coordinator.gather([(info.rows, info.waiting) for info in infos])
         for history, *counts in zip(histories, *by_rank, strict=True):
             check_counts(history.info, *map(sum, zip(*counts, strict=True)))
@@ -184,11 +213,16 @@ def _plan(
     engine: Engine, request: SnapshotRequest, names: list[str], now: int
 ) -> tuple[Manifest, set[str]]:
     """The manifest without its tables and extra, and the tables that are written as changes."""
-    manifest = Manifest(engine.folder.head.store_id, now, engine.step)
+    manifest = Manifest(engine.folder.head.store_id, now, engine.step, form=request.form)
     if request.base is None:
         return manifest, set()
     with storage_errors(f"read {request.base}"):
         base = Snapshot.open(request.base)
+    if (form := base.manifest.form) != request.form:
+        raise ValueError(
+            f"a delta must match its base, and {request.base} was written with "
+            f"with_state={form.with_state} and dtype={form.dtype!r}"
+        )
     deltas = _tracked_since(base, [engine.tables[name].state for name in names], manifest.store_id)
     earlier = {*base.manifest.tables, *base.manifest.dropped, *base.manifest.left_out}
     absent = tuple(sorted(earlier - set(names)))
@@ -218,7 +252,15 @@ def _tracked_since(base: Snapshot, states: list[TableState], store_id: str) -> s
             )
     if not tracked and base.manifest.store_id != store_id:
         raise ValueError(f"base must be a snapshot of this store, and {base.folder} is not")
-    return {state.name for state in tracked if state.tracks_changes}
+    saved_tables, form = base.manifest.tables, base.manifest.form
+    return {
+        state.name
+        for state in tracked
+        if state.tracks_changes
+        # A restore may have changed the table's precision.
+        and form.settings_for(state.settings).layout
+        == saved_tables[state.name].info.settings.layout
+    }
 
 
 def _joined(draft: Path, parts: Sequence[dict[str, object]]) -> SavedTable:

@@ -147,12 +147,28 @@ class Store:
         max_cold_secs: float | _Stored | None = _STORED,
         seed: int | _Stored = _STORED,
         reset_optimizer: bool = False,
+        state_dtype: DTypeLike | _Stored = _STORED,
     ) -> Table:
         """Get or create a table.
 
-        A new table has `capacity="1GiB"`, `dtype="float32"`, `initializer=Normal()`, `seed=0` and
-        no other rule, unless told otherwise. On an existing table an argument left out keeps its
-        stored value, and None turns a rule off. `capacity` is rows, a size, or None for no bound.
+        On an existing table an argument left out keeps its stored value, and None turns a rule off.
+
+        Args:
+            name: letters, digits, "_" and ".".
+            dim: the length of a vector. A new table needs it.
+            capacity: the cache, as rows, a size, or None for no bound. By default "1GiB".
+            dtype: what vectors are stored in: "float32" by default, "float64", "float16",
+                "bfloat16", or for serving "int8" or "int4". The last four are read as float32.
+            initializer: gives a new row its values. By default `init.Normal()`.
+            optimizer: steps the rows in `update`. By default there is none.
+            admission: decides when an id gets a row. By default it does at once.
+            padding_id: an id that always reads as zeros, and is never trained.
+            demote_after_secs: a row that is idle for so long leaves the cache at `evict`.
+            max_cold_secs: a row that is idle for so long is deleted at `evict`.
+            seed: for first values, admission and rounding. By default 0.
+            reset_optimizer: start the optimizer's state afresh in every row.
+            state_dtype: "bfloat16" halves the optimizer's state. By default it is float32, or
+                float64 in such a table.
         """
         arguments = {
             "dim": dim,
@@ -165,6 +181,7 @@ class Store:
             "demote_after_secs": demote_after_secs,
             "max_cold_secs": max_cold_secs,
             "seed": seed,
+            "state_dtype": state_dtype,
         }
         given = {key: value for key, value in arguments.items() if value is not _STORED}
         given["reset_optimizer"] = reset_optimizer
@@ -208,12 +225,14 @@ class Store:
 
         The tables are worked on side by side, and if one is refused none changes.
         """
-        train = not self.read_only if train is None else checks.flag("train", train)
-        with multi_table.using(self._session, "ids", ids, writing=train) as engine:
+        training = not self.read_only if train is None else checks.flag("train", train)
+        with multi_table.using(self._session, "ids", ids, writing=training) as engine:
+            for name in ids if train else ():
+                engine.tables[name].require_trainable()
             calls = [multi_table.checked_lookup(engine.tables[n], ids[n]) for n in ids]
             if not calls:
                 return {}
-            now = self._session.now() if train else None
+            now = self._session.now() if training else None
             found = multi_table.lookup(calls, now, self._coordinator)
         return {n: call.shaped(each) for n, call, each in zip(ids, calls, found, strict=True)}
 
@@ -266,6 +285,8 @@ class Store:
         tables: Iterable[str] | None = None,
         track: bool = True,
         progress: Progress | None = None,
+        with_state: bool = True,
+        dtype: DTypeLike | None = None,
         wait: Literal[False],
     ) -> Future[None]: ...
 
@@ -278,6 +299,8 @@ class Store:
         tables: Iterable[str] | None = None,
         track: bool = True,
         progress: Progress | None = None,
+        with_state: bool = True,
+        dtype: DTypeLike | None = None,
         wait: bool = True,
     ) -> Future[None] | None: ...
 
@@ -289,6 +312,8 @@ class Store:
         tables: Iterable[str] | None = None,
         track: bool = True,
         progress: Progress | None = None,
+        with_state: bool = True,
+        dtype: DTypeLike | None = None,
         wait: bool = True,
     ) -> Future[None] | None:
         """Write the present state as Arrow files, in a new folder. Other threads go on meanwhile.
@@ -296,6 +321,10 @@ class Store:
         With `base`, the last snapshot written or restored, it holds only the changes since.
         `track=False` leaves that base as it is. `progress` is called with (done, total).
         With `wait=False` it returns a future as soon as the moment is fixed.
+
+        `with_state=False` writes only ids, vectors and words, for serving. `dtype` converts the
+        vectors to "float16", "bfloat16" or, without state, "int8" or "int4". A delta must match its
+        base in both. Snapshots with and without state have separate bases.
         """
         session, coordinator = self._session, self._coordinator
         with self._collective("snapshot"):
@@ -305,6 +334,7 @@ class Store:
                 tables,
                 checks.flag("track", track) and not self.read_only,
                 progress,
+                snapshots.checked_form(with_state, dtype),
             )
             return self._run(
                 "snapshot", wait, lambda task: snapshots.begin(session, coordinator, task, request)
@@ -354,16 +384,20 @@ class Store:
         *,
         tables: Iterable[str] | None = None,
         progress: Progress | None = None,
+        dtype: DTypeLike | None = None,
+        state_dtype: DTypeLike | None = None,
     ) -> None:
         """Replace tables by a snapshot's, all or none, following a delta to its bases.
 
         With all of the snapshot's tables it also sets `step` and `extra`. Other tables stay.
-        Like any change, this is durable at the next commit.
+        Like any change, this is durable at the next commit. `dtype` and `state_dtype` convert the
+        rows to another precision than the snapshot's; "int8" and "int4" drop the optimizer.
         """
         with self._collective("restore"):
-            folder = checks.path("path", path)
+            request = snapshots.RestoreRequest.checked(path, tables, progress, dtype, state_dtype)
+            folder = request.path
             with self._settled(lambda task: task.blocking or task.path == folder.resolve()):
-                snapshots.restore(self._session, self._coordinator, folder, tables, progress)
+                snapshots.restore(self._session, self._coordinator, request)
 
     def refresh(self, *, warm: bool = True) -> bool:
         """Move a read-only store to the newest commit, and return whether there was one.

@@ -26,7 +26,7 @@ from emberstore._base.record import Bools, Chunk, Floats
 from emberstore._rules import custom
 from emberstore.admit import Admission
 from emberstore.errors import ClosedError
-from emberstore.format.layout import to_arrow
+from emberstore.format.layout import RowLayout
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Meter, Progress
@@ -62,12 +62,16 @@ class TableHandle:
 
         Training, the default unless the store is read-only, counts the ids, makes rows for those
         that are admitted and marks them as used. `train=False` changes no row, count or time.
+        An int8 or int4 table is never trained.
         """
-        train = self._training(train)
+        training = self._training(train)
         flat, shape = as_ids(ids)
         # The generator of `_using` would slow a small call by a tenth.
         with whole_call(), self._locked():
-            vectors = self._live(writing=train).lookup(flat, self._session.now() if train else None)
+            table = self._live(writing=training)
+            if train:
+                table.require_trainable()
+            vectors = table.lookup(flat, self._session.now() if training else None)
         return vectors.reshape(*shape, vectors.shape[1])
 
     def update(self, ids: ArrayLike, grads: ArrayLike) -> None:
@@ -235,16 +239,16 @@ class TableHandle:
     def scan(self, columns: Sequence[str] | None = None) -> pa.RecordBatchReader:
         """Every row as of this call, in any order and bounded memory. Training may go on."""
         with self._swept() as table:
-            schema = _project(table.state.settings.layout.schema, columns)
-            scan = _Scan(self, table.residency.scan(), schema)
+            layout = table.state.settings.layout
+            schema = _project(layout.wide.schema, columns)
+            scan = _Scan(self, table.residency.scan(), layout, schema)
         return pa.RecordBatchReader.from_batches(schema, scan)
 
     def rows(self, ids: ArrayLike) -> pa.Table:
         """The rows that these ids have, each once, in order of first appearance."""
         flat, _ = as_ids(ids)
         with self._using() as table:
-            schema = table.state.settings.layout.schema
-            return pa.Table.from_batches([to_arrow(table.rows(flat), schema)])
+            return pa.Table.from_batches([table.state.settings.layout.readable(table.rows(flat))])
 
     def stats(self) -> TableStats:
         with self._counting() as table:
@@ -317,7 +321,18 @@ class TableHandle:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self._settings.dtype)
+        """The type of lookups and gradients: float32, unless the table is float64."""
+        return np.dtype(self._settings.layout.wide.dtype)
+
+    @property
+    def precision(self) -> str:
+        """The type that vectors are stored in, as it was given to `Store.table` as `dtype`."""
+        return self._settings.dtype
+
+    @property
+    def state_dtype(self) -> str:
+        """The type that the optimizer's state is stored in."""
+        return self._settings.state_dtype or self.dtype.name
 
     @property
     def capacity(self) -> int | str | None:
@@ -343,10 +358,12 @@ class TableHandle:
         return not self._session.read_only if train is None else checks.flag("train", train)
 
     def _pool(self, ragged: Ragged, mode: str, train: bool | None) -> Floats:
-        train = self._training(train)
-        with self._using(writing=train) as table:
+        training = self._training(train)
+        with self._using(writing=training) as table:
+            if train:
+                table.require_trainable()
             bags = TableCall.of_bags(table, ragged, mode).bags
-            return table.lookup(ragged.ids, self._session.now() if train else None, bags)
+            return table.lookup(ragged.ids, self._session.now() if training else None, bags)
 
     def _update_pooled(self, ragged: Ragged, grads: Any, mode: str) -> None:
         with self._using(writing=True) as table:
@@ -419,7 +436,10 @@ class _Scan:
     while the table is locked. It keeps to its commit through a reader's refreshes.
     """
 
-    def __init__(self, table: TableHandle, chunks: Iterator[Chunk], schema: pa.Schema) -> None:
+    def __init__(
+        self, table: TableHandle, chunks: Iterator[Chunk], layout: RowLayout, schema: pa.Schema
+    ) -> None:
+        self._layout = layout
         self._table = table  # a table keeps its store open for the length of the scan
         self._session, self._chunks, self._schema = table._session, chunks, schema
         self._error: BaseException | None = None
@@ -436,7 +456,7 @@ class _Scan:
             with whole_call():
                 for chunk in self._chunks:
                     if len(chunk.rows):
-                        return to_arrow(chunk.rows, self._schema)
+                        return self._layout.readable(chunk.rows, self._schema)
         except BaseException as error:
             self._error, self._lease = error, None
             self._session.stop_daemon_at_exit()

@@ -75,10 +75,12 @@ def merge(table: Residency, source: Residency, *, keep_counts: bool) -> None:
 
 def try_transform(table: Residency, rule: Prepared, meter: Meter) -> Iterator[Chunk]:
     """What a user's function would do: each changed row whole, and each deleted one's header."""
-    for before, _ in read(table, meter).chunks:
+    layout = table.state.settings.layout
+    for stored, _ in read(table, meter).chunks:
+        before = layout.wide.converted(stored, layout)
         after: Records = joined([before])
         answers = np.empty(len(after), np.int32)
-        cells = as_matrix(after, table.state.settings.dtype)
+        cells = as_matrix(after, layout.wide.dtype)
         if kernels.apply_each(cells, rule.call, answers) >= 0:
             raise rule.refusal()
         doomed = answers == DELETE
@@ -88,7 +90,8 @@ def try_transform(table: Residency, rule: Prepared, meter: Meter) -> Iterator[Ch
                 f"id {after['id'][odd][0]}; nothing was changed"
             )
         differs = (as_matrix(after, "int64") != as_matrix(before, "int64")).any(axis=1)
-        yield Chunk(select(after, differs & ~doomed), headers_of(select(before, doomed)))
+        changed = layout.converted(select(after, differs & ~doomed), layout.wide)
+        yield Chunk(changed, headers_of(select(before, doomed)))
 
 
 def apply_transform(table: Residency, outcome: Residency) -> Transformed:

@@ -1,12 +1,13 @@
 """A table's rules, applied to batches: admission, first values and the optimizer's step."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from emberstore._base.arrays import require_finite
-from emberstore._base.record import Bools, Floats, Ints, Records, as_matrix
+from emberstore._base.record import HEADER, Bools, Bytes, Floats, Ints, Records, as_matrix
 from emberstore._base.threads import Workers
 from emberstore._rules.abi import Compiled, RuleCall, Shape
 from emberstore._rules.base import Rule
@@ -14,6 +15,8 @@ from emberstore._rules.custom import CustomRule
 from emberstore.cache import kernels
 from emberstore.cache.batch import Batch
 from emberstore.cache.parallel import part_size
+from emberstore.cache.simd import CELL_TYPES
+from emberstore.format.layout import RowLayout
 from emberstore.format.settings import RULE_TYPES, TableSettings
 
 
@@ -44,10 +47,12 @@ class Prepared(NamedTuple):
 class TableRules:
     def __init__(self, name: str, settings: TableSettings) -> None:
         self._name, self._settings = name, settings
-        self._shape = Shape(settings.dtype, settings.dim, settings.state)
+        self._layout = settings.layout
+        self._shape = Shape(self._layout.wide.dtype, settings.dim, settings.state)
         # Each kind has its own key, or the ids that chance admits would start out alike.
-        kinds = ("init", "admit", "optim", "transform")
+        kinds = ("init", "admit", "optim", "transform", "round")
         self._keys = {kind: _key(f"{kind}/{settings.seed}/{name}") for kind in kinds}
+        self._state_like = np.empty(0, CELL_TYPES[self._layout.state_dtype])
         # These are the custom rules that were read from disk, and so have only a function's name.
         self.codeless = {
             argument: rule
@@ -64,19 +69,21 @@ class TableRules:
                     f"{argument}=es.{rule._kind}.Custom({rule.name}, ...))"
                 )
 
-    def fresh_state(self) -> Floats:
-        optimizer, state = self._settings.optimizer, self._settings.state
-        initial = optimizer._initial_values() if optimizer else {}
-        values = np.array([initial.get(name, 0.0) for name, _ in state], self._settings.dtype)
-        return values.repeat(np.array([length for _, length in state], np.int64))
-
     def blank_rows(self, headers: Records) -> Records:
         """Rows with these headers, vectors of zeros and fresh state."""
-        rows = self._settings.layout.rows_from(headers)
-        if self._settings.optimizer:
-            for name, value in self._settings.optimizer._initial_values().items():
-                rows[name] = value
-        return rows
+        if not self._initial_values:
+            return self._layout.rows_from(headers)
+        return self._layout.converted(self._blank_wide_rows(headers), self._layout.wide)
+
+    def blank_row(self) -> Bytes:
+        return self.blank_rows(np.zeros(1, HEADER)).view(np.uint8)
+
+    def rows_of(self, headers: Records, columns: Mapping[str, Any]) -> Records:
+        """As `blank_rows`, with some fields given in the types that users see."""
+        rows = self._blank_wide_rows(headers)
+        for name, values in columns.items():
+            rows[name] = values
+        return self._layout.converted(rows, self._layout.wide)
 
     def admitted(self, headers: Records, sightings: Ints, now: int) -> Bools:
         admitted = np.ones(len(headers), np.bool_)
@@ -87,30 +94,45 @@ class TableRules:
         return admitted
 
     def new_rows(self, headers: Records, sightings: Ints, now: int) -> Records:
-        rows, settings = self.blank_rows(headers), self._settings
+        rows, settings, wide = self._blank_wide_rows(headers), self._settings, self._layout.wide
         if len(rows):
             rule, answers = self.prepare(settings.initializer, now), np.empty(len(rows), np.int32)
             rows["count"] += sightings  # the rule sees these now, but the lookup adds them later
-            if kernels.apply_each(as_matrix(rows, settings.dtype), rule.call, answers) >= 0:
+            if kernels.apply_each(as_matrix(rows, wide.dtype), rule.call, answers) >= 0:
                 raise rule.refusal()
             rows["count"] -= sightings
-        return rows
+        return self._layout.converted(rows, wide)
+
+    def rounding(self, step: int) -> tuple[Any, int]:
+        """The last two fields of an `Update`. Nothing in them depends on the cache or the shard."""
+        return self._state_like, self._keys["round"] ^ step
 
     def prepare(self, rule: Rule, now: int, step: int = 0) -> Prepared:
         if isinstance(rule, CustomRule):
             function, name = rule.function, rule.name
         else:
-            function, name = type(rule)._apply, type(rule).__name__
+            function, name = rule._function(), type(rule).__name__
         return self.prepare_function(function, name, rule._kind, rule._parameters(step), now, step)
 
     def prepare_function(
         self, function: Any, name: str, kind: str, values: dict[str, float], now: int, step: int = 0
     ) -> Prepared:
-        # An optimizer's arithmetic stays in the table's dtype, as PyTorch's does.
+        # An optimizer's arithmetic stays in the vector's type, as PyTorch's does.
         value_type = self._shape.dtype if kind == "optim" else "float64"
         built_in = (getattr(function, "__module__", None) or "").startswith("emberstore.")
         compiled = Compiled(function, self._shape, tuple(values), value_type, built_in)
         return Prepared(compiled, compiled.call(values.values(), self._keys[kind], now, step), name)
+
+    @property
+    def _initial_values(self) -> dict[str, float]:
+        optimizer = self._settings.optimizer
+        return {k: v for k, v in optimizer._initial_values().items() if v} if optimizer else {}
+
+    def _blank_wide_rows(self, headers: Records) -> Records:
+        rows = self._layout.wide.rows_from(headers)
+        for name, value in self._initial_values.items():
+            rows[name] = value
+        return rows
 
 
 def _key(text: str) -> int:
@@ -122,7 +144,7 @@ class _Part(NamedTuple):
     stop: int
     reached: int
     call: RuleCall
-    total: Floats  # which the call's frame points to
+    work: Floats  # which the call's frame points to
 
 
 class Step:
@@ -131,8 +153,15 @@ class Step:
     Each row is stepped by one thread from start to finish, so the thread count changes no bit.
     """
 
-    def __init__(self, workers: Workers, batch: Batch, update: kernels.Update, rule: Prepared):
-        self._workers, self._batch, self._rule = workers, batch, rule
+    def __init__(
+        self,
+        workers: Workers,
+        batch: Batch,
+        update: kernels.Update,
+        rule: Prepared,
+        layout: RowLayout,
+    ) -> None:
+        self._workers, self._batch, self._rule, self._layout = workers, batch, rule, layout
         self._update: kernels.Update | None = update
         self._grads = update.grads
         self._parts: list[_Part] = []
@@ -145,8 +174,8 @@ class Step:
 
         def part(start: int, stop: int) -> _Part:
             call = rule.call.copy() if start else rule.call
-            total = np.empty(update.grads.values.shape[1], update.cells.dtype)
-            return _Part(start, stop, kernels.step(update, call, total, start, stop), call, total)
+            work = np.empty(self._layout.dim + self._layout.values, update.grads.values.dtype)
+            return _Part(start, stop, kernels.step(update, call, work, start, stop), call, work)
 
         size = part_size(update.cells.strides[0])
         self._parts = self._workers.split(part, len(update.slots), size)
@@ -173,6 +202,6 @@ class Step:
             return self._rule.refusal(failed.call)
         return ValueError(
             f"{self._rule.name}'s step for id {self._batch.distinct[failed.reached]} overflows "
-            f"{failed.total.dtype} or is not a number; nothing was changed. Lower the learning "
+            f"{self._layout.dtype} or is not a number; nothing was changed. Lower the learning "
             "rate or clip the gradients"
         )

@@ -13,6 +13,7 @@ from emberstore._base.arrays import require_finite
 from emberstore._base.record import HEADER, NEW_BIT, Bools, Floats, Ints, Records, select
 from emberstore.cache import kernels, parallel, policy
 from emberstore.cache.batch import Batch, Pooling
+from emberstore.cache.simd import CELL_TYPES
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
 from emberstore.tiers.disk import DiskTier
@@ -66,7 +67,9 @@ class TieredTable:
         self.state, self.runtime = state, runtime
         self.residency = Residency(state, disk, runtime)
         self.rules = TableRules(state.name, state.settings)
-        self.dtype = np.dtype(state.settings.dtype)
+        self.dtype = np.dtype(state.settings.layout.wide.dtype)  # of lookups and gradients
+        self._cell_type = np.dtype(CELL_TYPES[state.settings.dtype])
+        self._trainable = state.settings.trainable
         self._last: _LastLookup | None = None
         self._in_use = NO_SLOTS  # the rows of the call in progress
 
@@ -76,6 +79,14 @@ class TieredTable:
             self.residency.configure(settings)
             self.rules = TableRules(self.state.name, settings)
         self.residency.trim(NO_SLOTS)
+
+    def require_trainable(self) -> None:
+        if not self._trainable:
+            raise ValueError(
+                f"table {self.state.name!r} holds {self.state.settings.dtype} codes, which cannot "
+                "be trained; look up with train=False, or restore its snapshot with "
+                'dtype="float32"'
+            )
 
     def lookup(self, ids: Ints, now: int | None, bags: Pooling | None = None) -> Floats:
         """A vector for each id or each bag: training at time `now`, or with None evaluating."""
@@ -88,6 +99,7 @@ class TieredTable:
         self, ids: Ints, now: int | None, bags: Pooling | None, batch: Batch | None = None
     ) -> Lookup:
         """All of a lookup that can be refused. Whatever happens, `trim` must follow."""
+        now = now if self._trainable else None
         if now is not None and self.rules.codeless:
             self.rules.require_functions("initializer", "admission")
         vectors = parallel.room_for_vectors(ids, bags, self.state.settings.dim, self.dtype)
@@ -138,6 +150,7 @@ class TieredTable:
         """All of an update that changes nothing. Whatever happens, `trim` must follow."""
         state, optimizer = self.state, self.state.settings.optimizer
         if optimizer is None:
+            self.require_trainable()
             raise ValueError(
                 f"table {state.name!r} has no optimizer; give it one with "
                 f"store.table({state.name!r}, optimizer=...)"
@@ -151,8 +164,9 @@ class TieredTable:
             self.residency.rows.before_change(slots)
         cells, dirty, moment = self._cells, self.residency.rows.dirty, self.residency.moment(now)
         undo = kernels.room_for_undo(len(slots), cells)
-        update = kernels.Update(cells, dirty, slots, batch.gradients(grads, bags), moment, undo)
-        return Step(self.runtime.workers, batch, update, rule)
+        gradients, rounding = batch.gradients(grads, bags), self.rules.rounding(state.updates + 1)
+        update = kernels.Update(cells, dirty, slots, gradients, moment, undo, *rounding)
+        return Step(self.runtime.workers, batch, update, rule, state.settings.layout)
 
     def finish_update(self, step: Step, *, accepted: bool) -> None:
         step.end(undo=not accepted)
@@ -166,17 +180,19 @@ class TieredTable:
             self.residency.trim(in_use)
 
     def assign(self, ids: Ints, vectors: Floats, now: int) -> None:
-        residency = self.residency
+        residency, packed = self.residency, self.state.settings.layout.packed(vectors, ids)
         try:
             batch, slots = self._locate(ids)
             new = self._candidates(batch, self._rowless(batch, slots), now)
             if len(new.positions) or (slots >= 0).any():
-                rows, state = self.rules.blank_rows(new.headers), self.rules.fresh_state()
+                rows, blank = self.rules.blank_rows(new.headers), self.rules.blank_row()
                 residency.rows.reserve(len(rows))
                 with self.runtime.health.changing:
                     residency.rows.before_change(slots)
                     slots[new.positions] = residency.add_rows(rows, new.counter_slots, now)
-                    kernels.overwrite(self._cells, slots, batch.groups, vectors, state)
+                    kernels.overwrite(
+                        self._cells.view(np.uint8), slots, batch.groups, packed, blank
+                    )
                     residency.mark_used(residency.rows, slots, _NO_SIGHTINGS, now)
                     residency.note_change()
                 self._warm(slots[new.positions])
@@ -221,7 +237,7 @@ class TieredTable:
 
     @property
     def _cells(self) -> Floats:
-        return self.residency.rows.cells(self.dtype)
+        return self.residency.rows.cells(self._cell_type)
 
     def _rowless(self, batch: Batch, slots: Ints) -> Ints:
         """Where the candidates are among the batch's distinct ids. Padding is never one."""

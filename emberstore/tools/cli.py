@@ -14,6 +14,7 @@ from typer import Argument, Option
 
 import emberstore
 from emberstore import tools
+from emberstore.format.precision import DTYPES
 from emberstore.format.vectors import FORMATS, WRITABLE_FORMATS
 from emberstore.tools import display
 from emberstore.tools.counts import counted, format_bytes, to_count
@@ -142,7 +143,7 @@ def _import(
     ] = True,
     duplicates: Annotated[str, Option(help="For a repeated key: error, first or last.")] = "error",
     format: Annotated[str | None, Option(help=f"One of {', '.join(FORMATS)}.")] = None,
-    dtype: Annotated[str | None, Option(help="float32 or float64.")] = None,
+    dtype: Annotated[str | None, Option(help=f"The table's: one of {', '.join(DTYPES)}.")] = None,
     keys: Annotated[str, Option(help="auto, integer, word, or row to number the rows.")] = "auto",
     key_column: Annotated[str | None, Option(help="Its name, or its number from 1.")] = None,
     vector_columns: Annotated[
@@ -257,6 +258,8 @@ def _stress(
     direct_io: Annotated[bool, Option("--direct-io", help="Bypass the page cache.")] = False,
     disk_buffer: Annotated[str, Option(help="The disk tier's memory.")] = str(_STRESS.disk_buffer),
     seed: Annotated[int, Option(help="For ids, values and traffic.")] = _STRESS.seed,
+    dtype: Annotated[str, Option(help="float32, float16 or bfloat16.")] = _STRESS.dtype,
+    state_dtype: Annotated[str, Option(help="float32 or bfloat16.")] = _STRESS.state_dtype,
     plot: Plot = None,
     force: ForcePlot = False,
     as_json: AsJson = False,

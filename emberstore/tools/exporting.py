@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from emberstore._base import checks
 from emberstore._base.files import storage_errors
 from emberstore._base.record import select
-from emberstore.format.layout import to_arrow, values_of
+from emberstore.format.layout import values_of
 from emberstore.format.streams import WORDS_SCHEMA, Meter, Progress, TableInfo
 from emberstore.format.vectors import write_vectors
 from emberstore.store.sources import open_source
@@ -51,14 +51,15 @@ def export_table(
                 else f"{source} has no tables; a store shows only what it has committed"
             )
         stream = opened.stream(table or names[0])
-        stored = stream.info.settings.layout.schema
+        layout = stream.info.settings.layout
+        stored = layout.wide.schema
         columns = stored if with_state else pa.schema([stored.field("id"), stored.field("vector")])
 
         def batches() -> Iterator[pa.RecordBatch]:
             for rows, _ in Meter(progress, [stream.info]).watch(stream.chunks):
                 kept = select(rows, rows["count"] >= min_count) if min_count else rows
                 if len(kept):
-                    yield _in_dtype(to_arrow(kept, columns), dtype)
+                    yield _in_dtype(layout.readable(kept, columns), dtype)
 
         schema = _in_dtype(pa.RecordBatch.from_pylist([], columns), dtype).schema
         if with_state:

@@ -12,7 +12,8 @@ import pyarrow as pa
 from emberstore._base import checks
 from emberstore._base.hashing import hash_ids
 from emberstore.format.layout import values_of
-from emberstore.format.settings import TableSettings
+from emberstore.format.precision import CODE_BITS, computed_in
+from emberstore.format.settings import TableSettings, checked_dtype
 from emberstore.format.streams import Progress, TableInfo
 from emberstore.format.vectors import VectorFileError, VectorReader, read_vectors
 from emberstore.store.importing import TableImport, importing, opened_for_import
@@ -58,7 +59,8 @@ def import_table(
 
     A store given by path is committed; an open one is left for you to commit. A table that has
     rows needs `replace`, or `merge`, which works as `assign` does. Words become `hash_ids` ids and
-    stay with the table. `options` say how to read a file that is ambiguous.
+    stay with the table. Of the `options`, `dtype` is the table's precision, and the others say how
+    to read a file that is ambiguous.
     """
     if replace and merge:
         raise ValueError("choose replace=True or merge=True, not both")
@@ -80,12 +82,13 @@ def _import(target: TableImport, request: _Request) -> Imported:
             f"table {request.name!r} has {present.rows} rows; pass replace=True to discard "
             "them, or merge=True to keep those that the file does not have"
         )
-    options = request.options
-    if present and options.get("dtype") is None:
-        options = options | {"dtype": present.settings.dtype}
+    options, dtype = request.options, request.options.get("dtype")
+    if dtype is not None or present:
+        dtype = checked_dtype("dtype", dtype or (present and present.settings.dtype))
+        options = options | {"dtype": computed_in(dtype)}
     reader = read_vectors(request.file, **options)
-    settings, updates = _settings_for(request, reader, present)
-    columns = [name for name in settings.layout.schema.names if name in reader.schema.names]
+    settings, updates = _settings_for(request, reader, present, dtype)
+    columns = [name for name in settings.layout.wide.schema.names if name in reader.schema.names]
     columns = columns if request.with_state else ["vector"]
     keeps_words = present and present.words and not request.replace
     guessed_integers = options.get("keys", "auto") == "auto" and not reader.has_words
@@ -107,28 +110,29 @@ def _import(target: TableImport, request: _Request) -> Imported:
         reader.format,
         loaded.rows,
         reader.dim,
-        reader.dtype,
+        settings.dtype,
         loaded.words,
         (*reader.notes, *notes),
     )
 
 
 def _settings_for(
-    request: _Request, reader: VectorReader, present: TableInfo | None
+    request: _Request, reader: VectorReader, present: TableInfo | None, dtype: str | None
 ) -> tuple[TableSettings, int]:
     """The settings and update count to load with: the present table's, or else the file's."""
-    in_file = tuple(reader.state.items()) if request.with_state else ()
+    in_file = tuple(reader.state.items()) if request.with_state and dtype not in CODE_BITS else ()
     described, updates = _described(request, reader)
     if present is None:
-        return described or TableSettings(reader.dim, dtype=reader.dtype, state=in_file), updates
+        settings = described or TableSettings(reader.dim, dtype=reader.dtype, state=in_file)
+        return settings.in_precision(dtype), updates
     name, settings = present.name, present.settings
-    if (reader.dim, reader.dtype) != (settings.dim, settings.dtype):
+    if (reader.dim, dtype) != (settings.dim, settings.dtype):
         if not request.replace:
             raise ValueError(
                 f"table {name!r} has dim {settings.dim} in {settings.dtype}, but the file has "
-                f"dim {reader.dim} in {reader.dtype}; pass replace=True, or name another table"
+                f"dim {reader.dim} in {dtype}; pass replace=True, or name another table"
             )
-        settings = dataclasses.replace(settings, dim=reader.dim, dtype=reader.dtype)
+        settings = dataclasses.replace(settings.in_precision(dtype), dim=reader.dim)
         settings = dataclasses.replace(settings, state=settings.optimizer_state)
     if in_file and dict(in_file) != dict(settings.state):
         raise ValueError(
@@ -145,7 +149,9 @@ def _described(request: _Request, reader: VectorReader) -> tuple[TableSettings |
         return None, 0
     try:
         data = json.loads(reader.metadata)
-        settings = TableSettings.from_data(data["settings"] | {"dtype": reader.dtype})
+        settings = TableSettings.from_data(data["settings"])
+        if settings.layout.wide.dtype != reader.dtype:
+            settings = settings.in_precision(reader.dtype)
         updates = checks.integer("updates", data["updates"], 0, 2**62)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise VectorFileError(

@@ -55,7 +55,8 @@ class Chain:
                 continue
             snapshot = self.snapshots[length - 1]
             table, base = snapshot.manifest.tables.get(name), snapshot.manifest.base
-            if table is None or table.info.settings.layout != saved.info.settings.layout:
+            alike = snapshot.manifest.form == self.manifest.form
+            if not (alike and table and table.info.settings.layout == saved.info.settings.layout):
                 raise CorruptionError(f"{snapshot.folder} lacks the rows that {name!r} builds on")
             if table.whole or (base and base.id == held):
                 return History(saved.info, self.snapshots[:length], table.whole, shard)

@@ -16,7 +16,7 @@ _KINDS = ("rows", "counters", "deleted")
 
 
 class History(NamedTuple):
-    info: TableInfo  # the whole table's
+    info: TableInfo  # the whole table's, with the precision that `changes` gives
     snapshots: list[Snapshot]  # newest first
     whole: bool  # if not, they are deltas on a snapshot that the caller holds
     shard: Shard = WHOLE  # the ids to give
@@ -32,16 +32,19 @@ class History(NamedTuple):
         )
 
     def changes(self, meter: Meter) -> Iterator[Changes]:
+        layout = self.info.settings.layout
+
         def layer(snapshot: Snapshot, rank: int, kind: str) -> Iterator[tuple[Records]]:
+            saved = snapshot.manifest.tables[self.info.name].info.settings.layout
             for (records,) in snapshot.records(self.info.name, kind, rank):
-                if self.shard == WHOLE:
-                    yield (records,)
-                else:
-                    yield (select(records, self.shard.owns(records["id"])),)
+                own = records
+                if self.shard != WHOLE:
+                    own = select(records, self.shard.owns(records["id"]))
+                yield (layout.converted(own, saved) if kind == "rows" else own,)
                 meter.add(len(records))
 
         layers = [layer(*source, kind) for source in self._sources() for kind in _KINDS]
-        return overlay_changes(layers, self.info.settings.layout.record)
+        return overlay_changes(layers, layout.record)
 
     def words(self) -> Iterator[pa.RecordBatch]:
         """A table's words are written whole, only when they have changed, and never sharded."""

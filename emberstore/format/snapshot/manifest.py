@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import pyarrow as pa
 
@@ -13,6 +13,7 @@ from emberstore.errors import CorruptionError, NotAStoreError
 from emberstore.format import envelope
 from emberstore.format.envelope import fields_of
 from emberstore.format.manifest import small_file
+from emberstore.format.precision import CODE_BITS, DTYPES
 from emberstore.format.settings import TableSettings
 from emberstore.format.shards import MAX_SHARDS
 from emberstore.format.streams import WORDS_SCHEMA, TableInfo
@@ -23,10 +24,28 @@ MAX_FILE_BYTES = 128 << 20  # a file is checked and read in one piece
 KINDS = ("rows", "counters", "deleted", "words")
 
 
-def schema_of(kind: str, settings: TableSettings) -> pa.Schema:
+class Form(NamedTuple):
+    """The arguments of `Store.snapshot` in which a delta matches its base."""
+
+    with_state: bool = True
+    dtype: str | None = None  # None if each table has its own
+
+    def settings_for(self, live: TableSettings) -> TableSettings:
+        return live.in_precision(self.dtype, with_state=self.with_state)
+
+    def check(self) -> Self:
+        if self.dtype not in (None, *DTYPES):
+            raise ValueError(f"dtype is {checks.show(self.dtype)}")
+        if checks.flag("with_state", self.with_state) and self.dtype in CODE_BITS:
+            raise ValueError(f'dtype="{self.dtype}" is for serving, and needs with_state=False')
+        return self
+
+
+def schema_of(kind: str, settings: TableSettings, form: Form) -> pa.Schema:
     rows = settings.layout.schema
+    slim = pa.schema([field for field in rows if field.name not in ("count", "last_seen")])
     return {
-        "rows": rows,
+        "rows": rows if form.with_state else slim,
         "counters": pa.schema([rows.field(name) for name in ("id", "count", "last_seen")]),
         "deleted": pa.schema([rows.field("id")]),
         "words": WORDS_SCHEMA,
@@ -108,6 +127,7 @@ class Manifest:
     left_out: tuple[str, ...] = ()  # their other tables, which a later delta may find gone
     extra: FileEntry | None = None
     tables: dict[str, SavedTable] = field(default_factory=dict)
+    form: Form = Form()  # noqa: RUF009 (a tuple cannot change)
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -123,7 +143,12 @@ class Manifest:
         return [*files, self.extra] if self.extra else files
 
     def to_data(self) -> dict[str, Any]:
-        return vars(self) | {
+        versions = [table.info.settings.version for table in self.tables.values()]
+        # A reader of version 1 would write a delta of another form on this snapshot.
+        form = {} if self.form == Form() else {"version": 2, **self.form._asdict()}
+        return {key: value for key, value in vars(self).items() if key != "form"} | {
+            "version": max(versions, default=1),
+            **form,
             "base": self.base and asdict(self.base),
             "extra": self.extra and asdict(self.extra),
             "tables": [table.to_data() for table in self.tables.values()],
@@ -143,7 +168,12 @@ class Manifest:
             left_out=tuple(checks.name("a table", name) for name in data["left_out"]),
             extra=None if data["extra"] is None else small_file(data["extra"]),
             tables={table.info.name: table for table in tables},
+            form=Form(data.get("with_state", True), data.get("dtype")).check(),
         )
+        if not manifest.form.with_state and any(
+            table.info.waiting or table.info.settings.state for table in tables
+        ):
+            raise ValueError("it is without state, but lists counters or an optimizer's state")
         if len({*manifest.tables, *manifest.dropped}) < len(tables) + len(manifest.dropped):
             raise ValueError("it lists a table twice")
         if len({file.name for file in manifest.files}) < len(manifest.files):

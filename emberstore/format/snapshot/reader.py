@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -15,6 +14,7 @@ from emberstore.errors import CorruptionError
 from emberstore.format import extra as extra_format
 from emberstore.format import ipc
 from emberstore.format.layout import from_arrow, values_of
+from emberstore.format.precision import is_finite
 from emberstore.format.settings import TableSettings
 from emberstore.format.snapshot.manifest import ArrowFile, Manifest, schema_of
 from emberstore.format.streams import ID, MAX_WORD_BYTES, chunk_records
@@ -40,7 +40,7 @@ class Snapshot(NamedTuple):
     def batches(self, table: str, kind: str, rank: int = 0) -> Iterator[pa.RecordBatch]:
         """A table's batches of one kind and rank, whose ids ascend throughout."""
         saved, last_id = self.manifest.tables[table], None
-        schema = schema_of(kind, saved.info.settings)
+        schema = schema_of(kind, saved.info.settings, self.manifest.form)
         # The files of many deltas or ranks are open at once, so those are not read ahead.
         ahead = saved.whole and self.manifest.world_size == 1
         for file, data in self._load(saved.files_of(kind, rank), ahead=ahead):
@@ -58,7 +58,10 @@ class Snapshot(NamedTuple):
         size = 2 * chunk_records(dtype)
         for batch in self.batches(table, kind, rank):
             for start in range(0, len(batch), size):
-                yield (from_arrow(batch.slice(start, size), dtype),)
+                records = from_arrow(batch.slice(start, size), dtype)
+                if kind == "rows" and not self.manifest.form.with_state:
+                    records["last_seen"] = self.manifest.time
+                yield (records,)
 
     def _load(
         self, files: list[ArrowFile], *, ahead: bool
@@ -100,7 +103,7 @@ def _check_values(
         is_list = pa.types.is_fixed_size_list(column.type)
         if column.null_count or (is_list and column.flatten().null_count):
             raise ValueError(f"column {name!r} has nulls")
-        if is_list and not np.isfinite(values_of(column)).all():
+        if (is_list or name in ("scale", "bias")) and not is_finite(values_of(column)).all():
             raise ValueError(f"column {name!r} has a value that is not finite")
         if name == "count" and not 0 <= values_of(column).min() <= values_of(column).max() < 2**62:
             raise ValueError("a count is out of range")

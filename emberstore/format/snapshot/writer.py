@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from emberstore._base.files import FileEntry, storage_errors, sync, sync_way_to, write_synced
 from emberstore._base.folders import draft_folder
-from emberstore._base.record import Records, joined
+from emberstore._base.record import Chunk, Records, joined
 from emberstore._base.threads import Background
 from emberstore.format import envelope
 from emberstore.format.layout import to_arrow
@@ -23,6 +23,7 @@ from emberstore.format.snapshot.manifest import (
     MANIFEST,
     UNFINISHED_SUFFIX,
     ArrowFile,
+    Form,
     Manifest,
     SavedTable,
     schema_of,
@@ -39,16 +40,19 @@ def write(
     folder: Path, manifest: Manifest, tables: Iterable[TableStream], extra: bytes | None
 ) -> None:
     """Write and sync everything. `manifest` has all but its tables and extra."""
-    finish(folder, dataclasses.replace(manifest, world_size=1), write_tables(folder, tables), extra)
+    saved = write_tables(folder, tables, manifest.form)
+    finish(folder, dataclasses.replace(manifest, world_size=1), saved, extra)
 
 
 def write_tables(
-    folder: Path, tables: Iterable[TableStream], shard: Shard = WHOLE
+    folder: Path, tables: Iterable[TableStream], form: Form, shard: Shard = WHOLE
 ) -> list[SavedTable]:
     """Write and sync one rank's files."""
     saver = _Saver(folder, shard)
     try:
-        return [_write_table(number, table, saver) for number, table in enumerate(tables)]
+        return [
+            _write_table(n, _in_form(table, form), form, saver) for n, table in enumerate(tables)
+        ]
     finally:
         if saver.last:
             saver.last.wait()  # a failed snapshot's folder cannot be removed under a write
@@ -153,13 +157,28 @@ class _Series:
             self._small, self._small_bytes = [], 0
 
 
-def _write_table(number: int, table: TableStream, saver: _Saver) -> SavedTable:
+def _in_form(table: TableStream, form: Form) -> TableStream:
+    source, settings = table.info.settings.layout, form.settings_for(table.info.settings)
+
+    def converted(chunk: Chunk) -> Chunk:
+        try:
+            rows = settings.layout.converted(chunk.rows, source)
+        except ValueError as error:
+            raise ValueError(f"table {table.info.name!r}: {error}") from None
+        return Chunk(rows, chunk.counters if form.with_state else chunk.counters[:0])
+
+    waiting = table.info.waiting if form.with_state else 0
+    info = dataclasses.replace(table.info, settings=settings, waiting=waiting)
+    return table._replace(info=info, chunks=map(converted, table.chunks))
+
+
+def _write_table(number: int, table: TableStream, form: Form, saver: _Saver) -> SavedTable:
     def series_of(kind: str) -> _Series:
         # The number keeps "a" apart from "A" on filesystems that do not.
         stem = f"{number:03}-{table.info.name}-{kind}"
         stem += "" if saver.shard == WHOLE else f"-{saver.shard.rank:05}"
         return _Series(
-            schema_of(kind, table.info.settings),
+            schema_of(kind, table.info.settings, form),
             FILE_BYTES if table.whole else DELTA_FILE_BYTES,
             lambda part, contents: saver(f"{stem}-{part:05}.arrow", kind, contents),
         )

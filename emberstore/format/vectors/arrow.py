@@ -8,6 +8,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from emberstore.format.precision import ENCODING_KEY
+
 from .columns import Column, choose_layout
 from .declared import check_ipc, check_parquet
 from .errors import Fault, decoding, shown
@@ -89,6 +91,11 @@ def _open(schema: pa.Schema, scan: Scan, options: Options) -> Source:
         types[name] = stored.value_type if isinstance(stored, _LISTS) else stored
         if not _is_numeric(types[name]):
             raise Fault(f"column {shown(name)} does not hold numbers; pass vector_columns=")
+        if ENCODING_KEY in (schema.field(name).metadata or {}):
+            raise Fault(
+                f"column {shown(name)} holds a snapshot's packed values, not plain numbers; "
+                "restore the snapshot's folder, or export its table first"
+            )
     names = layout.columns
     rows = rows_per_chunk(8 * (sum(part.width for part in layout.values.values()) + 8))
 

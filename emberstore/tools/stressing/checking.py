@@ -137,7 +137,10 @@ class Expected:
     def _partition(self, number: int, rows: Ints) -> _Partition:
         options, lengths = self._options, self._options._lengths
         values = np.zeros((len(rows), sum(lengths.values())), np.float32)
-        values[:, : options.dim] = self._synthetic.initial_vectors(rows)
+        values[:, : options.dim] = reference.nearest(
+            self._synthetic.initial_vectors(rows), options.dtype
+        )
+        ids, dtypes = self._synthetic.ids(rows), (options.dtype, options.state_dtype)
         counts, last_steps = np.zeros((2, len(rows)), np.int64)
         for events in self._log.read(number, _REPLAY_BYTES // options._record_bytes):
             positions, steps, sightings = (
@@ -145,9 +148,11 @@ class Expected:
             )
             grads = self._synthetic.grads(rows[positions], steps)
             grads *= sightings.astype(np.float32)[:, None]
-            updates = reference.Updates(positions, steps, grads, np.empty(len(steps), np.bool_))
+            updates = reference.Updates(
+                positions, ids[positions], steps, grads, np.empty(len(steps), np.bool_)
+            )
             _follow(updates, sightings, self._schedule, self.tallies, last_steps, counts)
-            looked_up = reference.replay(options.optimizer, values, updates)
+            looked_up = reference.replay(options.optimizer, dtypes, values, updates)
             sums = checksums(rows[positions], looked_up) * sightings.view(np.uint64)
             np.add.at(self.lookup_checksums, steps - 1, sums)
         live = np.empty(len(rows), np.bool_)
@@ -156,7 +161,7 @@ class Expected:
         self.rows += int(live.sum())
         arrays = np.split(values, np.cumsum([*lengths.values()])[:-1], axis=1)
         columns = dict(zip(lengths, arrays, strict=True), count=counts, last_seen=last_steps)
-        return _Partition(self._synthetic.ids(rows), columns, live)
+        return _Partition(ids, columns, live)
 
 
 @kernel

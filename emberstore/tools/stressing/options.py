@@ -12,6 +12,8 @@ from emberstore.tools.stressing.reference import OPTIMIZERS
 
 TRAFFICS = ("zipf", "uniform", "drift", "scan")
 BUILD_ORDERS = ("shuffled", "sorted")
+DTYPES = ("float32", "float16", "bfloat16")
+STATE_DTYPES = ("float32", "bfloat16")
 
 _RANGES = {
     "rows": (1, 2**40),
@@ -52,6 +54,8 @@ class StressOptions:
     expire_after: int = 0  # the steps for which a row may be idle; with 0, none expires
     evict_every: int = 10  # steps, if rows expire
     background: bool = False  # whether deltas and evictions go on beside training
+    dtype: str = "float32"
+    state_dtype: str = "float32"
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -60,6 +64,8 @@ class StressOptions:
         _choice("optimizer", self.optimizer, OPTIMIZERS)
         _choice("build_order", self.build_order, BUILD_ORDERS)
         _choice("traffic", self.traffic, TRAFFICS)
+        _choice("dtype", self.dtype, DTYPES)
+        _choice("state_dtype", self.state_dtype, STATE_DTYPES)
         self._set("exponent", checks.real("exponent", self.exponent, above=0, at_most=4))
         self._set("scan_share", checks.real("scan_share", self.scan_share, at_least=0, at_most=1))
         warmup = self.steps // 10 if self.warmup is None else self.warmup
@@ -84,11 +90,15 @@ class StressOptions:
     @property
     def _row_bytes(self) -> int:
         """The bytes of a row's vector and optimizer state, without its id or count."""
-        return 4 * sum(self._lengths.values())
+        return self._layout.value_bytes
 
     @property
     def _record_bytes(self) -> int:
-        return RowLayout("float32", self.dim, tuple(self._lengths.items())[1:]).record.itemsize
+        return self._layout.record.itemsize
+
+    @cached_property
+    def _layout(self) -> RowLayout:
+        return RowLayout(self.dtype, self.dim, tuple(self._lengths.items())[1:], self.state_dtype)
 
     @property
     def _steps_per_commit(self) -> int:

@@ -38,7 +38,7 @@ from emberstore.tools.stressing.checking import (
     check_upkeep,
 )
 from emberstore.tools.stressing.options import StressOptions
-from emberstore.tools.stressing.reference import FIRST_VALUE
+from emberstore.tools.stressing.reference import FIRST_VALUE, TABLE
 from emberstore.tools.stressing.report import (
     CommitReport,
     Findings,
@@ -50,7 +50,6 @@ from emberstore.tools.stressing.report import (
 )
 from emberstore.tools.stressing.workload import BatchSampler, SyntheticRows, checksums
 
-_TABLE = "stress"
 _TIMELINE_INTERVALS = 100
 
 _KEY_BYTES = 24  # with RocksDB's framing, index and filter
@@ -102,7 +101,7 @@ def _without_clock_warnings() -> Iterator[None]:
 
     def wanted(record: logging.LogRecord) -> bool:
         message = record.getMessage()
-        return not (message.startswith("evict deleted") and repr(_TABLE) in message)
+        return not (message.startswith("evict deleted") and repr(TABLE) in message)
 
     logger = logging.getLogger("emberstore")
     logger.addFilter(wanted)
@@ -121,7 +120,7 @@ def _compile_kernels(folder: Path, options: StressOptions) -> None:
             _Run(scratch, tiny, _Callbacks()).train(stack)
         # A capacity too small for one row is refused here, which leaves the folder empty.
         with Store(scratch, threads=options.threads) as store:
-            store.table(_TABLE, capacity=options.capacity)
+            store.table(TABLE, capacity=options.capacity)
 
 
 def needed_bytes(options: StressOptions) -> int:
@@ -370,10 +369,11 @@ class _Run:
             self._scratch = stack.enter_context(_scratch_folder(self._folder))
             self.monitor.exclude(self._scratch)
             settings: dict[str, Any] = {"capacity": options.capacity, "optimizer": options._rule}
+            settings |= {"dtype": options.dtype, "state_dtype": options.state_dtype}
             if options.expire_after:
                 settings["max_cold_secs"] = options.expire_after
                 settings["initializer"] = init.Constant(FIRST_VALUE)
-            table = store.table(_TABLE, options.dim, **settings)
+            table = store.table(TABLE, options.dim, **settings)
             trainer = _Trainer(table, self._clock, options, self._scratch / "snapshots")
             with self._phase("build", table):
                 status("Building")
@@ -393,13 +393,13 @@ class _Run:
         start = time.perf_counter()
         with contextlib.ExitStack() as stack:
             store = stack.enter_context(self._opened(self._folder, create=False))
-            tables = [(store[_TABLE], findings)]
+            tables = [(store[TABLE], findings)]
             self._reopen_secs = time.perf_counter() - start
             if self._restored and trainer.last_snapshot:
                 copy = stack.enter_context(self._opened(self._scratch / "restored", create=True))
-                copy.table(_TABLE, options.dim, capacity=1)
+                copy.table(TABLE, options.dim, capacity=1)
                 copy.restore(trainer.last_snapshot)
-                tables.append((copy[_TABLE], self._restored))
+                tables.append((copy[TABLE], self._restored))
             check_rows(tables, expected, progress, options)
             check_lookups(trainer.lookup_checksums, expected, findings)
             findings._require("the store's step", store.step, options.steps)
