@@ -13,12 +13,15 @@ from benchmarks.workload import Step, Workload
 
 class Emberstore:
     def __init__(
-        self, workload: Workload, folder: Path, capacity: int, optimizer=None, **options
+        self, workload: Workload, folder: Path, capacity: int | str, optimizer=None, **options
     ) -> None:
         self.workload = workload
         self.store = es.Store(folder, **options)
         optimizer = optimizer or es.optim.Adagrad(lr=workload.lr)
-        self.table = self.store.table("t", workload.dim, capacity=capacity, optimizer=optimizer)
+        types = {"dtype": workload.dtype, "state_dtype": workload.state_dtype}
+        self.table = self.store.table(
+            "t", workload.dim, capacity=capacity, optimizer=optimizer, **types
+        )
         for part in workload.parts():
             self.table.assign(workload.ids[part], workload.first_vectors(part))
 
@@ -73,6 +76,7 @@ class Fbgemm:
             optimizer=ops.OptimType.EXACT_ADAGRAD,
             learning_rate=workload.lr,
             eps=1e-10,
+            weights_precision=ops.SparseType(workload.dtype.replace("float", "fp")),
         )
         for weights in self.layer.split_embedding_weights():
             for part in workload.parts():

@@ -16,6 +16,9 @@ from benchmarks.charts import draw_bars
 from benchmarks.contenders import Emberstore, EmberstoreTables, Fbgemm, TorchEmbedding
 from benchmarks.workload import Workload, machine, wait_until_idle, warm_page_cache
 
+# A row in 16 bits wanders from the exact one by its rounding, which adds up over the steps.
+ROUNDING_DRIFT = 0.1
+
 
 def race(
     contenders: dict, workload: Workload, folder: Path, rounds: int, steps_per_round: int
@@ -33,20 +36,20 @@ def race(
                 last[name] = contender.step(step)
             elapsed = time.perf_counter() - began
             times[name].append(1e9 * elapsed / (steps_per_round * workload.batch))
-    require_agreement(last)
+    require_agreement(last, 1e-4 if workload.dtype == "float32" else ROUNDING_DRIFT)
     for contender in contenders.values():
         contender.close()
     return {name: measured[1:] for name, measured in times.items()}
 
 
-def require_agreement(results: dict) -> None:
+def require_agreement(results: dict, tolerance: float = 1e-4) -> None:
     def side_by_side(vectors):
         return np.hstack(list(vectors.values())) if isinstance(vectors, dict) else vectors
 
     (first, expected), *others = results.items()
     for name, vectors in others:
         # Adagrad's first step is lr * sign(g), so a sum that rounds across zero differs for good.
-        agreeing = np.isclose(side_by_side(vectors), side_by_side(expected), atol=1e-4).mean()
+        agreeing = np.isclose(side_by_side(vectors), side_by_side(expected), atol=tolerance).mean()
         if agreeing < 0.999:
             raise SystemExit(f"{name} and {first} agree on only {agreeing:.2%} of values")
 
@@ -66,7 +69,7 @@ def cases(standard: Workload) -> dict[str, tuple[Workload, float]]:
                 case = dataclasses.replace(
                     standard, dim=dim, exponent=exponent, bag=bag, batch=batch
                 )
-                found[f"dim {dim}, {law}, {form}"] = case, 2.5 if case == standard else 2
+                found[f"dim {dim}, {law}, {form}"] = case, 3.5 if case == standard else 2
     tables = dataclasses.replace(standard, rows=standard.rows // 26, tables=26)
     return found | {"26 tables of dim 64": (tables, 1.5)}
 

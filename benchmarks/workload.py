@@ -30,6 +30,8 @@ class Workload:
     seed: int = 0
     bag: int = 1  # ids that are summed into one vector
     tables: int = 1  # that each have `rows` rows, and an equal share of the batch
+    dtype: str = "float32"
+    state_dtype: str = "float32"
 
     @cached_property
     def ids(self) -> np.ndarray:

@@ -60,7 +60,10 @@ class SGD(Optimizer):
     momentum: float = number(0.0, at_least=0)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "momentum" and name in vars(self) and bool(value) != bool(self.momentum):
+        changes = name == "momentum" and name in vars(self)
+        if changes and bool(checks.real("SGD's momentum", value, at_least=0)) != bool(
+            self.momentum
+        ):
             raise AttributeError(
                 "only SGD with momentum keeps a buffer in each row, so momentum cannot be turned "
                 "on or off in place; give the table a new SGD"

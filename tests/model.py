@@ -1,14 +1,17 @@
 """A table as plain dicts, one id at a time, with no tiers. It shares no code with the library."""
 
 import hashlib
+import itertools
 import math
 from collections import Counter
+from fractions import Fraction
 
 import numpy as np
 
 import emberstore as es
 
 MASK = 2**64 - 1
+NARROW = {"float16": (10, -14), "bfloat16": (7, -126)}  # bits of fraction, and least exponent
 
 
 def mix(x):
@@ -18,21 +21,40 @@ def mix(x):
     return x ^ x >> 31
 
 
+def key_of(kind, seed, name):
+    return int.from_bytes(hashlib.sha256(f"{kind}/{seed}/{name}".encode()).digest()[:8], "little")
+
+
+def bits(key, position):
+    return mix(key + (position + 1) * 0x9E3779B97F4A7C15)
+
+
 def uniform(kind, seed, name, row_id, position):
-    digest = hashlib.sha256(f"{kind}/{seed}/{name}".encode()).digest()
-    key = mix(mix(row_id) ^ int.from_bytes(digest[:8], "little"))
-    return (mix(key + (position + 1) * 0x9E3779B97F4A7C15) >> 11) / 2**53
+    return (bits(mix(mix(row_id) ^ key_of(kind, seed, name)), position) >> 11) / 2**53
+
+
+def rounded(value, precision, draw=None):
+    """A float32 in a 16-bit type: the nearest value, or a neighbour by a draw of 32 bits."""
+    if precision not in NARROW:
+        return value
+    fraction_bits, least_exponent = NARROW[precision]
+    gap = Fraction(2) ** (max(math.frexp(value)[1] - 1, least_exponent) - fraction_bits)
+    gaps, parts = Fraction(abs(float(value))) / gap, 2 ** (23 - fraction_bits)
+    whole = round(gaps) if draw is None else (round(gaps * parts) + draw * parts // 2**32) // parts
+    return math.copysign(whole * gap, value)
 
 
 class ModelTable:
     """Rows start as Uniform(-1, 1). The optimizer is SGD, Adagrad or Adam."""
 
-    def __init__(self, name, dim, dtype, **settings):
-        self.name, self.dim, self.dtype = name, dim, np.dtype(dtype)
+    def __init__(self, name, dim, dtype, state_dtype=None, **settings):
+        self.name, self.dim, self.precision, self.state_precision = name, dim, dtype, state_dtype
+        self.dtype = np.dtype("float32" if dtype in NARROW else dtype)
         self.settings = settings
         self.records = {}  # a counter is a record without "vector"
         self.updates = 0
         self.snapshot = None  # the last one written or restored
+        self.slim_snapshot = None  # the folder of the last one without state
 
     @property
     def rows(self):
@@ -64,6 +86,7 @@ class ModelTable:
             sums[i] = sums[i] + grad if i in sums else grad
         for i in sums.keys() & self.rows.keys():
             self._step(self._use(i, now), sums[i])
+            self._round(i)
 
     def divisor(self, bag, weights, mode):
         weights = [
@@ -127,10 +150,20 @@ class ModelTable:
         return False
 
     def _set(self, record, vector):
-        record["vector"] = np.array(vector, self.dtype)
+        nearest = [rounded(value, self.precision) for value in np.array(vector, self.dtype)]
+        record["vector"] = np.array(nearest, self.dtype)
         names = {"SGD": [], "Adagrad": ["sum"], "Adam": ["exp_avg", "exp_avg_sq"]}
         for name in names[type(self.settings["optimizer"]).__name__]:
             record[name] = np.zeros(self.dim, self.dtype)
+
+    def _round(self, i):
+        row, key = self.records[i], bits(mix(i), key_of("round", 0, self.name) ^ self.updates)
+        draws = ((key + column * (key >> 32)) % 2**32 for column in itertools.count())
+        for name in (name for name in row if name not in ("count", "last_seen")):
+            precision = self.precision if name == "vector" else self.state_precision
+            row[name] = np.array(
+                [rounded(x, precision, next(draws)) for x in row[name]], self.dtype
+            )
 
     def _step(self, row, g):
         optimizer, real = self.settings["optimizer"], self.dtype.type

@@ -18,6 +18,7 @@ LIKE_TORCH = [
     ("Adam", {"lr": 0.05, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1}),
     ("AdamW", {}),
     ("AdamW", {"lr": 0.05, "weight_decay": 0.3}),
+    ("SGD", {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.1}),
 ]
 EVERY = [
     getattr(es.optim, name)(lr=0.1)
@@ -77,6 +78,39 @@ def test_rowwise_adagrad_adds_the_mean_square_to_one_accumulator(store):
         weights[rows] -= 0.1 * g / (np.sqrt(sums[rows]) + 1e-3)
     np.testing.assert_allclose(table.lookup(np.arange(ROWS)), weights, rtol=1e-12)
     np.testing.assert_allclose(column(table, "sum", range(ROWS)), sums, rtol=1e-12)
+
+
+def test_rowwise_adam_has_one_second_moment_for_a_row(store):
+    table, weights = started(store, es.optim.RowwiseAdam(0.1, (0.8, 0.9), 1e-3, weight_decay=0.01))
+    first, second = np.zeros((ROWS, DIM)), np.zeros((ROWS, 1))
+    for step, (ids, grads, summed) in enumerate(steps(), 1):
+        table.update(ids, grads)
+        rows = np.unique(ids)
+        g = summed[rows] + 0.01 * weights[rows]
+        first[rows] = 0.8 * first[rows] + 0.2 * g
+        second[rows] = 0.9 * second[rows] + 0.1 * (g**2).mean(axis=1, keepdims=True)
+        size = np.sqrt(second[rows] / (1 - 0.9**step)) + 1e-3
+        weights[rows] -= 0.1 * first[rows] / (1 - 0.8**step) / size
+    np.testing.assert_allclose(table.lookup(np.arange(ROWS)), weights, rtol=1e-10)
+    np.testing.assert_allclose(column(table, "exp_avg_sq", range(ROWS)), second, rtol=1e-10)
+
+
+def test_momentum_can_be_scheduled_but_not_turned_off_in_place(store):
+    table = store.table("t", 1, optimizer=es.optim.SGD(1, momentum=0.5))
+    table.assign([1], [[0]])
+    table.update([1], [[1]])
+    table.optimizer.momentum = 0.25
+    table.update([1], [[1]])
+    assert table.lookup(1).item() == -2.25
+    with pytest.raises(AttributeError, match="give the table a new SGD"):
+        table.optimizer.momentum = 0
+
+
+def test_ftrl_rests_while_a_schedule_holds_its_rate_at_zero(store):
+    table, _ = started(store, es.optim.Ftrl(0.0))
+    before = table.rows(range(ROWS)).drop_columns("last_seen")
+    table.update(*next(steps())[:2])
+    assert table.rows(range(ROWS)).drop_columns("last_seen") == before
 
 
 def test_ftrl_minimizes_the_papers_objective(store):

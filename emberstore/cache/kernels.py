@@ -110,7 +110,8 @@ def overwrite(rows: Bytes, slots: Ints, groups: Any, vectors: Bytes, blank: Byte
     size = vectors.shape[1]
     rest = _HEADER_BYTES + size
     for i in range(len(groups)):
-        if (slot := slots[groups[i]]) >= 0:
+        slot = slots[groups[i]]
+        if slot >= 0:
             simd.copy(_vector_address(rows, slot), address(vectors, i), size, rows)
             simd.copy(address(rows, slot) + rest, address(blank, 0) + rest, len(blank) - rest, rows)
 

@@ -19,6 +19,10 @@ from emberstore.format.streams import TableInfo
 
 _MAX_CHANGE = 2**31 - 1  # a record's stamp holds twice this in 32 bits
 
+# The chains of snapshots, with state and without. A table has a base for each that it has begun.
+FULL, SLIM = CHAINS = range(2)
+_NO_BASE = {"snapshot_id": None, "snapshot_change": 0, "snapshot_revision": -1, "noted": 0}
+
 Check = Callable[[str, Any], Any]
 
 
@@ -31,6 +35,22 @@ class FooterEntry(FileEntry):
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.integer("a footer's checksum", self.footer_crc32, 0, 2**32 - 1)
+
+
+@dataclass
+class Base:
+    """The snapshot that a chain's next delta may follow."""
+
+    snapshot_id: str
+    snapshot_change: int  # the highest change number in it; -1 if the next delta has all rows
+    snapshot_revision: int  # while `revision` equals this, the table is that snapshot's replica
+    noted: int  # writes since then whose ids are noted in the disk tier; -1 unless all are
+    deletions_left: int  # how many more are noted for it, once another chain has a later base
+
+    @property
+    def tracks_changes(self) -> bool:
+        """Whether a delta on it could hold less than the whole table."""
+        return self.snapshot_change >= 0
 
 
 @dataclass
@@ -47,10 +67,7 @@ class TableState:
     updates: int = 0
     revision: int = 0  # calls that changed the table
     change: int = 1  # what changed records are stamped with; commits and snapshots raise it
-    snapshot_id: str | None = None  # the snapshot that a delta may follow
-    snapshot_change: int = 0  # the highest change number in it; -1 if all rows are rewritten
-    snapshot_revision: int = -1  # while `revision` equals this, the table is that snapshot's
-    noted: int = 0  # writes since then whose ids are noted in the disk tier; -1 unless all are
+    bases: dict[int, Base] = field(default_factory=dict)  # by chain
     words_change: int = 0  # the change number when a word was last set
     oldest_seen: int = checks.INT64_MAX  # no record's last_seen is below this
     heat_clock: float = 0.0
@@ -66,20 +83,26 @@ class TableState:
     def emptied(self, settings: TableSettings) -> Self:
         """The state of a table that is to replace this one, before its records are loaded."""
         # Every row changes, so the next delta holds the whole table.
+        bases = {chain: replace(base, snapshot_change=-1) for chain, base in self.bases.items()}
         return replace(
-            self, settings=settings, family=new_id(), rows=0, waiting=0, words=0, snapshot_change=-1
+            self, settings=settings, family=new_id(), rows=0, waiting=0, words=0, bases=bases
         )
 
-    @property
-    def tracks_changes(self) -> bool:
-        """Whether a delta on its last snapshot could hold less than the whole table."""
-        return self.snapshot_id is not None and self.snapshot_change >= 0
+    def new_base(self, snapshot_id: str, *, replica: bool = True) -> Base:
+        """For a snapshot that holds the table as it is now, or without `replica` a part of it."""
+        revision = self.revision if replica else -1
+        return Base(snapshot_id, self.change, revision, 0, self.rows + self.waiting)
+
+    def held_snapshot(self, chain: int) -> str | None:
+        """The id of the chain's snapshot of which this table is a replica, if there is one."""
+        base = self.bases.get(chain)
+        unchanged = base and base.tracks_changes and self.revision == base.snapshot_revision
+        return base.snapshot_id if base and unchanged else None
 
     @property
-    def held_snapshot(self) -> str | None:
-        """The id of the snapshot of which this table is a replica, if there is one."""
-        unchanged = self.tracks_changes and self.revision == self.snapshot_revision
-        return self.snapshot_id if unchanged else None
+    def version(self) -> int:
+        """The oldest format version that can hold this table."""
+        return max(self.settings.version, 2 if self.bases.keys() - {FULL} else 1)
 
     @property
     def info(self) -> TableInfo:
@@ -88,12 +111,19 @@ class TableState:
 
     def to_data(self) -> dict[str, Any]:
         self.token()  # what is stored must be the token that the live table goes on giving
-        return vars(self) | {"settings": self.settings.to_data()}
+        data = vars(self) | {"settings": self.settings.to_data()}
+        data["bases"] = [{"chain": n, **vars(base)} for n, base in self.bases.items() if n != FULL]
+        # Version 1 knows only the full chain, and has the keys of its base among the table's own.
+        return data | (vars(self.bases[FULL]) if FULL in self.bases else _NO_BASE)
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        # Release 0.1.0 notes no ids, and leaves this key out of the commits that it makes.
-        return cls(**_checked(cls, {"noted": -1} | data))
+        # Release 0.1.0 notes no ids, and leaves these keys out of the commits that it makes.
+        data = {"noted": -1, "deletions_left": data["rows"], "bases": []} | data
+        state, full = cls(**_checked(cls, data)), Base(**_checked(Base, data))
+        if full.snapshot_id is not None:
+            state.bases[FULL] = full
+        return state
 
     def copy(self) -> Self:
         """The copy is made from the stored form, so no commit holds what cannot be read back."""
@@ -125,7 +155,7 @@ class Commit:
 
     def to_data(self) -> dict[str, Any]:
         return vars(self) | {
-            "version": max((table.settings.version for table in self.tables), default=1),
+            "version": max((table.version for table in self.tables), default=1),
             "tables": [table.to_data() for table in self.tables],
             "files": [asdict(file) for file in self.files],
             "extra": self.extra and asdict(self.extra),
@@ -207,6 +237,11 @@ _CHECKS: dict[str, Check] = {
     **dict.fromkeys(("updates", "revision"), partial(checks.integer, low=0, high=3 * 2**61)),
     **dict.fromkeys(("snapshot_revision", "token_revision", "oldest_seen"), checks.integer),
     **dict.fromkeys(("change", "words_change"), partial(checks.integer, low=0, high=_MAX_CHANGE)),
+    "bases": lambda _, bases: {
+        checks.integer("chain", base["chain"], SLIM, CHAINS[-1]): Base(**_checked(Base, base))
+        for base in bases
+    },
+    "deletions_left": _count,
     "noted": partial(checks.integer, low=-1),
     "snapshot_change": partial(checks.integer, low=-1, high=_MAX_CHANGE),
     "heat_clock": partial(checks.real, at_least=0, at_most=2**31),

@@ -10,7 +10,7 @@ from emberstore._base import checks, interrupts
 from emberstore._base.files import new_id, storage_errors, sync
 from emberstore.errors import CorruptionError, StorageError
 from emberstore.format import extra as extra_format
-from emberstore.format.manifest import TableState
+from emberstore.format.manifest import Base, TableState
 from emberstore.format.precision import STATE_DTYPES
 from emberstore.format.settings import TableSettings, checked_dtype
 from emberstore.format.snapshot import writer
@@ -99,6 +99,8 @@ def begin(
                 "settings": all_shared_settings(engine),
             }
         )
+        if request.base:  # a shard may have given up its notes, and then all write the table whole
+            deltas.intersection_update(*coordinator.gather(sorted(deltas)))
         extra = engine.extra if coordinator.leads else None
         shard, tables = coordinator.shard, [engine.tables[name].residency for name in names]
         manifest = dataclasses.replace(
@@ -107,7 +109,7 @@ def begin(
         with interrupts.deferred:
             task.path = path
             session.tasks.add(task, names)
-            frozen = _freeze(session, task, tables, deltas, manifest.id if request.track else None)
+            frozen = _freeze(session, task, tables, deltas, manifest, track=request.track)
     made = task.cleanup.enter_context(writer.draft_for(path)) if coordinator.leads else path
     draft = path.parent / coordinator.gather(made.name)[0]
     if not draft.is_dir():
@@ -138,9 +140,15 @@ def begin(
 
 
 def _freeze(
-    session: Session, task: Task, tables: list[Residency], deltas: set[str], base_id: str | None
+    session: Session,
+    task: Task,
+    tables: list[Residency],
+    deltas: set[str],
+    manifest: Manifest,
+    *,
+    track: bool,
 ) -> list[FrozenTable]:
-    """Fix the moment. With `base_id`, the tables follow this snapshot once it is whole."""
+    """Fix the moment. With `track`, the tables follow this snapshot once it is whole."""
     lease, frozen = session.lease_in_use(), []
     bases: list[tuple[Residency, PendingBase]] = []
     health, preserved = lease.engine.health, Preserved(lease.engine.work_folder)
@@ -152,12 +160,16 @@ def _freeze(
             for table, base in bases:
                 table.settle_base(base, whole=whole and not health.fault)
 
-    task.on_settling = settle if base_id else None
+    task.on_settling = settle if track else None
+    chain = manifest.form.chain
     for table in tables:
-        frozen.append(FrozenTable(table, preserved, delta=table.state.name in deltas))
+        frozen.append(
+            FrozenTable(table, preserved, delta=chain if table.state.name in deltas else None)
+        )
         task.cleanup.callback(frozen[-1].close)
-        if base_id:
-            bases.append((table, table.add_pending_base(base_id, frozen[-1].view)))
+        if track:
+            base = table.state.new_base(manifest.id, replica=manifest.form == Form())
+            bases.append((table, table.add_pending_base(chain, base, frozen[-1].view)))
     return frozen
 
 
@@ -182,11 +194,11 @@ def restore(session: Session, coordinator: Coordinator, request: RestoreRequest)
             info = dataclasses.replace(
                 info, settings=info.settings.in_precision(dtype, state_dtype)
             )
-            held = None if info.name in swept else _held(engine, info)
+            held = None if info.name in swept else _held(engine, info, manifest.form.chain)
             histories.append(chain.history(info.name, held, coordinator.shard)._replace(info=info))
         meter = Meter(progress, [], sum(history.size for history in histories))
         infos = [
-            _load(staging, history, engine.tables.get(history.info.name), meter, manifest.id)
+            _load(staging, history, engine.tables.get(history.info.name), meter, manifest)
             if history.whole
             else _try_deltas(engine.tables[history.info.name], history, meter)
             for history in histories
@@ -202,7 +214,7 @@ def restore(session: Session, coordinator: Coordinator, request: RestoreRequest)
             session.tasks.cancel(lambda task: any(name in task.tables for name in names))
             for history, info in zip(histories, infos, strict=True):
                 if not history.whole:
-                    _apply_deltas(engine.tables[info.name], history, info, manifest.id)
+                    _apply_deltas(engine.tables[info.name], history, info, manifest)
             staging.install(dropping=[name for name in names if name in manifest.dropped])
             if everything:
                 engine.step, engine.new_extra = manifest.step, extra or extra_format.pack(None)
@@ -237,13 +249,13 @@ def _plan(
 
 def _tracked_since(base: Snapshot, states: list[TableState], store_id: str) -> set[str]:
     """The tables whose changes since `base` are known. The others are new, and written whole."""
-    tracked = []
+    tracked, form = [], base.manifest.form
     for state in states:
-        saved = base.manifest.tables.get(state.name)
-        if saved and state.snapshot_id == base.manifest.id:
+        saved, own = base.manifest.tables.get(state.name), state.bases.get(form.chain)
+        if saved and own and own.snapshot_id == base.manifest.id:
             tracked.append(state)
-        elif saved and (state.snapshot_id or state.table_id == saved.info.table_id):
-            last = f"its last has id {state.snapshot_id}" if state.snapshot_id else "it has none"
+        elif saved and (own or state.table_id == saved.info.table_id):
+            last = f"its last has id {own.snapshot_id}" if own else "it has none"
             raise ValueError(
                 f"base must be the last snapshot that table {state.name!r} wrote or restored, and "
                 f"{base.folder} (id {base.manifest.id}) is not: {last}. A crash or a rollback "
@@ -252,11 +264,11 @@ def _tracked_since(base: Snapshot, states: list[TableState], store_id: str) -> s
             )
     if not tracked and base.manifest.store_id != store_id:
         raise ValueError(f"base must be a snapshot of this store, and {base.folder} is not")
-    saved_tables, form = base.manifest.tables, base.manifest.form
+    saved_tables = base.manifest.tables
     return {
         state.name
         for state in tracked
-        if state.tracks_changes
+        if state.bases[form.chain].tracks_changes
         # A restore may have changed the table's precision.
         and form.settings_for(state.settings).layout
         == saved_tables[state.name].info.settings.layout
@@ -279,16 +291,20 @@ def _joined(draft: Path, parts: Sequence[dict[str, object]]) -> SavedTable:
     return SavedTable(info, tables[0].whole, files)
 
 
-def _held(engine: Engine, info: TableInfo) -> str | None:
+def _held(engine: Engine, info: TableInfo, chain: int) -> str | None:
     """The snapshot of which the live table is a replica, if deltas could be applied to it."""
     table = engine.tables.get(info.name)
     if table is None or table.state.settings.layout != info.settings.layout:
         return None
-    return table.state.held_snapshot
+    return table.state.held_snapshot(chain)
 
 
 def _load(
-    staging: Staging, history: History, present: TieredTable | None, meter: Meter, snapshot_id: str
+    staging: Staging,
+    history: History,
+    present: TieredTable | None,
+    meter: Meter,
+    manifest: Manifest,
 ) -> TableInfo:
     """A table that is already here keeps its capacity, and its identity for those who hold it."""
     info = history.info
@@ -298,8 +314,8 @@ def _load(
         present.state.table_id if present else new_id(),
         updates=info.updates,
         last_token=info.token,
-        snapshot_id=snapshot_id,
-        snapshot_revision=0,
+        # The rows are loaded with change number 0.
+        bases={manifest.form.chain: Base(manifest.id, 0, 0, 0, info.rows + info.waiting)},
     )
     chunks = (changes.chunk for changes in history.changes(meter))
     staging.add(state).residency.load(chunks, history.words())
@@ -314,11 +330,13 @@ def _try_deltas(table: TieredTable, history: History, meter: Meter) -> TableInfo
     return dataclasses.replace(history.info, rows=rows, waiting=waiting)
 
 
-def _apply_deltas(table: TieredTable, history: History, info: TableInfo, snapshot_id: str) -> None:
+def _apply_deltas(
+    table: TieredTable, history: History, info: TableInfo, manifest: Manifest
+) -> None:
     if history.snapshots:
         table.residency.apply_delta(history.changes(Meter(None, [])), history.words(), info)
     table.configure(_settings(info, table))
-    table.residency.start_tracking(snapshot_id)
+    table.residency.start_tracking(manifest.form.chain, manifest.id)
 
 
 def _settings(info: TableInfo, present: TieredTable | None) -> TableSettings:

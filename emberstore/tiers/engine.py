@@ -274,7 +274,9 @@ def _visible_part(state: TableState) -> object:
 
 def _part_worth_saving(state: TableState) -> object:
     """These two also move when records only pass between the tiers."""
-    return state.to_data() | {"heat_clock": 0, "noted": 0}
+    data = state.to_data()
+    bases = [base | {"noted": 0} for base in data["bases"]]
+    return data | {"heat_clock": 0, "noted": 0, "bases": bases}
 
 
 def _open_tables(

@@ -157,17 +157,18 @@ class _FrozenArena:
 
 
 class FrozenTable:
-    """Make it with the table's lock held. With `delta` it has the changes since the last base."""
+    """Make it with the table's lock held. `delta` is a chain, if it is to have only changes."""
 
-    def __init__(self, table: Residency, preserved: Preserved, *, delta: bool) -> None:
+    def __init__(self, table: Residency, preserved: Preserved, *, delta: int | None) -> None:
         state = table.state
         # The settings are copied, since the optimizer's `lr` can be set in place.
         self.info = dataclasses.replace(state.info, settings=dataclasses.replace(state.settings))
         self.view = table.disk.freeze()
         self._dtype = table.rows.dtype
-        self._since = state.snapshot_change if delta else None
-        self._has_words = not delta or state.words_change > state.snapshot_change
-        self._noted = delta and state.noted >= 0
+        self._chain, base = delta or 0, None if delta is None else state.bases[delta]
+        self._since = base.snapshot_change if base else None
+        self._has_words = not base or state.words_change > base.snapshot_change
+        self._noted = base is not None and base.noted >= 0
         self._all_cached = table.all_cached and not self._noted
         self._arenas = [
             _FrozenArena(arena, preserved, only_dirty=not self._all_cached)
@@ -180,7 +181,7 @@ class FrozenTable:
         if since is None:
             return TableStream(self.info, chunks, words)
         changed = (chunk.where(lambda records: changed_since(records, since)) for chunk in chunks)
-        return TableStream(self.info, changed, words, self.view.deletions(), whole=False)
+        return TableStream(self.info, changed, words, self.view.deletions(self._chain), whole=False)
 
     def close(self) -> None:
         self.view.close()
@@ -198,7 +199,7 @@ class FrozenTable:
         size = chunk_records(self._dtype)
         on_disk = (
             [select(kind, kind["id"].argsort()) for kind in self.view.read(ids[at : at + size])]
-            for ids in self.view.changes()
+            for ids in self.view.changes(self._chain)
             for at in range(0, len(ids), size)
         )
         unread = self.info.rows + self.info.waiting

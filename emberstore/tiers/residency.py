@@ -11,8 +11,8 @@ It keeps these invariants between calls, and `Residency.check` asserts them:
 5. `rows`, `waiting` and `words` count the current rows, counters and words of all tiers.
 6. No record was last seen before `oldest_seen`, unless the pending sweep dooms it, and none is
    stamped later than `change`.
-7. While the table tracks a snapshot and `noted` is not -1, the disk tier has noted the id of each
-   of its records that changed since that snapshot. The same holds for each pending base.
+7. For each base, present or pending, that tracks changes and whose `noted` is not -1, the disk tier
+   has noted for its chain the id of each of its records that changed since that snapshot.
 8. No call is given a record that the pending sweep dooms: whoever meets one deletes it.
 """
 
@@ -39,7 +39,7 @@ from emberstore._base.record import (
 from emberstore.cache import kernels, parallel, policy
 from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
 from emberstore.format.layout import headers_of
-from emberstore.format.manifest import TableState
+from emberstore.format.manifest import Base, TableState
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Changes, TableInfo, counted
 from emberstore.tiers.disk import DiskTable, DiskTier, DiskView
@@ -83,11 +83,9 @@ class Sweep:
 class PendingBase:
     """A snapshot that is being written, and what the table's state will say if it succeeds."""
 
-    snapshot_id: str
-    change: int
-    revision: int
+    chain: int
+    base: Base
     view: DiskView
-    noted: int = 0
 
 
 def capacity_rows(settings: TableSettings) -> int | None:
@@ -138,13 +136,20 @@ class Residency:
         return self.rows.size == self.state.rows and self.counters.size == self.state.waiting
 
     @property
+    def _tracking(self) -> list[tuple[int, Base]]:
+        """The bases, present and pending, that a delta could follow, each with its chain."""
+        bases = [*self.state.bases.items(), *((p.chain, p.base) for p in self._pending)]
+        return [(chain, base) for chain, base in bases if base.tracks_changes]
+
+    @property
     def _newest_base(self) -> int:
         """The change number that NEW_BIT and deletions go by.
 
-        If a pending base fails, the former one's delta lists some ids as deleted that it never had,
-        which does no harm.
+        A delta on an older base lists some ids as deleted that it never had, which does no harm.
         """
-        return self._pending[-1].change if self._pending else self.state.snapshot_change
+        if not (self.state.bases or self._pending):
+            return 0
+        return max((base.snapshot_change for _, base in self._tracking), default=-1)
 
     def configure(self, settings: TableSettings) -> None:
         """Take new settings with the same row layout. `trim` must follow."""
@@ -354,7 +359,7 @@ class Residency:
     ) -> None:
         """Bring a replica of a delta's base up to that delta, given the counts that will result."""
         for chunk, deleted in changes:
-            self._delete(deleted, remembered=deleted[:0])
+            self._delete(deleted)
             for records in chunk:
                 self._write_through(records)
             self._uncache(chunk.ids)
@@ -385,30 +390,29 @@ class Residency:
         """Stamp later changes with a higher number than all earlier ones."""
         self.state.change += 1
 
-    def start_tracking(self, snapshot_id: str) -> None:
-        """Count changes from this snapshot, which holds the table as it is now."""
+    def start_tracking(self, chain: int, snapshot_id: str) -> None:
+        """Count changes only from this snapshot, which holds the table as it is now."""
         state = self.state
-        self.disk.forget_notes()
-        state.snapshot_id, state.snapshot_change = snapshot_id, state.change
-        state.snapshot_revision, state.noted = state.revision, 0
+        for former in state.bases:
+            self.disk.freeze().forget_notes(former)
+        state.bases = {chain: state.new_base(snapshot_id)}
         self.end_period()
 
-    def add_pending_base(self, snapshot_id: str, view: DiskView) -> PendingBase:
+    def add_pending_base(self, chain: int, base: Base, view: DiskView) -> PendingBase:
         """Count changes from this snapshot too, which will hold the table as it is now."""
-        base = PendingBase(snapshot_id, self.state.change, self.state.revision, view)
-        self._pending.append(base)
+        self._pending.append(pending := PendingBase(chain, base, view))
         self.end_period()
-        return base
+        return pending
 
-    def settle_base(self, base: PendingBase, *, whole: bool) -> None:
-        """Forget a pending base, or make it the table's. Then no earlier one can be."""
-        if base in self._pending:
-            position, state = self._pending.index(base), self.state
-            del self._pending[0 if whole else position : position + 1]
+    def settle_base(self, pending: PendingBase, *, whole: bool) -> None:
+        """Forget a pending base, or make it its chain's. Then no earlier one can be."""
+        if pending in self._pending:
+            position, chain = self._pending.index(pending), pending.chain
+            earlier = (p for p in self._pending[:position] if not whole or p.chain != chain)
+            self._pending = [*earlier, *self._pending[position + 1 :]]
             if whole:
-                base.view.forget_notes()
-                state.snapshot_id, state.snapshot_change = base.snapshot_id, base.change
-                state.snapshot_revision, state.noted = base.revision, base.noted
+                pending.view.forget_notes(chain)
+                self.state.bases[chain] = pending.base
 
     def check(self) -> None:
         """Assert the invariants above. It moves no record, but holds them all in memory at once."""
@@ -431,17 +435,15 @@ class Residency:
             spared = select(records, ~self.sweep.dooms(records)) if self.sweep else records
             assert oldest_use(spared) >= state.oldest_seen, "expiry would pass over a record"
             assert (records["stamp"] >> 1 <= state.change).all(), "a stamp is ahead of the table"
-        bases = [base.change for base in self._pending if base.noted >= 0]
-        if state.tracks_changes and state.noted >= 0:
-            bases.append(state.snapshot_change)
-        for records in on_disk if bases else ():
-            changed = records["id"][changed_since(records, min(bases))]
-            assert np.isin(changed, noted).all(), "a delta would miss a record"
+        for chain, base in self._tracking:
+            for records in on_disk if base.noted >= 0 else ():
+                changed = records["id"][changed_since(records, base.snapshot_change)]
+                assert np.isin(changed, noted[chain]).all(), "a delta would miss a record"
 
     def _erase(self, doomed: Chunk) -> None:
-        ids, state = doomed.ids, self.state
-        in_snapshot = doomed.where(lambda records: existed_at(records, self._newest_base)).ids
-        self._delete(ids, in_snapshot if state.tracks_changes or self._pending else ids[:0])
+        state, newest = self.state, self._newest_base
+        self._delete(doomed.ids)
+        self._note_deletions(doomed.where(lambda records: existed_at(records, newest)).ids)
         state.rows -= len(doomed.rows)
         state.waiting -= len(doomed.counters)
 
@@ -511,32 +513,37 @@ class Residency:
             ids = records["id"][positions]
             if self.prefetcher.active:
                 self.prefetcher.cancel(ids)
-            if self._pending or (self.state.snapshot_id and self.state.noted >= 0):
-                self._note(ids, records["stamp"][positions] >> 1)
+            if bases := [(chain, base) for chain, base in self._tracking if base.noted >= 0]:
+                self._note_changes(bases, ids, records["stamp"][positions] >> 1)
             self.disk.write(ids, records, positions)
 
-    def _note(self, ids: Ints, changes: Ints) -> None:
-        """Note the ids that changed since any base, present or pending, that still takes notes."""
-        state, wanted = self.state, np.zeros(len(ids), np.bool_)
-        limit = max((state.rows + state.waiting) // _RECORDS_PER_NOTE, _MIN_NOTES)
+    def _note_changes(self, bases: list[tuple[int, Base]], ids: Ints, changes: Ints) -> None:
+        wanted = {chain: np.zeros(len(ids), np.bool_) for chain, _ in bases}
+        limit = max((self.state.rows + self.state.waiting) // _RECORDS_PER_NOTE, _MIN_NOTES)
+        for chain, base in bases:
+            changed = changes > base.snapshot_change
+            base.noted += int(np.count_nonzero(changed))
+            if base.noted > limit:
+                base.noted = -1
+            else:
+                wanted[chain] |= changed
+        for chain, changed in wanted.items():
+            self.disk.note_changes(chain, ids[changed])
 
-        def noted_after(noted: int, base_change: int) -> int:
-            changed = changes > base_change
-            if noted < 0 or (noted := noted + int(np.count_nonzero(changed))) > limit:
-                return -1
-            wanted[changed] = True
-            return noted
+    def _note_deletions(self, ids: Ints) -> None:
+        """A chain that is left behind would gather notes for ever, so it gives up at some point."""
+        bases = self._tracking
+        newest_chain = max(bases, key=lambda item: item[1].snapshot_change)[0] if bases else None
+        for base in (base for chain, base in bases if chain != newest_chain):
+            if len(ids) > base.deletions_left:
+                base.snapshot_change = -1
+            base.deletions_left = max(0, base.deletions_left - len(ids))
+        for chain in {chain for chain, _ in self._tracking}:
+            self.disk.note_deletions(chain, ids)
 
-        if state.tracks_changes:
-            state.noted = noted_after(state.noted, state.snapshot_change)
-        for base in self._pending:
-            base.noted = noted_after(base.noted, base.change)
-        if wanted.any():
-            self.disk.note_changes(ids[wanted])
-
-    def _delete(self, ids: Ints, remembered: Ints) -> None:
+    def _delete(self, ids: Ints) -> None:
         self.prefetcher.cancel(ids)
-        self.disk.delete(ids, remembered)
+        self.disk.delete(ids)
         self._uncache(ids)
 
 

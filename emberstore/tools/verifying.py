@@ -96,4 +96,6 @@ def _read_tables(source: Source, result: Verification, progress: Progress | None
                     raise CorruptionError("a lookup misses rows that a scan finds")
                 result.rows += len(chunk.rows)
             deque(stream.words, 0)
-            deque(table.disk.deletions() if table else (), 0)
+            if table:
+                for chain in table.state.bases:
+                    deque(table.disk.freeze().deletions(chain), 0)

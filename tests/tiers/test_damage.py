@@ -90,7 +90,8 @@ def test_a_commit_from_another_store_is_refused(copied, tmp_path):
 
 def test_a_newer_format_is_refused_untouched(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(envelope, "FORMAT_VERSION", envelope.FORMAT_VERSION + 1)
+        seal, newer = envelope.seal, {"version": envelope.FORMAT_VERSION + 1}
+        patch.setattr(envelope, "seal", lambda kind, content: seal(kind, content | newer))
         with es.Store(path) as store:
             store.table("t", 4)
     before = files_in(path)

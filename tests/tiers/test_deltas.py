@@ -7,7 +7,7 @@ import pytest
 
 import emberstore as es
 from emberstore.format import envelope
-from emberstore.format.manifest import Commit
+from emberstore.format.manifest import FULL, Commit
 from emberstore.tiers.disk import DiskTable, DiskView
 from tests.support import contents
 
@@ -73,14 +73,14 @@ def test_many_changes_are_found_by_a_scan_and_the_next_few_without(store, tmp_pa
         store.snapshot(tmp_path / delta, base=tmp_path / base)
         assert len(scans) == scanned
         assert ids_in(tmp_path / delta, "rows") == {*IDS[:changed]}
-        assert not list(table._live().residency.disk.changes())
+        assert not list(table._live().residency.disk.freeze().changes(FULL))
     assert_restores_to(tmp_path / "2", table)
 
 
 def test_a_table_that_follows_no_snapshot_notes_nothing(store):
     table = store.table("t", 4, capacity=100)
     table.lookup(IDS[:1000])
-    assert not list(table._live().residency.disk.changes())
+    assert not list(table._live().residency.disk.freeze().changes(FULL))
 
 
 def test_a_commit_by_a_release_that_notes_nothing_is_scanned(path, tmp_path, monkeypatch):

@@ -41,7 +41,15 @@ rules = {
     "max_cold_secs": st.sampled_from([10, 0, 100, None]),
     "demote_after_secs": st.sampled_from([None, 0, 10]),
 }
-shapes = st.sampled_from([(3, "float32"), (1, "float32"), (9, "float64")])
+shapes = st.sampled_from(
+    [
+        (3, "float32", "float32"),
+        (1, "float32", "float32"),
+        (9, "float64", "float64"),
+        (9, "float16", "float32"),
+        (3, "bfloat16", "bfloat16"),
+    ]
+)
 declarations = st.fixed_dictionaries(
     {"optimizer": optimizers, "padding_id": st.sampled_from([None, 0]), **rules}
 )
@@ -76,6 +84,7 @@ class StoreAgainstDicts(RuleBasedStateMachine):
             for name in self.models:
                 self.scan(name)
             self.snapshot(delta=True, track=False)
+            self.slim_snapshot(delta=True)
         finally:
             self.store.close(commit=False)
             self.background.settle()
@@ -103,10 +112,9 @@ class StoreAgainstDicts(RuleBasedStateMachine):
     def create(self, name, shape, capacity, declared):
         if name in self.models:
             self.store.drop(name)
-        dim, dtype = shape
-        start = es.init.Uniform(-1, 1)
-        self.store.table(name, dim, dtype=dtype, capacity=capacity, initializer=start, **declared)
-        self.models[name] = ModelTable(name, dim, dtype, **copy.deepcopy(declared))
+        declared = declared | dict(zip(("dim", "dtype", "state_dtype"), shape, strict=True))
+        self.store.table(name, capacity=capacity, initializer=es.init.Uniform(-1, 1), **declared)
+        self.models[name] = ModelTable(name, **copy.deepcopy(declared))
 
     @precondition(lambda self: len(self.models) > 1)
     @rule(name=names)
@@ -275,6 +283,21 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         tracked = self.models.values() if track else ()
         self.note_snapshot(folder, copy.deepcopy(self.models), self.step, dropped, tracked)
 
+    @rule(delta=st.sampled_from([True, True, False]))
+    def slim_snapshot(self, delta):
+        """Its chain goes on beside that of the other snapshots, whatever they do."""
+        bases = {model.slim_snapshot for model in self.models.values()}
+        base = bases.pop() if delta and len(bases) == 1 else None
+        folder = self.folder / f"slim{next(self.numbers)}"
+        self.store.snapshot(folder, base=base, with_state=False)
+        with es.Store() as other:
+            other.restore(folder)
+            assert other.tables.keys() == self.models.keys()
+            for name, model in self.models.items():
+                model.slim_snapshot = folder
+                found = {i: row["vector"] for i, row in contents(other[name]).items()}
+                assert found == {i: row["vector"] for i, row in model.contents().items()}
+
     @precondition(lambda self: not self.writing)
     @rule(
         delta=st.booleans(),
@@ -342,6 +365,8 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         self.store.restore(folder)
         self.models = {name: model for name, model in self.models.items() if name not in dropped}
         self.models |= copy.deepcopy(saved)
+        for name in saved:
+            self.models[name].slim_snapshot = None
 
     @invariant()
     def agrees(self):

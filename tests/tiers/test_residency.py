@@ -5,6 +5,7 @@ import pytest
 
 import emberstore as es
 from emberstore._base.record import HEADER
+from emberstore.format.manifest import FULL
 from tests.support import Background, run_python
 
 
@@ -59,7 +60,7 @@ def padded(table):
         (with_state("words", 1), "count is wrong"),
         (with_state("oldest_seen", 1001), "expiry would pass"),
         (with_state("change", 0), "stamp is ahead"),
-        (lambda table: table.disk.forget_notes(), "delta would miss"),
+        (lambda table: table.disk.freeze().forget_notes(FULL), "delta would miss"),
     ],
 )
 def test_the_check_notices_each_broken_invariant(store, tmp_path, monkeypatch, fault, complaint):

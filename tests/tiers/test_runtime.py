@@ -65,7 +65,11 @@ def test_a_config_declares_the_store_and_its_tables(config, clock, tmp_path, enc
         ("dim = 8", "", "[tables.items]: dim is missing"),
         ("dim = 8", 'dim = 8\ndtype = "half"', '"float32" or "float64"'),
         ('"1MiB"', '"8B"', "at least one row"),
-        ('"Adam"', '"adam"', "one of the rules SGD, Adagrad, RowwiseAdagrad, Adam, AdamW, Ftrl,"),
+        (
+            '"Adam"',
+            '"adam"',
+            "one of the rules SGD, Adagrad, RowwiseAdagrad, Adam, AdamW, RowwiseAdam,",
+        ),
         ('"Adam"', '"Custom"', "optimizer must name"),
         ("lr = 0.5", "rate = 0.5", "optimizer: unknown key 'rate'; the keys are lr, betas"),
         ("n = 2", "n = 0", "admission: MinCount's n must be from 1"),

@@ -12,7 +12,7 @@ from emberstore._base.files import FileEntry, new_id
 from emberstore.errors import CorruptionError, NotAStoreError
 from emberstore.format import envelope
 from emberstore.format.envelope import fields_of
-from emberstore.format.manifest import small_file
+from emberstore.format.manifest import FULL, SLIM, small_file
 from emberstore.format.precision import CODE_BITS, DTYPES
 from emberstore.format.settings import TableSettings
 from emberstore.format.shards import MAX_SHARDS
@@ -29,6 +29,10 @@ class Form(NamedTuple):
 
     with_state: bool = True
     dtype: str | None = None  # None if each table has its own
+
+    @property
+    def chain(self) -> int:
+        return FULL if self.with_state else SLIM
 
     def settings_for(self, live: TableSettings) -> TableSettings:
         return live.in_precision(self.dtype, with_state=self.with_state)

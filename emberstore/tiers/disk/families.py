@@ -12,7 +12,7 @@ from typing import Any
 from emberstore._base import interrupts
 from emberstore._base.record import HEADER
 from emberstore.format.manifest import TableState
-from emberstore.tiers.disk.keys import NOTES, Entries, rank_of, space_of
+from emberstore.tiers.disk.keys import CHANGES, DELETIONS, NOTES, Entries, rank_of, space_of
 from emberstore.tiers.disk.live_files import (
     Files,
     LiveFile,
@@ -158,10 +158,11 @@ class Families:
                 weakref.ref(version.fence),
             ]
 
-    def forget_notes(self, family: Family, before_run: int) -> None:
+    def forget_notes(self, family: Family, chain: int, before_run: int) -> None:
+        spaces = DELETIONS[chain], CHANGES[chain]
         with self.lock:
             self.replace(
-                family, tuple(f for f in family.files if f.is_notes and f.run < before_run)
+                family, tuple(f for f in family.files if f.space in spaces and f.run < before_run)
             )
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from emberstore._base.record import Bytes, Ints, Records
+from emberstore.format.manifest import FULL, SLIM
 
 KEY_BYTES = 9
 
@@ -20,13 +21,17 @@ class Space(enum.IntEnum):
     DELETION = 1  # the id was deleted since the table's last snapshot; the value is the id
     WORD = 2  # the value is the id, then the word that it stands for
     CHANGE = 3  # the id's record was written since the table's last snapshot; the value is the id
+    SLIM_DELETION, SLIM_CHANGE = 4, 5  # as those, since its last snapshot without state
     END = 254  # one key without a meaning, with which release 0.1.0 ends its small files
 
     def key(self, row_id: int) -> int:
         return self << 64 | int(row_id) + 2**63
 
 
-NOTES = Space.DELETION, Space.CHANGE
+# Each chain of snapshots has its own notes, so that none pays for the time since another's base.
+DELETIONS = {FULL: Space.DELETION, SLIM: Space.SLIM_DELETION}
+CHANGES = {FULL: Space.CHANGE, SLIM: Space.SLIM_CHANGE}
+NOTES = sorted([*DELETIONS.values(), *CHANGES.values()])
 
 
 def space_of(key: int) -> int:

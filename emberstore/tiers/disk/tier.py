@@ -19,13 +19,13 @@ from emberstore._base.record import Chunk, Ints, Records, as_matrix
 from emberstore.cache.index import Words
 from emberstore.errors import ClosedError, EmberstoreError
 from emberstore.format.layout import values_of
-from emberstore.format.manifest import TableState
+from emberstore.format.manifest import CHAINS, TableState
 from emberstore.format.streams import ID, Progress
 from emberstore.tiers.disk import opening, reading
 from emberstore.tiers.disk.catalog import Catalog
 from emberstore.tiers.disk.checkpoint import Checkpoint
 from emberstore.tiers.disk.families import Family, Version
-from emberstore.tiers.disk.keys import Entries, Space, as_bytes
+from emberstore.tiers.disk.keys import CHANGES, DELETIONS, Entries, Space, as_bytes
 from emberstore.tiers.disk.live_files import MAX_FILE_BYTES, Files, bytes_of, file_errors
 from emberstore.tiers.disk.merger import Merger
 from emberstore.tiers.disk.sst.search import Found
@@ -113,29 +113,31 @@ class DiskTable:
                     raise
         return found.records(self._dtype)
 
-    def read_all(self) -> tuple[Chunk, Ints]:
-        """Every record, and the ids noted as changed. Unlike a scan, it leaves the buffers alone.
+    def read_all(self) -> tuple[Chunk, list[Ints]]:
+        """Every record, and for each chain the ids noted as changed.
 
-        It is for checks, and holds them all at once.
+        It is for checks: it holds them all at once and, unlike a scan, leaves the buffers alone.
         """
-        return self._read_all(Space.RECORD, self._dtype), self._read_all(Space.CHANGE, ID).ids
+        noted = [self._read_all(CHANGES[chain], ID).ids for chain in CHAINS]
+        return self._read_all(Space.RECORD, self._dtype), noted
 
     def write(self, ids: Ints, records: Records, positions: Ints) -> None:
         """Buffer copies of the rows or counters at `positions`, which have these distinct ids."""
         self._buffers.put(self._family, Space.RECORD, ids, as_matrix(records, "int64"), positions)
 
-    def delete(self, ids: Ints, remembered: Ints) -> None:
-        """Delete records, and note for the next delta that the `remembered` ones are gone."""
+    def delete(self, ids: Ints) -> None:
         self._put(Space.RECORD, ids, DELETED)
-        self._put(Space.DELETION, remembered, remembered.reshape(-1, 1))
 
     def load(self, chunks: Iterable[Chunk]) -> None:
         """Fill an empty table, without the buffers, from chunks that follow each other by id."""
         self._add_run(map(_encode_records, chunks), file_bytes=MAX_FILE_BYTES)
 
-    def note_changes(self, ids: Ints) -> None:
-        """Note for the next delta that the records of these distinct ids are about to change."""
-        self._put(Space.CHANGE, ids, ids.reshape(-1, 1))
+    def note_changes(self, chain: int, ids: Ints) -> None:
+        """Note for a chain's next delta that the records of distinct ids are about to change."""
+        self._put(CHANGES[chain], ids, ids.reshape(-1, 1))
+
+    def note_deletions(self, chain: int, ids: Ints) -> None:
+        self._put(DELETIONS[chain], ids, ids.reshape(-1, 1))
 
     def freeze(self) -> "DiskView":
         """The table as of this call, which returns at once."""
@@ -143,15 +145,6 @@ class DiskTable:
 
     def scan(self) -> Iterator[Chunk]:
         return self.freeze().scan()
-
-    def changes(self) -> Iterator[Ints]:
-        return self.freeze().changes()
-
-    def deletions(self) -> Iterator[Ints]:
-        return self.freeze().deletions()
-
-    def forget_notes(self) -> None:
-        self.freeze().forget_notes()
 
     def words(self) -> Iterator[pa.RecordBatch]:
         """As a view's. Words never wait in the buffers, so this leaves those alone."""
@@ -215,13 +208,13 @@ class DiskView:
         """Every record, in the order of their ids."""
         return self._stream(reading.records, Space.RECORD, self._dtype)
 
-    def changes(self) -> Iterator[Ints]:
+    def changes(self, chain: int) -> Iterator[Ints]:
         """The ids noted by `note_changes`, in order."""
-        return (chunk.ids for chunk in self._stream(reading.records, Space.CHANGE, ID))
+        return (chunk.ids for chunk in self._stream(reading.records, CHANGES[chain], ID))
 
-    def deletions(self) -> Iterator[Ints]:
-        """The ids noted by `delete`, in order. Some may have come back since."""
-        return (chunk.ids for chunk in self._stream(reading.records, Space.DELETION, ID))
+    def deletions(self, chain: int) -> Iterator[Ints]:
+        """The ids noted by `note_deletions`, in order. Some may have come back since."""
+        return (chunk.ids for chunk in self._stream(reading.records, DELETIONS[chain], ID))
 
     def words(self) -> Iterator[pa.RecordBatch]:
         """The words in the order of their ids. They come with an import, and outlast the rows."""
@@ -234,12 +227,12 @@ class DiskView:
         """
         return self._stream(reading.seen_between, self._dtype, start, stop)
 
-    def forget_notes(self) -> None:
-        """Have the table forget the ids that were noted up to this view's moment."""
+    def forget_notes(self, chain: int) -> None:
+        """Have the table forget the ids that were noted for a chain up to this view's moment."""
         while self._fence.run is None:
             self._tier._runtime.check_running()
             self._tier._buffers.wait_for_versions(self._family)
-        self._tier._families.forget_notes(self._family, self._fence.run)
+        self._tier._families.forget_notes(self._family, chain, self._fence.run)
 
     def close(self) -> None:
         """Let go of the files. Streams that were asked for go on, and `forget_notes` works."""

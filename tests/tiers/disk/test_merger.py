@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import emberstore as es
+from emberstore.format.manifest import CHAINS, FULL, SLIM
 from emberstore.tiers.disk import merger
 from emberstore.tiers.disk.keys import Entries, Space
 from emberstore.tiers.disk.live_files import RunWriter, bytes_of
@@ -298,28 +299,31 @@ def test_a_view_forgets_the_notes_from_before_it_and_no_others(store):
 
     def note(ids):
         for row_id in ids:
-            disk.note_changes(np.array([row_id]))
-            disk.delete(np.array([row_id]), np.array([row_id]))
+            for chain in CHAINS:
+                disk.note_changes(chain, np.array([row_id]))
+                disk.note_deletions(chain, np.array([row_id]))
             store.commit()
 
-    def noted(source):
+    def noted(source, chain=FULL):
         changes, deletions = (
-            [*map(int, np.concatenate([[], *s]))] for s in (source.changes(), source.deletions())
+            [*map(int, np.concatenate([[], *s]))]
+            for s in (source.changes(chain), source.deletions(chain))
         )
         assert changes == deletions
         return changes
 
     note(range(10))
-    disk.note_changes(np.array([10]))
-    disk.delete(np.array([10]), np.array([10]))
+    disk.note_changes(FULL, np.array([10]))
+    disk.note_deletions(FULL, np.array([10]))
     view = disk.freeze()
     note(range(5, 25))
     catch_up(store)
-    assert (noted(view), noted(disk)) == ([*range(11)], [*range(25)])
-    assert len(disk._family.files) < 30
+    assert (noted(view), noted(disk.freeze())) == ([*range(11)], [*range(25)])
+    assert len(disk._family.files) < 30 * len(CHAINS)
     view.close()
-    view.forget_notes()
-    assert noted(disk) == [*range(5, 25)]
+    view.forget_notes(FULL)
+    assert noted(disk.freeze()) == [*range(5, 25)]
+    assert noted(disk.freeze(), SLIM) == [*range(25)]
 
 
 @pytest.mark.parametrize("filling", ["at once", "by rising ids"])

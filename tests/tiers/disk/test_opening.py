@@ -7,6 +7,7 @@ import pytest
 import rocksdict
 
 import emberstore as es
+from emberstore.format.manifest import FULL
 from emberstore.format.streams import MAX_WORD_BYTES
 from emberstore.tiers.disk import descriptor, reading, rocks
 from emberstore.tiers.disk.keys import NOTES, Entries, Space, as_bytes
@@ -77,7 +78,7 @@ def test_what_rocksdb_wrote_is_read_written_on_and_merged(
         expected |= zip(keys_of(Space.RECORD, tier.expected), tier.expected.values(), strict=True)
         expected = {k: v for k, v in sorted(expected.items()) if v}
         if stage == 1:
-            tier.families.forget_notes(tier.family, next(tier.families.runs))
+            tier.families.forget_notes(tier.family, FULL, next(tier.families.runs))
             expected = {k: v for k, v in expected.items() if k[0] not in NOTES}
         tier.merge_all() if stage == 2 else tier.disk._merger.catch_up()
         check_all(tier, expected, ids)
