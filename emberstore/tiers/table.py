@@ -84,8 +84,8 @@ class TieredTable:
         if not self._trainable:
             raise ValueError(
                 f"table {self.state.name!r} holds {self.state.settings.dtype} codes, which cannot "
-                "be trained; look up with train=False, or restore its snapshot with "
-                'dtype="float32"'
+                "be trained; look up with train=False, put its layer in evaluation mode, or "
+                'restore its snapshot with dtype="float32"'
             )
 
     def lookup(self, ids: Ints, now: int | None, bags: Pooling | None = None) -> Floats:

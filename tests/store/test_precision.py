@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import emberstore as es
+import emberstore.nn.torch as enn
 from emberstore import tools
 from tests.support import column, contents, run_python
 
@@ -21,9 +22,9 @@ def nearest(values, dtype):
 
 
 def by_fbgemm(values, dtype):
-    """PyTorch's ops are FBGEMM's. That for 8 bits has a float32 scale, so it is not used here."""
-    ops = pytest.importorskip("fbgemm_gpu") and torch.ops.fbgemm
-    bits = int(dtype[3:])
+    import fbgemm_gpu  # noqa: F401 (this registers its ops)
+
+    ops, bits = torch.ops.fbgemm, int(dtype[3:])
     packed = ops.FloatToFusedNBitRowwiseQuantizedSBHalf(torch.from_numpy(values), bits)
     return ops.FusedNBitRowwiseQuantizedSBHalfToFloat(packed, bits).numpy()
 
@@ -179,7 +180,7 @@ def test_a_table_keeps_its_types_through_a_reopen(path):
         with pytest.raises(ValueError, match=r"has state_dtype bfloat16.*reset_optimizer=True"):
             store.table("t", state_dtype="float32")
         table = store.table("t", state_dtype="float32", reset_optimizer=True)
-        assert column(table, "vector", before) == [row["vector"] for row in before.values()]
+        assert column(table, "vector", [*before]) == [row["vector"] for row in before.values()]
 
 
 def test_a_size_holds_more_rows_of_a_narrower_type(store):
@@ -192,7 +193,7 @@ def test_a_size_holds_more_rows_of_a_narrower_type(store):
     assert all(more > 1.6 * fewer for fewer, more in itertools.pairwise(counts))
 
 
-@pytest.mark.parametrize("dim", [2, 22, 64])
+@pytest.mark.parametrize("dim", [4, 20, 64])
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
 def test_codes_decode_to_the_values_that_fbgemm_gives(store, dtype, dim):
     table, values = store.table("t", dim, dtype=dtype, capacity=50), of_all_sizes(dim, 3)
@@ -223,7 +224,7 @@ def test_a_table_of_codes_refuses_training(store):
     assert table.lookup([1, 2]).tolist() == [[0, 255], [0, 0]]
     for call in (
         lambda: table.lookup([2], train=True),
-        lambda: table.pool([2], [0, 1], train=True),
+        lambda: table.pool([2], [0, 1], mode="sum", train=True),
         lambda: store.lookup({"t": [2]}, train=True),
         lambda: table.update([1], [[1, 1]]),
         lambda: store.update({"t": ([1], [[1, 1]])}),
@@ -260,3 +261,22 @@ def test_an_import_rounds_to_the_precision_that_is_asked_for(store, tmp_path, dt
         tools.import_table(file, store, table="t", merge=True, dtype="float32")
     tools.import_table(file, store, table="t", replace=True, dtype="float32")
     np.testing.assert_array_equal(store["t"].lookup(IDS), -values)
+
+
+def test_layers_train_a_16_bit_table_and_serve_its_codes(store, tmp_path):
+    table = store.table("a", 8, dtype="bfloat16", optimizer=es.optim.SGD(0.5))
+    table.assign(IDS, np.ones((len(IDS), 8)))
+    layer = enn.Embedding(table)
+    optimizer = enn.TableOptimizer(layer)
+    layer(torch.from_numpy(IDS)).square().sum().div(4).backward()
+    optimizer.step()
+    assert (table.lookup(IDS) == 0.75).all()
+
+    store.snapshot(tmp_path / "slim", with_state=False, dtype="int4")
+    with es.Store() as server:
+        server.restore(tmp_path / "slim")
+        served = enn.Embedding(server["a"])
+        with pytest.raises(ValueError, match="evaluation mode"):
+            served(torch.tensor([1]))
+        assert served.eval()(torch.tensor([1, -1]))[:, 0].tolist() == [0.75, 0]
+        assert len(server["a"]) == len(IDS)

@@ -73,6 +73,18 @@ def test_each_optimizer_matches_its_reference_bit_for_bit(optimizer):
 
 
 @pytest.mark.parametrize(
+    "types",
+    [
+        "--dtype float16 --optimizer rowwise_adagrad --dim 19",
+        "--dtype bfloat16 --state-dtype bfloat16 --optimizer rowwise_adam --dim 19",
+        f"--state-dtype bfloat16 {UPKEEP}",
+    ],
+)
+def test_narrow_types_match_their_reference_bit_for_bit(command, types):
+    assert json.loads(command(f"{types} --json").out)["ok"]
+
+
+@pytest.mark.parametrize(
     "options",
     [
         {"rows": 1, "steps": 1, "batch": 1},

@@ -99,7 +99,7 @@ def _replay(optimizer: int, grids: Any, values: Floats, updates: Updates, before
             _adam(vector, state, grad, updates.steps[i], _DECAY if optimizer == _ADAMW else 0.0)
         key = np.int64(bits(mix(updates.ids[i]), _ROUNDING_KEY ^ updates.steps[i]))
         for j in range(len(row) if grids[1].lost_bits else dim if grids[0].lost_bits else 0):
-            row[j] = _rounded(row[j], grids[j >= dim], (key + j * (key >> 32)) % 2**32 / 2**32)
+            row[j] = _rounded(row[j], grids[int(j >= dim)], (key + j * (key >> 32)) % 2**32 / 2**32)
 
 
 @inline
