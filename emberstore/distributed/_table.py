@@ -120,7 +120,8 @@ class ShardedTable(Table):
             return bool(self._router.contains(table, as_ids(checks.row_id("id", row_id))[0])[0])
 
     def __repr__(self) -> str:
-        return f"<emberstore.distributed.ShardedTable {self._name!r} of {self._session.path}>"
+        where = f"{self._name!r} of {self._session.path}"
+        return f"<emberstore.distributed.ShardedTable {where}, in this shard: {self._summary()}>"
 
     def _read(self, call: TableCall, train: bool | None) -> Floats:
         training = self._training(train)

@@ -116,7 +116,7 @@ class Store:
 
     @classmethod
     def from_config(cls, file: str | os.PathLike[str], **overrides: Any) -> Self:
-        """Open the store and declare the tables that a TOML file describes.
+        """Open the store and declare the tables that a TOML `file` describes.
 
         `overrides` are arguments of `Store`, such as `clock`, and win over the file's.
         """
@@ -190,7 +190,7 @@ class Store:
             return self._handle(engine, name)
 
     def __getitem__(self, name: str) -> Table:
-        """An existing table, with its stored settings."""
+        """The existing table of this `name`, with its stored settings."""
         with self._session.outline() as engine:
             return self._handle(engine, name)
 
@@ -205,7 +205,7 @@ class Store:
             return MappingProxyType({name: self._handle(engine, name) for name in engine.tables})
 
     def drop(self, name: str) -> None:
-        """Remove a table. Like any change, this is durable at the next commit."""
+        """Remove the table of this `name`. Like any change, this is durable at the next commit."""
 
         def on_table(task: Task) -> bool:
             return name in task.tables
@@ -221,9 +221,11 @@ class Store:
                 staging.install(dropping=[name])
 
     def lookup(self, ids: Mapping[str, Any], *, train: bool | None = None) -> dict[str, Floats]:
-        """Look up several tables at once, given by name. Ids may be `Bags`, which are pooled.
+        """Look up several tables side by side. If one is refused, none changes.
 
-        The tables are worked on side by side, and if one is refused none changes.
+        Args:
+            ids: `{name: ids}`. In place of ids, `es.Bags` are pooled.
+            train: as for `Table.lookup`.
         """
         training = not self.read_only if train is None else checks.flag("train", train)
         with multi_table.using(self._session, "ids", ids, writing=training) as engine:
@@ -237,7 +239,7 @@ class Store:
         return {n: call.shaped(each) for n, call, each in zip(ids, calls, found, strict=True)}
 
     def update(self, updates: Mapping[str, tuple[Any, Any]]) -> None:
-        """Update several tables, given `{name: (ids, grads)}`: all of them, or none."""
+        """Update several tables, given `updates` as `{name: (ids, grads)}`: all, or none."""
         with multi_table.using(self._session, "updates", updates, writing=True) as engine:
             if calls := [multi_table.checked_update(engine.tables[n], updates[n]) for n in updates]:
                 multi_table.update(calls, self._session.now(), self._coordinator)
@@ -263,7 +265,10 @@ class Store:
             raise failure
 
     def rollback(self, name: str | None = None) -> None:
-        """Return to the last explicit commit, or to a kept one. Durable at the next commit."""
+        """Return to the last explicit commit, or to the one that is kept under `name`.
+
+        Like any change, this is durable at the next commit.
+        """
         # A commit that was cut short may have left the shards at different ones.
         with self._coordinator.call("rollback", self._session, same_commit=False):
             name = None if name is None else checks.name("name", name)
@@ -272,7 +277,7 @@ class Store:
                 commits.rollback(self._session, self._coordinator, name)
 
     def release(self, name: str) -> None:
-        """Let go of a kept commit."""
+        """Let go of the commit that is kept under `name`."""
         with self._collective("release"), self._session.whole(writing=True) as engine:
             commits.release(engine, self._coordinator, checks.name("name", name))
 
@@ -316,15 +321,18 @@ class Store:
         dtype: DTypeLike | None = None,
         wait: bool = True,
     ) -> Future[None] | None:
-        """Write the present state as Arrow files, in a new folder. Other threads go on meanwhile.
+        """Write the present state as Arrow files. Other threads go on meanwhile.
 
-        With `base`, the last snapshot written or restored, it holds only the changes since.
-        `track=False` leaves that base as it is. `progress` is called with (done, total).
-        With `wait=False` it returns a future as soon as the moment is fixed.
-
-        `with_state=False` writes only ids, vectors and words, for serving. `dtype` converts the
-        vectors to "float16", "bfloat16" or, without state, "int8" or "int4". A delta must match its
-        base in both. Snapshots with and without state have separate bases.
+        Args:
+            path: a new or empty folder.
+            base: the last snapshot written or restored, to write only the changes since. It must
+                match in `with_state` and `dtype`. With and without state are separate chains.
+            tables: their names. By default all are written.
+            track: with False, the next delta keeps the base that it has now.
+            progress: is called with (done, total).
+            with_state: with False, write only ids, vectors and words, for serving.
+            dtype: convert the vectors to "float16", "bfloat16" or, without state, "int8" or "int4".
+            wait: with False, return a future as soon as the moment is fixed.
         """
         session, coordinator = self._session, self._coordinator
         with self._collective("snapshot"):
@@ -368,7 +376,12 @@ class Store:
         """Merge away replaced and deleted rows. It changes no row, and other threads go on.
 
         The space is free at the next commit, unless the last explicit commit, a kept one or a
-        reader holds it. `progress` is called with (done, total) in bytes.
+        reader holds it.
+
+        Args:
+            tables: their names. By default all are compacted.
+            wait: with False, return a future at once.
+            progress: is called with (done, total) in bytes.
         """
         session, coordinator = self._session, self._coordinator
         with self._collective("compact"):
@@ -387,11 +400,16 @@ class Store:
         dtype: DTypeLike | None = None,
         state_dtype: DTypeLike | None = None,
     ) -> None:
-        """Replace tables by a snapshot's, all or none, following a delta to its bases.
+        """Replace tables by a snapshot's, all or none. Other tables stay.
 
-        With all of the snapshot's tables it also sets `step` and `extra`. Other tables stay.
-        Like any change, this is durable at the next commit. `dtype` and `state_dtype` convert the
-        rows to another precision than the snapshot's; "int8" and "int4" drop the optimizer.
+        Like any change, this is durable at the next commit.
+
+        Args:
+            path: the snapshot's folder. A delta is followed to its bases.
+            tables: their names. With all, the default, it also sets `step` and `extra`.
+            progress: is called with (done, total).
+            dtype: convert the vectors to this type. "int8" and "int4" drop the optimizer.
+            state_dtype: convert the optimizer's state to this type.
         """
         with self._collective("restore"):
             request = snapshots.RestoreRequest.checked(path, tables, progress, dtype, state_dtype)

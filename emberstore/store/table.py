@@ -25,7 +25,7 @@ from emberstore._base.interrupts import deferred, whole_call
 from emberstore._base.record import Bools, Chunk, Floats
 from emberstore._rules import custom
 from emberstore.admit import Admission
-from emberstore.errors import ClosedError
+from emberstore.errors import ClosedError, EmberstoreError
 from emberstore.format.layout import RowLayout
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
@@ -60,9 +60,11 @@ class TableHandle:
     def lookup(self, ids: ArrayLike, *, train: bool | None = None) -> Floats:
         """A new array of shape `ids.shape + (dim,)`. Ids without a row read as zeros.
 
-        Training, the default unless the store is read-only, counts the ids, makes rows for those
-        that are admitted and marks them as used. `train=False` changes no row, count or time.
-        An int8 or int4 table is never trained.
+        Args:
+            ids: 64-bit integers in any shape, as an array or a list.
+            train: count the ids, make rows for those that are admitted and mark them as used. That
+                is the default, unless the store is read-only or the table holds integer codes.
+                With False, no row, count or time changes.
         """
         training = self._training(train)
         flat, shape = as_ids(ids)
@@ -77,7 +79,11 @@ class TableHandle:
     def update(self, ids: ArrayLike, grads: ArrayLike) -> None:
         """Sum the gradients of equal ids in input order, then step each row once.
 
-        Ids without a row are skipped. If a gradient or a result is not finite, no row changes.
+        If a gradient or a result is not finite, no row changes.
+
+        Args:
+            ids: as for `lookup`. Those without a row are skipped.
+            grads: the gradient of `lookup`'s result, of shape `ids.shape + (dim,)`.
         """
         flat, shape = as_ids(ids)
         with whole_call(), self._locked():
@@ -94,10 +100,15 @@ class TableHandle:
         weights: ArrayLike | None = None,
         train: bool | None = None,
     ) -> Floats:
-        """One vector for each bag `ids[offsets[b]:offsets[b + 1]]`, or each list of an Arrow array.
+        """A lookup that gives one vector for each bag of ids. An empty bag is zeros.
 
-        `mode` is "sum", "mean" or "sqrtn". Every entry but padding counts in the divisor, which
-        with weights is their sum, or the root of the sum of their squares. An empty bag is zeros.
+        Args:
+            ids: those of all bags, one after the other; or an Arrow array of lists.
+            offsets: bag b is `ids[offsets[b]:offsets[b + 1]]`. Arrow lists need none.
+            mode: "sum", "mean" or "sqrtn". Every entry but padding counts in the divisor.
+            weights: a factor for each id. The divisor is then their sum, or for "sqrtn" the root
+                of the sum of their squares.
+            train: as for `lookup`.
         """
         return self._pool(as_bags(ids, offsets, weights), mode, train)
 
@@ -110,7 +121,10 @@ class TableHandle:
         mode: str,
         weights: ArrayLike | None = None,
     ) -> None:
-        """As `update`, given the gradient of `pool`'s result. Arrow lists need no offsets."""
+        """As `update`, given in `grads` the gradient of `pool`'s result.
+
+        `ids`, `offsets`, `mode` and `weights` are those that `pool` was given.
+        """
         if grads is None and is_list_array(ids):
             offsets, grads = None, offsets
         self._update_pooled(as_bags(ids, offsets, weights), grads, mode)
@@ -118,12 +132,14 @@ class TableHandle:
     def matmul(self, sparse: Any, *, train: bool | None = None) -> Floats:
         """A sparse matrix, whose column numbers are ids, times the table.
 
-        It is SciPy's COO or CSR, or a tuple `(indptr, indices, values)`.
+        Args:
+            sparse: SciPy's COO or CSR, or a tuple `(indptr, indices, values)`.
+            train: as for `lookup`.
         """
         return self._pool(matrix_as_bags(sparse), "sum", train)
 
     def update_matmul(self, sparse: Any, grads: ArrayLike) -> None:
-        """As `update`, given the gradient of `matmul`'s result."""
+        """As `update`, given in `grads` the gradient of the result of `matmul(sparse)`."""
         self._update_pooled(matrix_as_bags(sparse), grads, "sum")
 
     def prefetch(self, ids: ArrayLike) -> None:
@@ -148,9 +164,14 @@ class TableHandle:
         params: Mapping[str, float] | None = None,
         progress: Progress | None = None,
     ) -> Transformed:
-        """Compile a function and run it on every row, which it may rewrite or `es.DELETE`.
+        """Rewrite or delete rows, without marking them as used. If it fails on any, none changes.
 
-        If it fails on any row, no row changes. Rows are not marked as used.
+        Args:
+            function: it is compiled, and called for each row with the arguments that it names,
+                such as `vector`, `id` and `count`. It changes arrays in place, or returns
+                `es.DELETE`.
+            params: further numbers that it may name.
+            progress: is called with (done, total).
         """
         coordinator, name = self._coordinator, getattr(function, "__name__", "the function")
         with self._collective("transform"):
@@ -175,7 +196,9 @@ class TableHandle:
     def assign(self, ids: ArrayLike, vectors: ArrayLike) -> None:
         """Set rows, bypassing admission. Counts stay, and optimizer state starts afresh.
 
-        Of equal ids the last wins.
+        Args:
+            ids: as for `lookup`. Of equal ids the last wins.
+            vectors: of shape `ids.shape + (dim,)`.
         """
         flat, shape = as_ids(ids)
         with self._using(writing=True) as table:
@@ -237,7 +260,12 @@ class TableHandle:
         return deleted
 
     def scan(self, columns: Sequence[str] | None = None) -> pa.RecordBatchReader:
-        """Every row as of this call, in any order and bounded memory. Training may go on."""
+        """Every row as of this call, in any order and bounded memory. Training may go on.
+
+        Args:
+            columns: some of "id", "vector", "count", "last_seen" and the optimizer's state arrays.
+                By default it gives all.
+        """
         with self._swept() as table:
             layout = table.state.settings.layout
             schema = _project(layout.wide.schema, columns)
@@ -251,6 +279,7 @@ class TableHandle:
             return pa.Table.from_batches([table.state.settings.layout.readable(table.rows(flat))])
 
     def stats(self) -> TableStats:
+        """The numbers of rows, the memory and disk that they take, and the cache's traffic."""
         with self._counting() as table:
             return TableStats._of(table.residency)
 
@@ -265,7 +294,7 @@ class TableHandle:
         return True  # an empty table is still a table
 
     def __repr__(self) -> str:
-        return f"<emberstore.Table {self._name!r} of {self._session.path}>"
+        return f"<emberstore.Table {self._name!r} of {self._session.path}: {self._summary()}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a Table cannot be pickled or copied; open its store by path instead")
@@ -353,6 +382,18 @@ class TableHandle:
     @property
     def seed(self) -> int:
         return self._settings.seed
+
+    def _summary(self) -> str:
+        """It waits for no lock and asks no other shard, so a debugger can always show it."""
+        try:
+            residency = self._live().residency
+        except EmberstoreError:
+            return "no longer usable"
+        settings = residency.state.settings
+        return (
+            f"{residency.state.rows:,} rows of dim {settings.dim} in {settings.dtype}, "
+            f"{residency.rows.size:,} cached, {settings.optimizer or 'no optimizer'}"
+        )
 
     def _training(self, train: bool | None) -> bool:
         return not self._session.read_only if train is None else checks.flag("train", train)

@@ -71,6 +71,20 @@ OTHER_RULES = {
 }
 
 
+# These need version 2 of the formats.
+NARROW_TABLES = {
+    "half": TABLES["items"] | {"dim": 11, "dtype": "float16", "state_dtype": "bfloat16"},
+    "brain": TABLES["Wide.64"] | {"dtype": "bfloat16"},
+}
+RULES_OF_VERSION_2 = {
+    "momentum": (es.optim.SGD(0.5, momentum=0.25), {"momentum_buffer": [3, 4]}),
+    "rowwise": (
+        es.optim.RowwiseAdam(0.5, (0.5, 0.75)),
+        {"exp_avg": [1.5, 2], "exp_avg_sq": [3.125]},
+    ),
+}
+
+
 def custom_rule():
     return es.optim.Custom(momentum, lr=0.5, state={"velocity": "dim"}, params={"beta": 0.5})
 
@@ -94,7 +108,7 @@ def play(step, table, *now, idle=False):
 
 
 def model_after(steps, name):
-    model = ModelTable(name, **TABLES[name])
+    model = ModelTable(name, **(TABLES | NARROW_TABLES)[name])
     for step in range(1, steps + 1):
         play(step, model, time_of(step))
     return model

@@ -221,3 +221,11 @@ def test_gradients_that_are_skipped_may_sum_to_infinity(store):
     table = store.table("t", 1, padding_id=0, optimizer=es.optim.SGD(1))
     table.update([0, 0], [[3e38], [3e38]])
     assert table.updates == 1
+
+
+def test_a_table_shows_its_rows_cache_and_rule(store):
+    table = store.table("t", 4, dtype="float16", capacity=10, optimizer=es.optim.Adagrad(0.5))
+    table.lookup(range(1200))
+    assert ": 1,200 rows of dim 4 in float16, 10 cached, Adagrad(lr=0.5, " in repr(table)
+    store.drop("t")
+    assert repr(table) == f"<emberstore.Table 't' of {store.path}: no longer usable>"
