@@ -43,7 +43,8 @@ def files_named_under(heading):
     return set(re.findall(r"`([\w/]+\.py)`", section))
 
 
-def test_the_page_names_the_files_that_a_lookup_and_a_miss_cross(store):
+def test_the_page_names_the_files_that_a_lookup_and_a_miss_cross(path):
+    store = es.Store(path, threads=1)  # a helper could take all of the read, and is not traced
     table, ids = store.table("t", 8, capacity=100, optimizer=es.optim.Adagrad()), np.arange(100)
     for start in range(0, 1000, 100):
         table.lookup(ids + start)
@@ -52,6 +53,7 @@ def test_the_page_names_the_files_that_a_lookup_and_a_miss_cross(store):
         table.lookup(ids + start)
     miss = files_crossed(lambda: table.lookup(ids + 700))
     hit = files_crossed(lambda: table.lookup(ids + 700))
+    store.close(commit=False)
     assert hit == files_named_under("A cached lookup")
     assert miss == hit | files_named_under("A miss")
     assert len(miss) <= 20

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from emberstore.tiers.disk import live_files
 from torture import trials
 from torture.crashing import mounts, victims
 from torture.crashing.ledger import Auditor
@@ -103,6 +104,8 @@ def _misses(machine: _Machine, sniper: Sniper, stage: str, skips: Callable[[Path
                 real(descriptor)
 
         os.fsync = fsync
+        # Data that was sent to the disk early is made durable on ext4 by any other file's sync.
+        live_files.start_writing_back = lambda file: None
 
     machine.format()
     try:

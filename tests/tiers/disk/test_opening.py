@@ -198,10 +198,11 @@ def test_two_threads_that_open_a_file_at_once_agree_on_it(open_tier, monkeypatch
     (file,) = tier.family.files
     file._sst = file._deletions = None
 
-    def overtaken(*_):
+    def overtaken(*arguments, **options):
         monkeypatch.undo()
+        SstFile.__init__(*arguments, **options)
         seen.append((file.sst, file.deletions))
 
-    monkeypatch.setattr(SstFile, "try_filter", overtaken)
+    monkeypatch.setattr(SstFile, "__init__", overtaken)
     assert (file.deletions, file.sst) == (10, seen[0][0])
     assert seen[0][1] == 10
