@@ -62,7 +62,13 @@ class Batch(NamedTuple):
         return cls(ids, distinct[:count], sightings[:count], groups)
 
     def is_of(self, ids: Ints) -> bool:
-        return len(ids) == len(self.ids) and ids.tobytes() == self.ids.tobytes()
+        return len(ids) == len(self.ids) and _equal(ids, self.ids)
+
+    def distinct_before(self, positions: Ints) -> list[int]:
+        """How many distinct ids come before each of these ascending positions."""
+        counts = np.empty_like(positions)
+        _count_distinct(self.groups, positions, counts)
+        return list(counts.tolist())
 
     def in_order(self, records: Records) -> Records:
         """Records of some of the batch's ids, in the order of their first appearance."""
@@ -115,6 +121,23 @@ def _group(ids: Ints, buckets: Any, distinct: Ints, sightings: Ints, groups: Any
         sightings[group] += 1
         count += np.uint64(taken == 0)
     return int(count)
+
+
+@kernel
+def _equal(ours: Ints, theirs: Ints) -> bool:
+    differing = 0
+    for i in range(len(ours)):
+        differing |= ours[i] ^ theirs[i]
+    return differing == 0
+
+
+@kernel
+def _count_distinct(groups: Any, positions: Ints, counts: Ints) -> None:
+    highest, start = np.int32(-1), np.uint64(0)
+    for n in range(len(positions)):
+        for i in range(start, np.uint64(positions[n])):
+            highest = max(highest, groups[i])
+        counts[n], start = highest + 1, np.uint64(positions[n])
 
 
 @kernel

@@ -21,7 +21,8 @@ Words: TypeAlias = NDArray[np.int64]
 
 ENTRY_BYTES = 8
 _TAG, _SLOT = 0, 1
-AHEAD = 16  # how many ids ahead a loop prefetches: enough to cover a trip to memory
+_GUESSED = 4
+AHEAD = 32  # how many ids ahead a loop prefetches: enough to cover a trip to memory
 
 
 @inline
@@ -55,7 +56,23 @@ def _probe(entries: Buckets, arena: Words, row_id: Any, trust_tag: bool) -> Any:
 
 @inline
 def _prefetch_home(entries: Buckets, row_id: Any) -> None:
-    prefetch(address(entries, _home(entries, _tag_of(row_id))))
+    home = address(entries, _home(entries, _tag_of(row_id)))
+    prefetch(home)
+    prefetch(home + (_GUESSED - 1) * ENTRY_BYTES)
+
+
+@inline
+def _guess(entries: Buckets, row_id: Any) -> Any:
+    """The slot plus one of an entry near the id's home that has its tag, or else 0.
+
+    The length of a probe cannot be predicted, so this looks at a few entries without a branch.
+    """
+    tag, found = _tag_of(row_id), np.uint32(0)
+    home, last = np.uint64(_home(entries, tag)), np.uint64(len(entries) - 1)
+    for step in range(_GUESSED):
+        position = min(home + np.uint64(step), last)
+        found = max(found, entries[position, _SLOT] * np.uint32(entries[position, _TAG] == tag))
+    return found
 
 
 @kernel
@@ -65,7 +82,8 @@ def find(entries: Buckets, arena: Words, ids: Ints, slots: Ints) -> int:
     for i in range(len(ids)):
         if i + AHEAD < len(ids):
             _prefetch_home(entries, ids[i + AHEAD])
-        slots[i] = np.int64(entries[_probe(entries, arena, ids[i], True), _SLOT]) - 1
+        found = _guess(entries, ids[i]) or entries[_probe(entries, arena, ids[i], True), _SLOT]
+        slots[i] = np.int64(found) - 1
     missing = 0
     for i in range(len(ids)):
         if i + AHEAD < len(ids) and slots[i + AHEAD] >= 0:

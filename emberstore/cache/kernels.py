@@ -19,6 +19,8 @@ from emberstore.random import bits, mix
 
 _HEADER_BYTES = HEADER.itemsize
 ROWS_AHEAD = 4
+_BYTES_AHEAD = 4096
+STREAMED_BYTES = 8 << 20  # to write more would only push the rows out of the processor's caches
 _ENTRIES_AHEAD = 24  # this is further, since most of a skewed batch's entries repeat a row
 
 
@@ -34,6 +36,12 @@ class Moment(NamedTuple):
 @inline
 def _vector_address(cells: Any, slot: Any) -> Any:
     return address(cells, slot) + _HEADER_BYTES
+
+
+@inline
+def _ahead(row_bytes: int) -> int:
+    """How many rows ahead to prefetch. A narrow row is done sooner, and memory is no faster."""
+    return max(ROWS_AHEAD, min(_BYTES_AHEAD // row_bytes, AHEAD))
 
 
 @inline
@@ -140,12 +148,12 @@ def apply_each(cells: Floats, rule: RuleCall, answers: Any) -> int:
 
 
 @inline
-def _sum_group(grads: Gradients, group: int, total: int) -> None:
+def _sum_group(grads: Gradients, group: int, total: int, ahead: int) -> None:
     values, members = grads.values, grads.members
     dim, start = values.shape[1], grads.ends[group - 1] if group else 0
     for member in range(start, grads.ends[group]):
-        if member + 2 * ROWS_AHEAD < len(members):
-            coming = address(values, members[member + 2 * ROWS_AHEAD])
+        if member + ahead < len(members):
+            coming = address(values, members[member + ahead])
             simd.prefetch_span(coming, dim * values.itemsize)
         if len(grads.scales):
             if member == start:
@@ -161,10 +169,10 @@ def _sum_group(grads: Gradients, group: int, total: int) -> None:
 @kernel
 def sum_groups(grads: Gradients, places: Ints, sums: Floats, start: int, stop: int) -> bool:
     """Put the sum of each group in a range at its place in `sums`. False if one is not finite."""
-    finite = True
+    finite, ahead = True, _ahead(grads.values.strides[0])
     for group in range(start, stop):
         total = address(sums, places[group])
-        _sum_group(grads, group, total)
+        _sum_group(grads, group, total, ahead)
         finite &= simd.all_finite(total, sums.shape[1], sums)
     return finite
 
@@ -191,7 +199,7 @@ class Update(NamedTuple):
 
 
 def room_for_undo(rows: int, cells: Floats) -> Bytes:
-    """The copies are hardly ever read, so they are streamed, and each gets whole lines."""
+    """The copies are hardly ever read, so many are streamed, and each gets whole lines."""
     lines = -(-cells.shape[1] * cells.itemsize // simd.LINE_BYTES)
     return np.empty((rows + 1, lines * simd.LINE_BYTES), np.uint8)
 
@@ -234,14 +242,18 @@ def step(update: Update, rule: RuleCall, work: Floats, start: int, stop: int) ->
     """
     cells, dirty, slots, grads, moment, undo = update[:6]
     total = rule.frame[0].grad = address(work, 0)
+    ahead, grads_ahead = _ahead(cells.strides[0]), _ahead(grads.values.strides[0])
     for group in range(start, stop):
-        if group + ROWS_AHEAD < stop and slots[group + ROWS_AHEAD] >= 0:
-            simd.prefetch_span(address(cells, slots[group + ROWS_AHEAD]), cells.strides[0])
-            prefetch(address(dirty, slots[group + ROWS_AHEAD]))
-        _sum_group(grads, group, total)
+        if group + ahead < stop and slots[group + ahead] >= 0:
+            simd.prefetch_span(address(cells, slots[group + ahead]), cells.strides[0])
+            prefetch(address(dirty, slots[group + ahead]))
+        _sum_group(grads, group, total, grads_ahead)
         slot, finite = slots[group], simd.all_finite(total, grads.values.shape[1], work)
         if slot >= 0:
-            simd.stream(_saved(undo, group), address(cells, slot), cells.strides[0])
+            if undo.size < STREAMED_BYTES:
+                simd.copy(_saved(undo, group), address(cells, slot), cells.strides[0] // 8, slots)
+            else:
+                simd.stream(_saved(undo, group), address(cells, slot), cells.strides[0])
             # The lookup has mostly set this, and a write would take the line from other threads.
             if not dirty[slot]:
                 dirty[slot] = True

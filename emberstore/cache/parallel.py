@@ -3,6 +3,8 @@
 Each row is handled by one thread from start to finish, so the thread count changes no bit.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,6 @@ from emberstore.cache.simd import LINE_BYTES
 
 _PART_BYTES = 1 << 20
 _PART_IDS = 4096
-_STREAMED_BYTES = 8 << 20  # a larger result would only push the rows out of the processor's caches
 
 
 def find(workers: Workers, arena: Arena, ids: Ints) -> tuple[Ints, int]:
@@ -31,18 +32,8 @@ def find(workers: Workers, arena: Arena, ids: Ints) -> tuple[Ints, int]:
     return slots, sum(workers.split(part, len(ids), _PART_IDS))
 
 
-def mark_used(
-    workers: Workers, arena: Arena, slots: Ints, sightings: Ints, moment: kernels.Moment
-) -> None:
-    if len(slots) <= _PART_IDS:
-        kernels.mark_used(arena.words, arena.dirty, slots, sightings, moment)
-        return
-
-    def part(start: int, stop: int) -> None:
-        some = slice(start, stop)
-        kernels.mark_used(arena.words, arena.dirty, slots[some], sightings[some], moment)
-
-    workers.split(part, len(slots), _PART_IDS)
+def for_slices(workers: Workers, work: Callable[[slice], None], slots: Ints) -> None:
+    workers.split(lambda start, stop: work(slice(start, stop)), len(slots), _PART_IDS)
 
 
 def room_for_vectors(ids: Ints, bags: Pooling | None, dim: int, dtype: np.dtype[Any]) -> Floats:
@@ -50,29 +41,46 @@ def room_for_vectors(ids: Ints, bags: Pooling | None, dim: int, dtype: np.dtype[
     count = len(ids if bags is None else bags.divisors)
     if bags is not None or not _is_streamed(count, dim * dtype.itemsize):
         return np.empty((count, dim), dtype)
-    memory = np.empty(count * dim * dtype.itemsize + LINE_BYTES, np.uint8)
-    return np.ndarray((count, dim), dtype, memory, -memory.ctypes.data % LINE_BYTES)
+    return on_a_line((count, dim), dtype)
 
 
-def gather(workers: Workers, cells: Floats, slots: Ints, batch: Batch, vectors: Floats) -> None:
-    """Fill `vectors`, which came from `room_for_vectors`, with the vector of each id."""
-    row_bytes = vectors.shape[1] * vectors.itemsize
-    streamed = _is_streamed(len(vectors), row_bytes)
-
-    def part(start: int, stop: int) -> None:
-        kernels.gather(cells, slots, batch.groups[start:stop], vectors[start:stop], streamed)
-
-    workers.split(part, len(vectors), part_size(row_bytes))
+def on_a_line(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Floats:
+    """An empty array that starts on a line of memory."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + LINE_BYTES, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % LINE_BYTES)
 
 
-def pool(
-    workers: Workers, cells: Floats, slots: Ints, batch: Batch, bags: Pooling, pooled: Floats
+def gather(
+    workers: Workers,
+    cells: Floats,
+    slots: Ints,
+    batch: Batch,
+    bags: Pooling | None,
+    vectors: Floats,
+    note_use: Callable[[slice], None] | None = None,
 ) -> None:
-    def part(start: int, stop: int) -> None:
-        kernels.pool(cells, slots, batch.groups, bags, pooled, start, stop)
+    """Fill `vectors`, which came from `room_for_vectors`, with the vector of each id or each bag.
 
-    entries_per_bag = 1 + len(batch.ids) // max(1, len(pooled))
-    workers.split(part, len(pooled), part_size(entries_per_bag * pooled.shape[1] * pooled.itemsize))
+    `note_use` is given each distinct id's position once, by the thread that is first to need its
+    row and just before that. A pass of its own would wait for every row a second time.
+    """
+    groups, count, row_bytes = batch.groups, len(vectors), vectors.shape[1] * vectors.itemsize
+    streamed = _is_streamed(count, row_bytes)
+    size = part_size(row_bytes if bags is None else (1 + len(groups) // max(1, count)) * row_bytes)
+    seen = [0, len(slots)]  # how many distinct ids come before each part
+    if note_use and count > size:
+        starts = np.arange(size, count, size)
+        seen[1:1] = batch.distinct_before(starts if bags is None else bags.offsets[starts])
+
+    def part(start: int, stop: int) -> None:
+        if note_use:
+            note_use(slice(*seen[start // size : start // size + 2]))
+        if bags is None:
+            kernels.gather(cells, slots, groups[start:stop], vectors[start:stop], streamed)
+        else:
+            kernels.pool(cells, slots, groups, bags, vectors, start, stop)
+
+    workers.split(part, count, size)
 
 
 def sum_groups(workers: Workers, grads: Gradients, places: Ints) -> tuple[Floats, bool]:
@@ -90,4 +98,4 @@ def part_size(row_bytes: int) -> int:
 
 
 def _is_streamed(count: int, row_bytes: int) -> bool:
-    return count * row_bytes >= _STREAMED_BYTES and row_bytes % LINE_BYTES == 0
+    return count * row_bytes >= kernels.STREAMED_BYTES and row_bytes % LINE_BYTES == 0

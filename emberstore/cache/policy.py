@@ -74,9 +74,11 @@ def coldest(arena: Arena, count: int, in_use: Ints, clock: float) -> Ints:
 
 @kernel
 def _warm(arena: Words, slots: Ints, now: int) -> None:
-    for slot in slots:
-        if slot >= 0:
-            add_use(header(arena, slot), now)
+    for i in range(len(slots)):
+        if i + AHEAD < len(slots) and slots[i + AHEAD] >= 0:
+            prefetch(address(arena, slots[i + AHEAD]))
+        if slots[i] >= 0:
+            add_use(header(arena, slots[i]), now)
 
 
 @kernel

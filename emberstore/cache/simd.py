@@ -29,7 +29,6 @@ CELL_TYPES = {
 }
 _PRECISIONS = {cell: precision for precision, cell in CELL_TYPES.items()}
 
-_VECTOR_BYTES = 32
 LINE_BYTES = 64
 _INT8, _INT16, _INT32, _INT64 = map(ir.IntType, (8, 16, 32, 64))
 _FLOAT = ir.FloatType()
@@ -88,10 +87,10 @@ def _each(
     *,
     whole_lines: bool = False,
 ) -> None:
-    """Emit `body` for whole vectors, then for the values that are left, one at a time."""
-    wide = 8 * (LINE_BYTES if whole_lines else _VECTOR_BYTES) // dtype.bitwidth
-    split = builder.and_(length, _INT64(-wide))
-    loops = [(_INT64(0), split, wide), (split, length, 1)]
+    """Emit `body` for whole lines of values, then for half a line, then for one at a time."""
+    line = 8 * LINE_BYTES // dtype.bitwidth
+    lines, halves = (builder.and_(length, _INT64(-count)) for count in (line, line // 2))
+    loops = [(_INT64(0), lines, line), (lines, halves, line // 2), (halves, length, 1)]
     for start, stop, count in loops[:1] if whole_lines else loops:
         with cgutils.for_range_slice(builder, start, stop, _INT64(count)) as (at, _):
             # An empty asm statement stops LLVM from unrolling the loop or making it a memcpy.
@@ -378,8 +377,12 @@ def all_finite(_: Any, source: Any, length: Any, like: Any) -> Any:
 
 @inline
 def prefetch_span(start: int, size_bytes: int) -> None:
-    """Start to load a row. Past its first lines the processor's own prefetcher has caught on."""
-    line, end = start & -LINE_BYTES, start + min(size_bytes, 16 * LINE_BYTES)
-    while line < end:
+    """Start to load a row. Past its first lines the processor's own prefetcher has caught on.
+
+    The loop's length does not depend on where the row starts, since that cannot be predicted.
+    """
+    line, last = start, start + min(size_bytes, 16 * LINE_BYTES) - 1
+    prefetch(last)
+    while line < last:
         prefetch(line)
         line += LINE_BYTES

@@ -42,10 +42,7 @@ class Route(NamedTuple):
         cells = np.empty((len(self.ids), HEADER.itemsize // dtype.itemsize + dim), dtype)
         for (part,), reply in zip(self.parts(cells), replies, strict=True):
             part[:, -dim:] = reply.view(dtype).reshape(-1, dim)
-        if call.bags is None:
-            parallel.gather(workers, cells, self.places, self.batch, vectors)
-        else:
-            parallel.pool(workers, cells, self.places, self.batch, call.bags, vectors)
+        parallel.gather(workers, cells, self.places, self.batch, call.bags, vectors)
 
     def summed(self, call: TableCall) -> tuple[Floats, bool]:
         """The gradient of each of `ids`, and whether all of them are finite."""

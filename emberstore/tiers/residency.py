@@ -263,9 +263,18 @@ class Residency:
         return kernels.Moment(now, state.change, self._newest_base, int(state.heat_clock))
 
     def mark_used(self, arena: Arena, slots: Ints, sightings: Ints, now: int) -> None:
+        parallel.for_slices(self.runtime.workers, self.marker(arena, slots, sightings, now), slots)
+
+    def marker(
+        self, arena: Arena, slots: Ints, sightings: Ints, now: int
+    ) -> Callable[[slice], None]:
+        """`mark_used`, for slices of the slots on any thread. The caller has to cover them all."""
         if arena.keepers:
             arena.before_change(slots)
-        parallel.mark_used(self.runtime.workers, arena, slots, sightings, self.moment(now))
+        moment = self.moment(now)
+        return lambda some: kernels.mark_used(
+            arena.words, arena.dirty, slots[some], sightings[some], moment
+        )
 
     def add_rows(self, rows: Records, counter_slots: Ints, now: int) -> Ints:
         """Cache new rows in place of their counters, if they had any. Returns their slots."""

@@ -14,7 +14,7 @@ from emberstore._rules.base import Rule
 from emberstore._rules.custom import CustomRule
 from emberstore.cache import kernels
 from emberstore.cache.batch import Batch
-from emberstore.cache.parallel import part_size
+from emberstore.cache.parallel import on_a_line, part_size
 from emberstore.cache.simd import CELL_TYPES
 from emberstore.format.layout import RowLayout
 from emberstore.format.settings import RULE_TYPES, TableSettings
@@ -174,7 +174,7 @@ class Step:
 
         def part(start: int, stop: int) -> _Part:
             call = rule.call.copy() if start else rule.call
-            work = np.empty(self._layout.dim + self._layout.values, update.grads.values.dtype)
+            work = on_a_line((self._layout.dim + self._layout.values,), update.grads.values.dtype)
             return _Part(start, stop, kernels.step(update, call, work, start, stop), call, work)
 
         size = part_size(update.cells.strides[0])

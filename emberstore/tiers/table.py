@@ -5,6 +5,7 @@ refused, make the change, and trim the cache. Memory that grows with the batch i
 change, so a batch that is too large is refused like any other.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -116,23 +117,24 @@ class TieredTable:
 
     def finish_lookup(self, lookup: Lookup) -> Floats:
         batch, bags, slots, now, verdict, complete, vectors = lookup
-        residency = self.residency
+        residency, rows, workers = self.residency, self.residency.rows, self.runtime.workers
+
+        def read(note_use: Callable[[slice], None] | None) -> None:
+            parallel.gather(workers, self._cells, slots, batch, bags, vectors, note_use)
+
         if now is None:
-            self._warm(slots)
+            read(lambda some: policy.warm(rows, slots[some], self.state.heat_clock))
+        elif verdict or (complete and len(slots)) or slots.max(initial=-1) >= 0:
+            with self.runtime.health.changing:
+                if verdict:
+                    self._admit(batch, slots, verdict, now)
+                read(residency.marker(rows, slots, batch.sightings, now))
+                residency.note_change()
         else:
-            if verdict or (complete and len(slots)) or slots.max(initial=-1) >= 0:
-                with self.runtime.health.changing:
-                    if verdict:
-                        self._admit(batch, slots, verdict, now)
-                    residency.mark_used(residency.rows, slots, batch.sightings, now)
-                    residency.note_change()
-            residency.advance_heat_clock(slots)
-            if len(batch.ids) <= MAX_REMEMBERED_IDS:
-                self._remember(batch, slots, complete=complete)
-        if bags is None:
-            parallel.gather(self.runtime.workers, self._cells, slots, batch, vectors)
-        else:
-            parallel.pool(self.runtime.workers, self._cells, slots, batch, bags, vectors)
+            read(None)
+        residency.advance_heat_clock(slots)
+        if now is not None and len(batch.ids) <= MAX_REMEMBERED_IDS:
+            self._remember(batch, slots, complete=complete)
         return vectors
 
     def update(self, ids: Ints, grads: Floats, now: int, bags: Pooling | None = None) -> None:
