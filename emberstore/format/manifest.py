@@ -38,7 +38,7 @@ class FooterEntry(FileEntry):
 
 
 @dataclass
-class Base:
+class TrackedBase:
     """The snapshot that a chain's next delta may follow."""
 
     snapshot_id: str
@@ -67,7 +67,7 @@ class TableState:
     updates: int = 0
     revision: int = 0  # calls that changed the table
     change: int = 1  # what changed records are stamped with; commits and snapshots raise it
-    bases: dict[int, Base] = field(default_factory=dict)  # by chain
+    bases: dict[int, TrackedBase] = field(default_factory=dict)  # by chain
     words_change: int = 0  # the change number when a word was last set
     oldest_seen: int = checks.INT64_MAX  # no record's last_seen is below this
     heat_clock: float = 0.0
@@ -88,10 +88,10 @@ class TableState:
             self, settings=settings, family=new_id(), rows=0, waiting=0, words=0, bases=bases
         )
 
-    def new_base(self, snapshot_id: str, *, replica: bool = True) -> Base:
+    def new_base(self, snapshot_id: str, *, replica: bool = True) -> TrackedBase:
         """For a snapshot that holds the table as it is now, or without `replica` a part of it."""
         revision = self.revision if replica else -1
-        return Base(snapshot_id, self.change, revision, 0, self.rows + self.waiting)
+        return TrackedBase(snapshot_id, self.change, revision, 0, self.rows + self.waiting)
 
     def held_snapshot(self, chain: int) -> str | None:
         """The id of the chain's snapshot of which this table is a replica, if there is one."""
@@ -120,7 +120,7 @@ class TableState:
     def from_data(cls, data: dict[str, Any]) -> Self:
         # Release 0.1.0 notes no ids, and leaves these keys out of the commits that it makes.
         data = {"noted": -1, "deletions_left": data["rows"], "bases": []} | data
-        state, full = cls(**_checked(cls, data)), Base(**_checked(Base, data))
+        state, full = cls(**_checked(cls, data)), TrackedBase(**_checked(TrackedBase, data))
         if full.snapshot_id is not None:
             state.bases[FULL] = full
         return state
@@ -238,7 +238,9 @@ _CHECKS: dict[str, Check] = {
     **dict.fromkeys(("snapshot_revision", "token_revision", "oldest_seen"), checks.integer),
     **dict.fromkeys(("change", "words_change"), partial(checks.integer, low=0, high=_MAX_CHANGE)),
     "bases": lambda _, bases: {
-        checks.integer("chain", base["chain"], SLIM, CHAINS[-1]): Base(**_checked(Base, base))
+        checks.integer("chain", base["chain"], SLIM, CHAINS[-1]): TrackedBase(
+            **_checked(TrackedBase, base)
+        )
         for base in bases
     },
     "deletions_left": _count,

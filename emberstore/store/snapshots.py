@@ -10,7 +10,7 @@ from emberstore._base import checks, interrupts
 from emberstore._base.files import new_id, storage_errors, sync
 from emberstore.errors import CorruptionError, StorageError
 from emberstore.format import extra as extra_format
-from emberstore.format.manifest import Base, TableState
+from emberstore.format.manifest import TableState, TrackedBase
 from emberstore.format.precision import STATE_DTYPES
 from emberstore.format.settings import TableSettings, checked_dtype
 from emberstore.format.snapshot import writer
@@ -315,7 +315,7 @@ def _load(
         updates=info.updates,
         last_token=info.token,
         # The rows are loaded with change number 0.
-        bases={manifest.form.chain: Base(manifest.id, 0, 0, 0, info.rows + info.waiting)},
+        bases={manifest.form.chain: TrackedBase(manifest.id, 0, 0, 0, info.rows + info.waiting)},
     )
     chunks = (changes.chunk for changes in history.changes(meter))
     staging.add(state).residency.load(chunks, history.words())

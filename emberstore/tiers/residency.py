@@ -39,7 +39,7 @@ from emberstore._base.record import (
 from emberstore.cache import kernels, parallel, policy
 from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
 from emberstore.format.layout import headers_of
-from emberstore.format.manifest import Base, TableState
+from emberstore.format.manifest import TableState, TrackedBase
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Changes, TableInfo, counted
 from emberstore.tiers.disk import DiskTable, DiskTier, DiskView
@@ -84,7 +84,7 @@ class PendingBase:
     """A snapshot that is being written, and what the table's state will say if it succeeds."""
 
     chain: int
-    base: Base
+    base: TrackedBase
     view: DiskView
 
 
@@ -136,7 +136,7 @@ class Residency:
         return self.rows.size == self.state.rows and self.counters.size == self.state.waiting
 
     @property
-    def _tracking(self) -> list[tuple[int, Base]]:
+    def _tracking(self) -> list[tuple[int, TrackedBase]]:
         """The bases, present and pending, that a delta could follow, each with its chain."""
         bases = [*self.state.bases.items(), *((p.chain, p.base) for p in self._pending)]
         return [(chain, base) for chain, base in bases if base.tracks_changes]
@@ -407,7 +407,7 @@ class Residency:
         state.bases = {chain: state.new_base(snapshot_id)}
         self.end_period()
 
-    def add_pending_base(self, chain: int, base: Base, view: DiskView) -> PendingBase:
+    def add_pending_base(self, chain: int, base: TrackedBase, view: DiskView) -> PendingBase:
         """Count changes from this snapshot too, which will hold the table as it is now."""
         self._pending.append(pending := PendingBase(chain, base, view))
         self.end_period()
@@ -526,7 +526,7 @@ class Residency:
                 self._note_changes(bases, ids, records["stamp"][positions] >> 1)
             self.disk.write(ids, records, positions)
 
-    def _note_changes(self, bases: list[tuple[int, Base]], ids: Ints, changes: Ints) -> None:
+    def _note_changes(self, bases: list[tuple[int, TrackedBase]], ids: Ints, changes: Ints) -> None:
         wanted = {chain: np.zeros(len(ids), np.bool_) for chain, _ in bases}
         limit = max((self.state.rows + self.state.waiting) // _RECORDS_PER_NOTE, _MIN_NOTES)
         for chain, base in bases:

@@ -2,6 +2,7 @@
 
 import shutil
 
+import msgpack
 import numpy as np
 import pytest
 
@@ -88,12 +89,14 @@ def test_a_commit_from_another_store_is_refused(copied, tmp_path):
         es.Store(copied)
 
 
-def test_a_newer_format_is_refused_untouched(path, monkeypatch):
-    with monkeypatch.context() as patch:
-        seal, newer = envelope.seal, {"version": envelope.FORMAT_VERSION + 1}
-        patch.setattr(envelope, "seal", lambda kind, content: seal(kind, content | newer))
-        with es.Store(path) as store:
-            store.table("t", 4)
+@pytest.mark.parametrize("name", ["emberstore.head", "commits/*/manifest.msgpack"])
+def test_a_newer_format_is_refused_untouched(path, name):
+    with es.Store(path) as store:
+        store.table("t", 4)
+    (file,) = path.glob(name)
+    content = msgpack.unpackb(file.read_bytes()) | {"version": envelope.FORMAT_VERSION + 1}
+    del content["crc32"]
+    file.write_bytes(envelope.seal(content["format"], content))
     before = files_in(path)
     with pytest.raises(es.VersionError, match="upgrade"):
         es.Store(path)

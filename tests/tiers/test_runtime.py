@@ -63,7 +63,7 @@ def test_a_config_declares_the_store_and_its_tables(config, clock, tmp_path, enc
         ("threads = 3", 'threads = "3"', "[store]: threads must be an integer"),
         ("[store]", "[stores]", "unknown key 'stores'"),
         ("dim = 8", "", "[tables.items]: dim is missing"),
-        ("dim = 8", 'dim = 8\ndtype = "half"', '"float32" or "float64"'),
+        ("dim = 8", 'dim = 8\ndtype = "float8"', "one of float32, float64, float16"),
         ('"1MiB"', '"8B"', "at least one row"),
         (
             '"Adam"',

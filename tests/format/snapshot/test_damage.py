@@ -104,7 +104,7 @@ def test_a_manifest_is_not_trusted(store, chain, edit, message):
 @pytest.mark.parametrize(
     "edit",
     [
-        lambda m: m.update(version=2),
+        lambda m: m.update(version=3),
         lambda m: m["tables"][0]["settings"].update(initializer={"rule": "os.system"}),
     ],
 )
