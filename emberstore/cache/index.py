@@ -25,7 +25,7 @@ AHEAD = 16  # how many ids ahead a loop prefetches: enough to cover a trip to me
 
 
 @inline
-def _tag_of(row_id: Any) -> Any:
+def tag_of(row_id: Any) -> Any:
     return np.uint32(mix(row_id) >> np.uint64(32))
 
 
@@ -42,7 +42,7 @@ def _next(entries: Buckets, position: Any) -> Any:
 @inline
 def _probe(entries: Buckets, arena: Words, row_id: Any, trust_tag: bool) -> Any:
     """The position of the id's entry, or of the empty one where the search ends."""
-    tag = _tag_of(row_id)
+    tag = tag_of(row_id)
     position = _home(entries, tag)
     while entries[position, _SLOT]:
         if entries[position, _TAG] == tag and (
@@ -54,8 +54,17 @@ def _probe(entries: Buckets, arena: Words, row_id: Any, trust_tag: bool) -> Any:
 
 
 @inline
-def _prefetch_home(entries: Buckets, row_id: Any) -> None:
-    prefetch(address(entries, _home(entries, _tag_of(row_id))))
+def position_of_tag(entries: Buckets, tag: Any) -> Any:
+    """As `_probe`, for a table that knows ids by their tags alone."""
+    position = _home(entries, tag)
+    while entries[position, _SLOT] and entries[position, _TAG] != tag:
+        position = _next(entries, position)
+    return position
+
+
+@inline
+def prefetch_home(entries: Buckets, row_id: Any) -> None:
+    prefetch(address(entries, _home(entries, tag_of(row_id))))
 
 
 @kernel
@@ -64,7 +73,7 @@ def find(entries: Buckets, arena: Words, ids: Ints, slots: Ints) -> int:
     # There are two passes, so that each waits on one kind of memory, which it can prefetch.
     for i in range(len(ids)):
         if i + AHEAD < len(ids):
-            _prefetch_home(entries, ids[i + AHEAD])
+            prefetch_home(entries, ids[i + AHEAD])
         slots[i] = np.int64(entries[_probe(entries, arena, ids[i], True), _SLOT]) - 1
     missing = 0
     for i in range(len(ids)):
@@ -80,7 +89,7 @@ def find(entries: Buckets, arena: Words, ids: Ints, slots: Ints) -> int:
 def _enter(entries: Buckets, arena: Words, slot: Any) -> None:
     row_id = header(arena, slot).id
     position = _probe(entries, arena, row_id, False)
-    entries[position, _TAG] = _tag_of(row_id)
+    entries[position, _TAG] = tag_of(row_id)
     entries[position, _SLOT] = slot + 1
 
 
@@ -90,7 +99,7 @@ def insert(entries: Buckets, arena: Words, start: int, stop: int) -> None:
     for slot in range(start, stop):
         if slot + 2 * AHEAD < stop:
             prefetch(address(arena, slot + 2 * AHEAD))
-            _prefetch_home(entries, header(arena, slot + AHEAD).id)
+            prefetch_home(entries, header(arena, slot + AHEAD).id)
         _enter(entries, arena, slot)
 
 
@@ -100,7 +109,7 @@ def _distance(entries: Buckets, start: Any, position: Any) -> Any:
 
 
 @inline
-def _erase(entries: Buckets, hole: Any) -> None:
+def erase(entries: Buckets, hole: Any) -> None:
     """Empty an entry, shifting later ones back so that no tombstones slow the probes."""
     position = _next(entries, hole)
     while entries[position, _SLOT]:
@@ -118,10 +127,10 @@ def remove(entries: Buckets, arena: Words, marks: Any, size: int, ascending: Int
     """Remove records, filling each one's slot with the last record so that none stays empty."""
     for i in range(len(ascending) - 1, -1, -1):
         if i >= AHEAD:
-            _prefetch_home(entries, header(arena, ascending[i - AHEAD]).id)
+            prefetch_home(entries, header(arena, ascending[i - AHEAD]).id)
         slot = ascending[i]
         size -= 1
-        _erase(entries, _probe(entries, arena, header(arena, slot).id, False))
+        erase(entries, _probe(entries, arena, header(arena, slot).id, False))
         if slot != size:
             entries[_probe(entries, arena, header(arena, size).id, False), _SLOT] = slot + 1
             simd.copy(address(arena, slot), address(arena, size), arena.shape[1], arena)
@@ -136,8 +145,8 @@ def replace(entries: Buckets, arena: Words, slots: Ints, records: Words) -> None
         if i + AHEAD < len(slots):
             prefetch(address(arena, slots[i + AHEAD]))
             prefetch(address(records, i + AHEAD))
-            _prefetch_home(entries, header(arena, slots[i + AHEAD // 2]).id)
-            _prefetch_home(entries, header(records, i + AHEAD // 2).id)
-        _erase(entries, _probe(entries, arena, header(arena, slots[i]).id, False))
+            prefetch_home(entries, header(arena, slots[i + AHEAD // 2]).id)
+            prefetch_home(entries, header(records, i + AHEAD // 2).id)
+        erase(entries, _probe(entries, arena, header(arena, slots[i]).id, False))
         simd.copy(address(arena, slots[i]), address(records, i), arena.shape[1], arena)
         _enter(entries, arena, slots[i])

@@ -6,7 +6,8 @@ arena over its capacity then asks `coldest` for victims. Nothing is learned befo
 Records that have been announced are spared until their lookup. Each slot has a byte for that. Its
 low bits count the sightings still to come, so it does not matter how ids are split into calls. Its
 top bit says that it was announced lately: a count that is not renewed lapses, since an announced
-batch may never come.
+batch may never come. Announcements that lie further ahead are in a horizon. Its records go after
+all that have no known use, and the furthest first, as in Belady's optimum.
 """
 
 from typing import Any
@@ -27,13 +28,16 @@ from emberstore.cache.hit_density import (
     level_of,
     rank_of,
 )
-from emberstore.cache.index import AHEAD, Words
+from emberstore.cache.horizon import DISTANCES, NOTHING_KNOWN, Outlook, nearness
+from emberstore.cache.index import AHEAD, Words, prefetch_home
 
 _CANDIDATES_PER_VICTIM = 8  # 16 saves under 2% of re-reads, and doubles the time to choose
 _MIN_CANDIDATES = 128
 
-# Announced records and those in use rank above any forecast, so they go last, and then by level.
-_EXPECTED, _IN_USE = RANKS, RANKS + LEVELS
+# Records with a known use rank above any forecast. The expected and those in use then go by level.
+_FORESEEN = RANKS
+_EXPECTED = _FORESEEN + DISTANCES
+_IN_USE = _EXPECTED + LEVELS
 
 _RENEWED = 0x80
 _MAX_SIGHTINGS = _RENEWED - 1  # an id that has more is hot enough to stay anyway
@@ -59,7 +63,9 @@ def learn(arena: Arena, slots: Ints, clock: float) -> None:
         arena.forecast = None
 
 
-def coldest(arena: Arena, count: int, in_use: Ints, clock: float) -> Ints:
+def coldest(
+    arena: Arena, count: int, in_use: Ints, clock: float, outlook: Outlook = NOTHING_KNOWN
+) -> Ints:
     """Victims' slots, from a window that moves round the arena. Those `in_use` go last."""
     if arena.forecast is None:
         arena.forecast = Forecast(arena.capacity, int(clock))
@@ -67,6 +73,8 @@ def coldest(arena: Arena, count: int, in_use: Ints, clock: float) -> Ints:
     ranks, victims = np.empty(min(window, arena.size), np.uint16), np.empty(count, np.int64)
     start, by_heat = arena.hand % arena.size, arena.forecast.ranks
     _rank_window(arena.words, arena.expected, arena.size, start, in_use, by_heat, int(clock), ranks)
+    if outlook.span:
+        _rank_foreseen(arena.words, arena.size, start, outlook, ranks)
     _pick_lowest(ranks, np.zeros(_IN_USE + LEVELS, np.int32), arena.size, start, victims)
     arena.hand = start + len(ranks)
     return victims
@@ -100,6 +108,17 @@ def _rank_window(
         i = slot - start if slot >= start else slot - start + size
         if slot >= 0 and i < len(ranks):
             ranks[i] = _IN_USE + level_of(header(arena, slot).heat)
+
+
+@kernel
+def _rank_foreseen(arena: Words, size: int, start: int, outlook: Outlook, ranks: Any) -> None:
+    for i in range(len(ranks)):
+        slot = start + i if start + i < size else start + i - size
+        if slot + 2 * AHEAD < size:
+            prefetch(address(arena, slot + 2 * AHEAD))
+            prefetch_home(outlook.entries, header(arena, slot + AHEAD).id)
+        if ranks[i] < _FORESEEN and (near := nearness(outlook, header(arena, slot).id)) >= 0:
+            ranks[i] = _FORESEEN + near
 
 
 @kernel

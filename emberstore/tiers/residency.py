@@ -125,7 +125,7 @@ class Residency:
         record, huge_pages = state.settings.layout.record, runtime.resources.huge_pages
         self.rows, self.counters = Arena(record, 1, huge_pages), Arena(HEADER, 1, huge_pages)
         self.disk = DiskTable(disk, state)  # others only read from it
-        self.prefetcher = Prefetcher(state.family, self.rows, self.counters, self.disk, runtime)
+        self.prefetcher = Prefetcher(state.family, self.arenas, self.disk, runtime, disk.path)
         self.configure(state.settings)
 
     @property
@@ -187,8 +187,9 @@ class Residency:
         self.runtime.claim_threads()
         self.prefetcher.plan(all_cached=self.all_cached)
         while self.prefetcher.is_due(len(spared := in_use())):
-            self._land(self.prefetcher.collect(1), spared)
+            self._land(self.prefetcher.collect_due(), spared)
             self.trim(spared)
+        self.prefetcher.plan(all_cached=self.all_cached)  # landing has made room in the buffer
         # Reads start last, or they would compete for the cores while this holds the table's lock.
         self.prefetcher.start_reads()
 
@@ -203,7 +204,7 @@ class Residency:
         for arena, spared in ((self.rows, in_use), (self.counters, NO_SLOTS)):
             if arena.size > arena.capacity:
                 excess = arena.size - arena.capacity
-                self.demote(arena, policy.coldest(arena, excess, spared, self.state.heat_clock))
+                self.demote(arena, self._victims(arena, excess, spared))
 
     def demote(self, arena: Arena, slots: Ints) -> None:
         self._write_back(arena, slots[arena.dirty[slots]])
@@ -455,6 +456,10 @@ class Residency:
                 self.sweep.counters += len(doomed.counters)
         return doomed.size > 0
 
+    def _victims(self, arena: Arena, count: int, in_use: Ints) -> Ints:
+        outlook = self.prefetcher.announcements.horizon.outlook
+        return policy.coldest(arena, count, in_use, self.state.heat_clock, outlook)
+
     def _land(self, landing: Landing, in_use: Ints) -> None:
         places = self._cache(landing.records, in_use)
         for arena, slots, sightings in zip(self.arenas, places, landing.sightings, strict=True):
@@ -473,7 +478,7 @@ class Residency:
         rows.reserve(len(found.rows) - count)
         self.counters.reserve(len(found.counters))
         if count:
-            victims = policy.coldest(rows, count, in_use, self.state.heat_clock)
+            victims = self._victims(rows, count, in_use)
             self._write_back(rows, victims[rows.dirty[victims]])
             self.traffic.demotions += count
         with self.health.changing:

@@ -19,6 +19,7 @@ from emberstore._base.interrupts import deferred
 from emberstore._base.record import Ints
 from emberstore._base.threads import Job, Workers, on_own_thread
 from emberstore.errors import ClosedError, CorruptionError, StorageError
+from emberstore.tiers.spool import Spool
 
 Result = TypeVar("Result")
 
@@ -178,8 +179,10 @@ class Runtime:
         self._prefetchers = Workers(resources.readers, "emberstore-prefetcher")
         self._planner = Workers(1, "emberstore-planner")
         self._scheduled: set[str] = set()
-        self.unplanned = Share(resources.prefetch_bytes // 4)  # ids as they were announced
-        self.in_flight = Share(resources.prefetch_bytes // 4)  # those that are not cached
+        self.unplanned = Share(resources.prefetch_bytes // 8)  # ids as they were announced
+        self.spool = Spool(4 * resources.disk_buffer_bytes)  # on disk, for those beyond that
+        self.horizons = Share(resources.prefetch_bytes * 3 // 16)  # when far ones will be used
+        self.in_flight = Share(resources.prefetch_bytes * 3 // 16)  # near ones that are not cached
         self.fetched = Share(resources.prefetch_bytes // 2)  # their records, until they land
         # The disk tier sets these two, to say how many threads it keeps busy.
         self.writing = self.merging = False
@@ -259,7 +262,7 @@ class Runtime:
 
     def forget(self, family: str) -> None:
         """Give back the memory that a dropped table held."""
-        for share in (self.unplanned, self.in_flight, self.fetched):
+        for share in (self.unplanned, self.horizons, self.in_flight, self.fetched):
             share.hold(family, 0)
 
     def check_running(self) -> None:
