@@ -117,7 +117,8 @@ def _rank_foreseen(arena: Words, size: int, start: int, outlook: Outlook, ranks:
         if slot + 2 * AHEAD < size:
             prefetch(address(arena, slot + 2 * AHEAD))
             prefetch_home(outlook.entries, header(arena, slot + AHEAD).id)
-        if ranks[i] < _FORESEEN and (near := nearness(outlook, header(arena, slot).id)) >= 0:
+        near = nearness(outlook, header(arena, slot).id) if ranks[i] < _FORESEEN else -1
+        if near >= 0:
             ranks[i] = _FORESEEN + near
 
 
