@@ -97,12 +97,17 @@ class Forecast:
     def __init__(self, capacity: int, now: int) -> None:
         self.capacity = capacity
         self.ranks = _FIRST_RANKS
+        self.cutoff = 0  # the highest rank among the last victims
         self._sampled_below = min(2**32, 2**32 * _WATCHED // (_WATCHED_TURNS * capacity))
         self._review_ids = max(_MIN_IDS_PER_REVIEW, capacity // _REVIEWS_PER_TURN)
         self._reviewed_at, self._unreviewed_ids = now, 0
         self._evidence = _Evidence(
             *np.zeros((2, _WATCHED), np.int32), *np.zeros((2, LEVELS, _SPANS))
         )
+
+    def suits(self, capacity: int) -> bool:
+        """A turn has another length in another cache, but a budget often moves a little."""
+        return 2 * capacity <= 3 * self.capacity and 2 * self.capacity <= 3 * capacity
 
     def observe(self, arena: Words, slots: Ints, now: int) -> None:
         """Learn from the records that were just used. Slots of -1 are skipped."""

@@ -57,7 +57,7 @@ def learn(arena: Arena, slots: Ints, clock: float) -> None:
     """Learn from the slots whose use was just noted. Slots of -1 are skipped."""
     if arena.forecast is None:
         return
-    if arena.forecast.capacity == arena.capacity:
+    if arena.forecast.suits(arena.capacity):
         arena.forecast.observe(arena.words, slots, int(clock))
     else:  # the table may fit now, and a turn has another length
         arena.forecast = None
@@ -75,9 +75,29 @@ def coldest(
     _rank_window(arena.words, arena.expected, arena.size, start, in_use, by_heat, int(clock), ranks)
     if outlook.span:
         _rank_foreseen(arena.words, arena.size, start, outlook, ranks)
-    _pick_lowest(ranks, np.zeros(_IN_USE + LEVELS, np.int32), arena.size, start, victims)
+    tally = np.zeros(_IN_USE + LEVELS, np.int32)
+    arena.forecast.cutoff = _pick_lowest(ranks, tally, arena.size, start, victims)
     arena.hand = start + len(ranks)
     return victims
+
+
+def are_cold(arena: Arena, slots: Ints, clock: float) -> bool:
+    """Whether most of these would be victims if they were not in use, as in a loop or a scan."""
+    forecast = arena.forecast
+    if forecast is None or forecast.cutoff >= _FORESEEN:
+        return False
+    sample = slots[:: 1 + len(slots) // _MIN_CANDIDATES].copy()
+    colder = _count_up_to(arena.words, sample, forecast.ranks, int(clock), forecast.cutoff)
+    return 2 * colder > len(sample)
+
+
+@kernel
+def _count_up_to(arena: Words, slots: Ints, by_heat: Any, now: int, cutoff: int) -> int:
+    count = 0
+    for slot in slots:
+        if slot >= 0:
+            count += rank_of(by_heat, header(arena, slot).heat, now) <= cutoff
+    return count
 
 
 @kernel
@@ -123,8 +143,8 @@ def _rank_foreseen(arena: Words, size: int, start: int, outlook: Outlook, ranks:
 
 
 @kernel
-def _pick_lowest(ranks: Any, tally: Any, size: int, start: int, victims: Ints) -> None:
-    """Select by counting, since there are few ranks."""
+def _pick_lowest(ranks: Any, tally: Any, size: int, start: int, victims: Ints) -> int:
+    """Select by counting, since there are few ranks. Returns the highest that was picked."""
     for rank in ranks:
         tally[rank] += 1
     limit, ties = 0, len(victims)
@@ -137,6 +157,7 @@ def _pick_lowest(ranks: Any, tally: Any, size: int, start: int, victims: Ints) -
             ties -= ranks[i] == limit
             victims[picked] = start + i if start + i < size else start + i - size
             picked += 1
+    return limit
 
 
 @kernel

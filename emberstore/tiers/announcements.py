@@ -101,10 +101,10 @@ class Announcements:
         self.near.append(Near(number, len(batch.distinct), signature, far.witnesses))
         return batch
 
-    def extend_horizon(self) -> None:
+    def extend_horizon(self, capacity: int) -> None:
         """Enter far announcements in order, while there is memory and none was dropped between."""
         share = self._runtime.horizons
-        while self._within_horizon < len(self._far):
+        while self._within_horizon < len(self._far) and not self.horizon.suffices(capacity):
             far, allowed = self._far[self._within_horizon], share.allowed(self._family)
             # Spooled ids are read again at each try, so wait until that gets somewhere.
             if self.horizon.room(allowed) < min(far.size - far.entered, allowed // 256 + 1):
@@ -156,7 +156,7 @@ class Announcements:
             "the horizon lacks an announcement"
         )
         entered = [number for number, f in enumerate(far, self._next_number) if f.entered]
-        _, first, span = self.horizon.outlook
+        _, first, span, _ = self.horizon.outlook
         assert entered == [*range(first, first + span)], "the horizon is out of step"
 
     def _reached_by(self, batch: Batch) -> int | None:

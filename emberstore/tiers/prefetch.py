@@ -192,7 +192,7 @@ class Prefetcher:
             if len(ids) and not all_cached and len(self._fetches) < _MAX_FETCHES:
                 self._queue_fetches(self._in_flight.add(ids, sightings))
         if not all_cached:
-            announcements.extend_horizon()
+            announcements.extend_horizon(self._room)
 
     def plan_if_urgent(self, *, all_cached: bool) -> None:
         """Plan at the start of a call, unless reads are under way and the planner has time."""
@@ -228,11 +228,12 @@ class Prefetcher:
         records = Chunk.joined([landing.records for landing in landings])
         return Landing(records, (*map(np.concatenate, sightings),))
 
-    def is_due(self, in_use: int) -> bool:
+    def is_due(self, in_use: Ints, clock: float) -> bool:
         """Whether the oldest read is done, and its rows can land without doing harm.
 
         In a full cache they must not wait long, so those that landed last have to be in use by
         now. Nor may they push out other announced rows, or the `in_use` that await an update.
+        If those will be the best victims after it, to land now would cost better rows their place.
         """
         fetch = self._next_fetch()
         if not (fetch and fetch.read and (fetch.found or fetch.read.ready)):
@@ -245,7 +246,8 @@ class Prefetcher:
             return False
         sample = rows.expected[: rows.size : 1 + rows.size // _SAMPLED_SLOTS]
         announced = rows.size * int(np.count_nonzero(sample)) // max(1, len(sample))
-        return 2 * announced + size + in_use <= rows.capacity
+        fits = 2 * announced + size + len(in_use) <= rows.capacity
+        return fits and not policy.are_cold(rows, in_use, clock)
 
     def collect_due(self) -> Landing:
         """Finish the read that `is_due`. That makes room for `start_reads`."""
@@ -300,12 +302,17 @@ class Prefetcher:
         assert _ABSENT not in tickets, "an id that is on disk is known as absent"
         assert not np.isin(on_disk[tickets > 0], cached).any(), "a cached record is being fetched"
 
+    @property
+    def _room(self) -> int:
+        """How many records the cache holds."""
+        return self._rows.capacity + self._counters.size
+
     def _make_room(self) -> bool:
         """Whether another announcement may come near. Reads that nobody came for give way to it."""
         near, passed = self.announcements.near, self.announcements.passed
         if len(near) >= _MIN_NEAR:
             marked = sum(announcement.distinct for announcement in near) + near[-1].distinct
-            if len(near) >= _MAX_NEAR or 2 * marked > self._rows.capacity + self._counters.size:
+            if len(near) >= _MAX_NEAR or 2 * marked > self._room:
                 return False
         while self._buffer_is_full():
             if not (self._fetches and self._fetches[0].announcement <= passed):

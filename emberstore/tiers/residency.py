@@ -191,7 +191,7 @@ class Residency:
         """Do between calls what the next ones would have to do for announced ids."""
         self.runtime.claim_threads()
         self.prefetcher.plan(all_cached=self.all_cached)
-        while self.prefetcher.is_due(len(spared := in_use())):
+        while self.prefetcher.is_due(spared := in_use(), self.state.heat_clock):
             self._land(self.prefetcher.collect_due(), spared)
             self.trim(spared)
         self.prefetcher.plan(all_cached=self.all_cached)  # landing has made room in the buffer

@@ -179,10 +179,10 @@ class Runtime:
         self._prefetchers = Workers(resources.readers, "emberstore-prefetcher")
         self._planner = Workers(1, "emberstore-planner")
         self._scheduled: set[str] = set()
-        self.unplanned = Share(resources.prefetch_bytes // 8)  # ids as they were announced
+        self.unplanned = Share(resources.prefetch_bytes // 16)  # ids as they were announced
         self.spool = Spool(4 * resources.disk_buffer_bytes)  # on disk, for those beyond that
         self.horizons = Share(resources.prefetch_bytes * 3 // 16)  # when far ones will be used
-        self.in_flight = Share(resources.prefetch_bytes * 3 // 16)  # near ones that are not cached
+        self.in_flight = Share(resources.prefetch_bytes // 4)  # near ones that are not cached
         self.fetched = Share(resources.prefetch_bytes // 2)  # their records, until they land
         # The disk tier sets these two, to say how many threads it keeps busy.
         self.writing = self.merging = False

@@ -220,8 +220,11 @@ def test_announcements_keep_to_their_share_of_the_buffer(path, background, table
             for _ in range(20):
                 table.prefetch(ids)
         aheads = [table._live().residency.prefetcher for table in store.tables.values()]
-        assert 2**16 < sum(ids.nbytes for ahead in aheads for ids in ahead._inbox) <= 2**17
+        queued = [far.memory_bytes for ahead in aheads for far in ahead.announcements._far]
+        assert len(queued) == 20 * tables
+        assert 2**14 < sum(queued) <= 2**15
         background.settle()
+        assert 2**14 < sum(ahead.announcements.horizon.size_bytes for ahead in aheads) <= 3 * 2**15
         read = sum(len(fetch.ids) for ahead in aheads for fetch in ahead._fetches if fetch.read)
         assert 2**17 < read * 288 <= 2**18
         assert 2**16 < sum(len(ahead._in_flight) for ahead in aheads) * 50 <= 2**17
