@@ -147,8 +147,19 @@ class Arena:
         if len(self.records) > min(2 * wanted, self._slots_for(self.capacity)):
             self._resize(wanted)
         entries = self._entries_for(self.size)
-        if len(self._entries) > min(4 * entries, self._entries_for(self.capacity)):
+        if len(self._entries) > min(4 * entries, self._entries_for(self.capacity) * 9 // 8):
             self._rebuild_index(entries)
+
+    def release_all_spare(self, *, index_too: bool) -> None:
+        """Give back all that lies beyond a capacity that was lowered.
+
+        To shrink the index means to build it again, so a series of small steps need do that only
+        now and then, and at its end.
+        """
+        if len(self.records) > (slots := max(self.size, self.capacity)):
+            self._resize(slots)
+        if index_too and len(self._entries) > self._entries_for(slots):
+            self._rebuild_index(self._entries_for(self.size))
 
     def _slots_for(self, size: int) -> int:
         # Some spare slots let a full cache take a batch's misses without remapping each time.

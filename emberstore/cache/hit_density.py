@@ -97,7 +97,6 @@ class Forecast:
     def __init__(self, capacity: int, now: int) -> None:
         self.capacity = capacity
         self.ranks = _FIRST_RANKS
-        self.cutoff = 0  # the highest rank among the last victims
         self._sampled_below = min(2**32, 2**32 * _WATCHED // (_WATCHED_TURNS * capacity))
         self._review_ids = max(_MIN_IDS_PER_REVIEW, capacity // _REVIEWS_PER_TURN)
         self._reviewed_at, self._unreviewed_ids = now, 0

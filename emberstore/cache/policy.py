@@ -30,9 +30,11 @@ from emberstore.cache.hit_density import (
 )
 from emberstore.cache.horizon import DISTANCES, NOTHING_KNOWN, Outlook, nearness
 from emberstore.cache.index import AHEAD, Words, prefetch_home
+from emberstore.random import mix
 
 _CANDIDATES_PER_VICTIM = 8  # 16 saves under 2% of re-reads, and doubles the time to choose
 _MIN_CANDIDATES = 128
+_SAMPLE_SALT = 0x75736573  # the index and the shards have taken the plain hash's bits
 
 # Records with a known use rank above any forecast. The expected and those in use then go by level.
 _FORESEEN = RANKS
@@ -41,6 +43,27 @@ _IN_USE = _EXPECTED + LEVELS
 
 _RENEWED = 0x80
 _MAX_SIGHTINGS = _RENEWED - 1  # an id that has more is hot enough to stay anyway
+
+
+class UseLog:
+    """An arena's uses since a memory budget last heard of them, with a sample of their ids."""
+
+    def __init__(self, rate: float, room: int) -> None:
+        self.sampled: list[Ints] = []
+        self.uses = self.largest_batch = 0
+        self.created = 0  # the uses that made a record, and so would never have read one
+        self.trained = 0  # those that an update follows
+        self._below, self._room = int(rate * 2**32), room
+
+    def add(self, distinct: Ints) -> bool:
+        """Returns whether the log is full."""
+        sample = np.empty(len(distinct), np.int64)
+        if count := _sample(distinct, self._below, sample):
+            self.sampled.append(sample[:count].copy())
+            self._room -= count + 16  # an array takes as much memory as so many ids
+        self.uses += len(distinct)
+        self.largest_batch = max(self.largest_batch, len(distinct))
+        return self._room <= 0
 
 
 def advance(clock: float, ids_used: int, cached: int) -> float:
@@ -75,28 +98,17 @@ def coldest(
     _rank_window(arena.words, arena.expected, arena.size, start, in_use, by_heat, int(clock), ranks)
     if outlook.span:
         _rank_foreseen(arena.words, arena.size, start, outlook, ranks)
-    tally = np.zeros(_IN_USE + LEVELS, np.int32)
-    arena.forecast.cutoff = _pick_lowest(ranks, tally, arena.size, start, victims)
+    _pick_lowest(ranks, np.zeros(_IN_USE + LEVELS, np.int32), arena.size, start, victims)
     arena.hand = start + len(ranks)
     return victims
 
 
-def are_cold(arena: Arena, slots: Ints, clock: float) -> bool:
-    """Whether most of these would be victims if they were not in use, as in a loop or a scan."""
-    forecast = arena.forecast
-    if forecast is None or forecast.cutoff >= _FORESEEN:
-        return False
-    sample = slots[:: 1 + len(slots) // _MIN_CANDIDATES].copy()
-    colder = _count_up_to(arena.words, sample, forecast.ranks, int(clock), forecast.cutoff)
-    return 2 * colder > len(sample)
-
-
 @kernel
-def _count_up_to(arena: Words, slots: Ints, by_heat: Any, now: int, cutoff: int) -> int:
+def _sample(ids: Ints, below: int, sample: Ints) -> int:
     count = 0
-    for slot in slots:
-        if slot >= 0:
-            count += rank_of(by_heat, header(arena, slot).heat, now) <= cutoff
+    for row_id in ids:
+        sample[count] = row_id
+        count += int(np.int64(mix(row_id ^ _SAMPLE_SALT) >> np.uint64(32)) < below)
     return count
 
 
@@ -143,8 +155,8 @@ def _rank_foreseen(arena: Words, size: int, start: int, outlook: Outlook, ranks:
 
 
 @kernel
-def _pick_lowest(ranks: Any, tally: Any, size: int, start: int, victims: Ints) -> int:
-    """Select by counting, since there are few ranks. Returns the highest that was picked."""
+def _pick_lowest(ranks: Any, tally: Any, size: int, start: int, victims: Ints) -> None:
+    """Select by counting, since there are few ranks."""
     for rank in ranks:
         tally[rank] += 1
     limit, ties = 0, len(victims)
@@ -157,7 +169,6 @@ def _pick_lowest(ranks: Any, tally: Any, size: int, start: int, victims: Ints) -
             ties -= ranks[i] == limit
             victims[picked] = start + i if start + i < size else start + i - size
             picked += 1
-    return limit
 
 
 @kernel

@@ -77,7 +77,7 @@ class ShardedStore(Store):
             name, _ = given.pop("name"), given.pop("self")
             with declaring(self._session, self._coordinator, name, given) as engine:
                 declare(engine, self._coordinator, name, given)
-                return cast(ShardedTable, self._handle(engine, name))
+                return cast(ShardedTable, self._hand_out(engine, name))
 
     def lookup(self, ids: Mapping[str, Any], *, train: bool | None = None) -> dict[str, Floats]:
         with self._collective("lookup"):

@@ -13,7 +13,7 @@ from emberstore.format.settings import RULE_TYPES, TableSettings
 from emberstore.tiers.residency import capacity_rows
 from emberstore.tiers.runtime import Resources
 
-_RESOURCES = ("threads", "direct_io", "disk_buffer", "huge_pages")
+_RESOURCES = ("threads", "direct_io", "disk_buffer", "huge_pages", "memory")
 STORE_KEYS = ("path", "create", "read_only", "at", *_RESOURCES)
 _TABLE_KEYS = [field.name for field in dataclasses.fields(TableSettings) if field.name != "state"]
 

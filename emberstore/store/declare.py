@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from emberstore.store.session import Session
 from emberstore.store.tasks import Task
 from emberstore.tiers import bulk
 from emberstore.tiers.engine import Engine
-from emberstore.tiers.residency import capacity_rows
+from emberstore.tiers.residency import NO_SLOTS, capacity_rows
 from emberstore.tiers.table import TieredTable
 
 
@@ -50,6 +51,11 @@ def declare(engine: Engine, coordinator: Coordinator, name: str, given: dict[str
         settings = _new_settings(name, given, read_only=engine.folder.read_only)
     else:
         settings = _changed_settings(table, given, reset=reset, read_only=engine.folder.read_only)
+    budget = engine.resources.budget
+    if budget:
+        _check_share(engine, name, settings, is_given="capacity" in given)
+    elif table is None or "capacity" in given or settings.layout != table.state.settings.layout:
+        _check_capacity(settings)
     coordinator.require_same({"name": name, "reset_optimizer": reset, **shared_settings(settings)})
     if table is None or settings.state != table.state.settings.state or (reset and settings.state):
         with engine.staging() as staging:
@@ -65,6 +71,8 @@ def declare(engine: Engine, coordinator: Coordinator, name: str, given: dict[str
             if settings.optimizer == stored.optimizer:  # whoever holds it can still set its lr
                 object.__setattr__(settings, "optimizer", stored.optimizer)
             table.configure(settings)
+    if budget and "capacity" in given:
+        _set_aside(engine, engine.tables[name])
     coordinator.conclude([engine.tables[name]], [table is None])
 
 
@@ -74,9 +82,7 @@ def _new_settings(name: str, given: dict[str, Any], *, read_only: bool) -> Table
     if "dim" not in given:
         raise TypeError(f"dim is needed to create table {name!r}")
     settings = TableSettings(**given)
-    settings = dataclasses.replace(settings, state=settings.optimizer_state)
-    _check_capacity(settings)
-    return settings
+    return dataclasses.replace(settings, state=settings.optimizer_state)
 
 
 def _changed_settings(
@@ -84,8 +90,6 @@ def _changed_settings(
 ) -> TableSettings:
     name, stored = table.state.name, table.state.settings
     settings = _merged(name, stored, given, reset_optimizer=reset)
-    if "capacity" in given or settings.layout != stored.layout:
-        _check_capacity(settings)
     if read_only and (reset or shared_settings(settings) != shared_settings(stored)):
         raise ReadOnlyError(f"a read-only store can change only the capacity of table {name!r}")
     padding = settings.padding_id
@@ -136,12 +140,63 @@ def _load_with_fresh_state(empty: TieredTable, source: TieredTable) -> None:
     empty.residency.load(map(with_fresh_state, stream.chunks), stream.words)
 
 
+def warn_of_capacities(tables: Iterable[TieredTable]) -> bool:
+    """Warn if caches that each fit the machine do not fit it together. Returns whether it did."""
+    sizes, available = [_full_bytes(t.state.settings) for t in tables], machine.memory_bytes()
+    if exceed := sum(sizes) > available >= max(sizes, default=0):
+        warnings.warn(
+            f"the capacities of {len(sizes)} tables would take {sum(sizes) / 2**30:.1f} GiB when "
+            f"full, but this machine has {available / 2**30:.1f} GiB of memory for this process. "
+            'Give them one budget, as in Store(path, memory="8GiB"), or lower capacities; a '
+            'table has "1GiB" by default',
+            stacklevel=4,
+        )
+    return exceed
+
+
+def _full_bytes(settings: TableSettings) -> int:
+    """The size of a full cache; 0 if it has no bound."""
+    return (capacity_rows(settings) or 0) * slot_bytes(settings.layout.record.itemsize)
+
+
 def _check_capacity(settings: TableSettings) -> None:
-    wanted = (capacity_rows(settings) or 0) * slot_bytes(settings.layout.record.itemsize)
-    available = machine.memory_bytes()
+    wanted, available = _full_bytes(settings), machine.memory_bytes()
     if wanted > available:
         warnings.warn(
             f"capacity {settings.capacity!r} would take {wanted / 2**30:.1f} GiB when full, but "
             f"this machine has {available / 2**30:.1f} GiB of memory for this process",
-            stacklevel=5,
+            stacklevel=4,
         )
+
+
+def _check_share(engine: Engine, name: str, settings: TableSettings, *, is_given: bool) -> None:
+    """Refuse a capacity that the memory budget cannot set aside."""
+    budget, wanted = engine.resources.budget, _full_bytes(settings)
+    assert budget is not None
+    fixed = {n: t for n, t in engine.tables.items() if t.state.table_id in budget.fixed_tables}
+    table = fixed.pop(name, None)
+    if is_given and settings.capacity is None:
+        raise ValueError(
+            f"table {name!r} cannot have capacity=None in a store with a memory budget; leave "
+            "capacity out, and the table shares the budget"
+        )
+    others = sum(_full_bytes(other.state.settings) for other in fixed.values())
+    grows = wanted > _full_bytes(table.state.settings) if table else is_given
+    if grows and wanted + others > budget.pool_bytes:
+        taken = f" and the capacities of {', '.join(fixed)} take {others:,}" if fixed else ""
+        raise ValueError(
+            f"capacity {settings.capacity!r} of table {name!r} takes {wanted:,} bytes, but of "
+            f"memory={engine.resources.memory_bytes:,} disk_buffer takes "
+            f"{engine.resources.disk_buffer_bytes:,}{taken}, which leaves "
+            f"{max(0, budget.pool_bytes - others):,}. Lower it, leave it out, or raise memory"
+        )
+
+
+def _set_aside(engine: Engine, table: TieredTable) -> None:
+    """Take a table's capacity from the budget, at once, since every table's lock is held."""
+    assert engine.resources.budget is not None
+    engine.resources.budget.fixed_tables.add(table.state.table_id)
+    table.configure(table.state.settings)
+    for other in engine.tables.values():
+        while other.residency.owes:
+            other.residency.trim(NO_SLOTS)

@@ -1,5 +1,6 @@
 """`Store.refresh`: a newer commit is opened and warmed beside the one that is being served."""
 
+import contextlib
 import threading
 from collections.abc import Iterator
 
@@ -10,8 +11,8 @@ from emberstore._base.record import Records
 from emberstore.format.manifest import TableState
 from emberstore.store.coordinator import Coordinator
 from emberstore.store.session import Session
-from emberstore.tiers.engine import Engine
-from emberstore.tiers.residency import Residency, carried_over
+from emberstore.tiers.engine import Engine, claims_of
+from emberstore.tiers.residency import NO_SLOTS, Residency, carried_over
 from emberstore.tiers.store_folder import StoreFolder
 from emberstore.tiers.table import TieredTable
 
@@ -66,30 +67,45 @@ def _switch(session: Session, coordinator: Coordinator, successor: Engine, *, wa
             for name, new in successor.tables.items()
             if (old := former.engine.tables.get(name)) and old.state.table_id == new.state.table_id
         ]
-        # Unless one grew from the other, a rollback may lie between them and revisions may repeat.
-        is_child = successor.origin.parent == former.engine.origin.number
         for old, new in pairs:
             _keep_capacity(old, new)
-            if warm and not former.engine.health.fault:
+        warmed = pairs if warm and not former.engine.health.fault else []
+        # Unless one grew from the other, a rollback may lie between them and revisions may repeat.
+        is_child = successor.origin.parent == former.engine.origin.number
+        claims = zip(*(claims_of(pair[i] for pair in warmed) for i in (0, 1)), strict=True)
+        budget = successor.resources.budget
+        with budget.doubling(claims) if budget else contextlib.nullcontext():
+            for old, new in warmed:
                 with session.locks.store:
                     lock = session.locks.of_table(old.state.name)
+                _make_room(old.residency, lock)
                 unchanged = is_child and _version(old.state) == _version(new.state)
                 _warm(old.residency, new.residency, lock, unchanged)
-        coordinator.conclude(successor.tables.values())
-        with session.locked():
-            for old, new in pairs:
-                _keep_capacity(old, new)  # it may have been set meanwhile
-                new.residency.traffic = old.residency.traffic
-            with session.locks.newest:
-                session.newest = lease
+            coordinator.conclude(successor.tables.values())
+            with session.locked():
+                for old, new in pairs:
+                    _keep_capacity(old, new)  # it may have been set meanwhile
+                    new.residency.traffic = old.residency.traffic
+                with session.locks.newest:
+                    session.newest = lease
+                if budget:
+                    budget.retire(claims_of(former.engine.tables.values()))
+                    successor.join_budget()
     finally:
         if session.newest is not lease:
             lease.end()
 
 
 def _keep_capacity(old: TieredTable, new: TieredTable) -> None:
-    if new.state.settings.capacity != old.state.settings.capacity:
+    if new.residency.claims or new.state.settings.capacity != old.state.settings.capacity:
         new.configure(carried_over(new.state.settings, old.state.settings))
+
+
+def _make_room(old: Residency, lock: threading.RLock) -> None:
+    """Under a budget, the coldest rows give way to the copies of the others."""
+    while old.owes:
+        with lock:
+            old.trim(NO_SLOTS)
 
 
 def _warm(old: Residency, new: Residency, lock: threading.RLock, unchanged: bool) -> None:

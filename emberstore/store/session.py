@@ -109,6 +109,9 @@ class Session:
         # This is no thread-local, so that asyncio's tasks on one thread each have their own.
         self._pin: ContextVar[_Pin | None] = ContextVar("pin", default=None)
         self._abandoned = False
+        if budget := engine.resources.budget:
+            budget.on_debt = _weakly(self._schedule_reclaiming)
+            engine.join_budget()
         self._process = os.getpid()
         _ALL.add(self)
         self._finalizer = weakref.finalize(owner, off_own_threads, self._abandon)  # also at exit
@@ -224,26 +227,25 @@ class Session:
 
     def planner_task(self, name: str) -> Callable[[], None]:
         """`work_ahead` for a table to keep. It is weak, or the engine would hold its own lease."""
-        method = weakref.WeakMethod(self.work_ahead)
+        return _weakly(self.work_ahead, name)
 
-        def task() -> None:
-            if work_ahead := method():
-                work_ahead(name)
+    def work_ahead(self, name: str, lease: Lease | None = None) -> bool:
+        """What the planner's thread runs when a table's announced ids or debt need something done.
 
-        return task
-
-    def work_ahead(self, name: str) -> None:
-        """What the planner's thread runs when a table's announced ids need something done."""
+        Returns whether it has more to give back to the memory budget.
+        """
         try:
             with self.locks.tables[name]:
-                engine = self.newest.engine
+                engine = (lease or self.newest).engine
                 if not self.closed and (table := engine.tables.get(name)):
                     engine.health.check()
                     table.work_ahead()
+                    return table.residency.owes
         except EmberstoreError:
             pass  # the next call meets the same condition, and raises it to someone who can act
         except Exception:
             logging.getLogger("emberstore").exception("prefetching for table %r failed", name)
+        return False
 
     def stop_daemon_at_exit(self) -> None:
         """End a daemon thread in place of an error, whose traceback could abort Python's exit."""
@@ -269,6 +271,23 @@ class Session:
         self.tasks.disown()
         for lease in self._live_leases():
             lease.disown()
+
+    def _schedule_reclaiming(self) -> None:
+        self.newest.engine.runtime.schedule("budget", _weakly(self._reclaim))
+
+    def _reclaim(self) -> None:
+        """Have each table give a part of what it owes, since an idle one makes no call that would.
+
+        The rest waits its turn behind the planner's other work.
+        """
+        owed = [
+            self.work_ahead(name, lease)
+            for lease in self._live_leases()
+            for name, table in lease.engine.tables.copy().items()
+            if table.residency.owes and name in self.locks.tables
+        ]
+        if any(owed):
+            self._schedule_reclaiming()
 
     def _check_caller(self) -> None:
         self.check_process()
@@ -313,6 +332,17 @@ class Session:
     def _remove_scratch(self) -> None:
         if self.scratch:
             self.scratch.remove()
+
+
+def _weakly(method: Callable[..., object], *arguments: object) -> Callable[[], None]:
+    """A call of a method, which does nothing once its object is gone."""
+    reference = weakref.WeakMethod(method)
+
+    def call() -> None:
+        if alive := reference():
+            alive(*arguments)
+
+    return call
 
 
 def _disown_all() -> None:

@@ -15,24 +15,25 @@ from weakref import WeakValueDictionary
 
 from numpy.typing import DTypeLike
 
-from emberstore._base import checks, interrupts
+from emberstore._base import checks, interrupts, machine
 from emberstore._base.folders import Scratch
 from emberstore._base.record import Floats
 from emberstore.admit import Admission
+from emberstore.errors import EmberstoreError
 from emberstore.format import extra as extra_format
 from emberstore.format.manifest import TableState
 from emberstore.format.streams import Progress
 from emberstore.init import Initializer
 from emberstore.optim import Optimizer
-from emberstore.store import commits, multi_table, refresh, snapshots, upkeep
+from emberstore.store import commits, multi_table, notebook, refresh, snapshots, upkeep
 from emberstore.store.config import read_config
 from emberstore.store.coordinator import Coordinator
-from emberstore.store.declare import declare, declaring
+from emberstore.store.declare import declare, declaring, warn_of_capacities
 from emberstore.store.session import Session
 from emberstore.store.table import TableHandle
 from emberstore.store.tasks import Awaited, Kind, Task
 from emberstore.tiers.engine import Engine
-from emberstore.tiers.runtime import Resources
+from emberstore.tiers.runtime import DEFAULT_DISK_BUFFER, Resources
 
 
 class _Stored(enum.Enum):
@@ -69,6 +70,9 @@ class Store:
     With no `path` it is a scratch store, removed at close. `clock` gives the time in seconds.
     `disk_buffer` is the one budget for all that the disk tier holds in memory, and `direct_io`
     keeps its files out of the page cache as well. `at` opens a kept commit, not the latest.
+
+    `memory`, such as "8GiB", is one budget for all caches and `disk_buffer`, which is then at most
+    a quarter of it by default. It moves between the tables to where it saves most disk reads.
     """
 
     _coordinator = Coordinator()
@@ -82,12 +86,21 @@ class Store:
         clock: Callable[[], float] = time.time,
         threads: int | None = None,
         direct_io: bool = False,
-        disk_buffer: int | str = "256MiB",
+        disk_buffer: int | str = DEFAULT_DISK_BUFFER,
         huge_pages: bool = True,
         at: str | None = None,
+        memory: int | str | None = None,
     ) -> None:
         create, read_only = checks.flag("create", create), checks.flag("read_only", read_only)
-        resources = Resources.checked(threads, direct_io, disk_buffer, huge_pages)
+        resources = Resources.checked(threads, direct_io, disk_buffer, huge_pages, memory)
+        if (wanted := resources.memory_bytes) and wanted > (available := machine.memory_bytes()):
+            warnings.warn(
+                f"memory is {wanted / 2**30:.1f} GiB, but this machine has "
+                f"{available / 2**30:.1f} GiB for this process",
+                stacklevel=2,
+            )
+        self._watches_capacities = memory is None
+        self._capacities: dict[str, object] = {}  # of the tables that were asked for
         at = None if at is None else checks.name("at", at)
         if not callable(clock):
             raise TypeError(
@@ -156,7 +169,8 @@ class Store:
         Args:
             name: letters, digits, "_" and ".".
             dim: the length of a vector. A new table needs it.
-            capacity: the cache, as rows, a size, or None for no bound. By default "1GiB".
+            capacity: the cache, as rows, a size, or None for no bound. By default "1GiB",
+                or in a store with `memory` a share of that.
             dtype: what vectors are stored in: "float32" by default, "float64", "float16",
                 "bfloat16", or for serving "int8" or "int4". The last four are read as float32.
             initializer: gives a new row its values. By default `init.Normal()`.
@@ -187,12 +201,12 @@ class Store:
         given["reset_optimizer"] = reset_optimizer
         with declaring(self._session, self._coordinator, name, given) as engine:
             declare(engine, self._coordinator, name, given)
-            return self._handle(engine, name)
+            return self._hand_out(engine, name)
 
     def __getitem__(self, name: str) -> Table:
         """An existing table, with its stored settings."""
         with self._session.outline() as engine:
-            return self._handle(engine, name)
+            return self._hand_out(engine, name)
 
     def __contains__(self, name: object) -> bool:
         return name in self.tables
@@ -436,6 +450,12 @@ class Store:
     def __repr__(self) -> str:
         return f"<emberstore.Store {self.path}{' (closed)' if self.closed else ''}>"
 
+    def _repr_html_(self) -> str | None:
+        """In a notebook. None shows the plain form, which a store that is out of use has."""
+        with contextlib.suppress(EmberstoreError), self._session.whole() as engine:
+            return notebook.store_html(repr(self).strip("<>"), engine)
+        return None
+
     def __reduce__(self) -> Any:
         raise TypeError("a Store cannot be pickled or copied; open it by path instead")
 
@@ -487,6 +507,15 @@ class Store:
         task = Task(kind, self._session.locks, wait=checks.flag("wait", wait))
         future: Future[None] | None = upkeep.run(self._session, self._coordinator, task, begin)
         return future
+
+    def _hand_out(self, engine: Engine, name: str) -> Table:
+        """Only the tables that were asked for count toward the warning, which is given once."""
+        table, capacity = self._handle(engine, name), engine.tables[name].state.settings.capacity
+        if self._watches_capacities and self._capacities.get(name, ()) != capacity:
+            self._capacities[name] = capacity
+            asked_for = [engine.tables[n] for n in self._capacities.copy() if n in engine.tables]
+            self._watches_capacities = not warn_of_capacities(asked_for)
+        return table
 
     def _handle(self, engine: Engine, name: str) -> Table:
         if name not in engine.tables:

@@ -14,6 +14,7 @@ from emberstore._base import interrupts
 from emberstore._base.files import remove_tree, storage_errors
 from emberstore.errors import CorruptionError, StorageError
 from emberstore.format.manifest import Commit, Head, TableState
+from emberstore.tiers.budget import Claim
 from emberstore.tiers.disk import Checkpoint, DiskTier
 from emberstore.tiers.residency import carried_over
 from emberstore.tiers.runtime import Health, Resources, Runtime
@@ -62,6 +63,9 @@ class Staging:
             self._live.update(self._tables)
             for name in self._live.keys() & set(dropping):
                 del self._live[name]
+            if budget := self._runtime.resources.budget:
+                budget.leave(claims_of(replaced))
+                budget.join(claims_of(self._tables.values()))
 
     def close(self) -> None:
         # If this fails, the next open drops any family that no table names.
@@ -85,7 +89,7 @@ class Engine:
         """Open a commit of a folder whose head was read. The engine closes the folder."""
         self.folder = folder
         self.resources = resources
-        self.is_open = False
+        self.is_open, self.tables = False, {}
         try:
             with interrupts.deferred, storage_errors(f"open {folder.path}"):
                 self._open_at(folder.read_commit(number))
@@ -219,15 +223,23 @@ class Engine:
                 if settings := former.get(table.state.table_id):
                     table.configure(carried_over(table.state.settings, settings))
 
+    def join_budget(self) -> None:
+        """Let the tables draw on the memory budget, if any, as the store's present ones."""
+        if budget := self.resources.budget:
+            budget.join(claims_of(self.tables.values()))
+
     def check(self) -> None:
         """Assert the invariants of every table, and that the disk tier holds no other table."""
         families = sorted(table.state.family for table in self.tables.values())
         assert families == sorted(self._disk.families), "tables and families do not match"
         for table in self.tables.values():
             table.residency.check()
+        if budget := self.resources.budget:
+            budget.check()
 
     def close(self) -> None:
         with interrupts.deferred:
+            self._leave_budget()
             self.tables = {}
             try:
                 if self.is_open:
@@ -254,10 +266,16 @@ class Engine:
         with runtime.health.changing:
             self.runtime, self.health, self._disk = runtime, runtime.health, disk
             self.origin, self.step, self.new_extra = commit, commit.step, None
+            self._leave_budget()
             self.tables, self.is_open, self.compacted = tables, True, False
         if old:
+            self.join_budget()
             _shut(*old)
         self._remove_unused()
+
+    def _leave_budget(self) -> None:
+        if budget := self.resources.budget:
+            budget.leave(claims_of(self.tables.values()))
 
     def _remove_unused(self) -> None:
         if not self.folder.read_only:
@@ -266,6 +284,10 @@ class Engine:
     def _differs_from_origin(self, describe: Callable[[TableState], object]) -> bool:
         now = {name: describe(table.state) for name, table in self.tables.items()}
         return now != {state.name: describe(state) for state in self.origin.tables}
+
+
+def claims_of(tables: Iterable[TieredTable]) -> list[Claim]:
+    return [claim for table in tables for claim in table.residency.claims.values()]
 
 
 def _visible_part(state: TableState) -> object:

@@ -33,6 +33,7 @@ _ID_BYTES = slot_bytes(_ENTRY.itemsize) + 8  # an id is also in its fetch
 
 _MIN_NEAR, _MAX_NEAR = 2, 256  # with two, one is read while the other is looked up
 _MAX_FETCHES = 1024
+_MIN_KNOWN, _MAX_EARLY_SHARE = 3, 1 / 5  # see `Prefetcher.is_due`
 _LANDED_SAMPLE, _SAMPLED_SLOTS = 32, 512
 # An announcement lapses after one to two periods. A period has to last this long by both measures.
 _PERIOD_CALLS, _PERIOD_CACHES = 256, 4
@@ -228,12 +229,13 @@ class Prefetcher:
         records = Chunk.joined([landing.records for landing in landings])
         return Landing(records, (*map(np.concatenate, sightings),))
 
-    def is_due(self, in_use: Ints, clock: float) -> bool:
+    def is_due(self, in_use: int) -> bool:
         """Whether the oldest read is done, and its rows can land without doing harm.
 
         In a full cache they must not wait long, so those that landed last have to be in use by
         now. Nor may they push out other announced rows, or the `in_use` that await an update.
-        If those will be the best victims after it, to land now would cost better rows their place.
+        Those cannot be victims yet, so to land beside them makes the cache smaller by a batch. That
+        is done only if it is little, and enough is known ahead to make up for it.
         """
         fetch = self._next_fetch()
         if not (fetch and fetch.read and (fetch.found or fetch.read.ready)):
@@ -241,13 +243,15 @@ class Prefetcher:
         rows, size = self._rows, len(fetch.ids)
         if rows.size + size <= rows.capacity:
             return True
+        known = len(self.announcements.near) + self.announcements.waiting
+        if in_use and (known < _MIN_KNOWN or size + in_use > _MAX_EARLY_SHARE * rows.capacity):
+            return False
         slots = rows.find(self._landed_sample)[0]
         if 2 * np.count_nonzero(rows.expected[slots[slots >= 0]]) > len(slots):
             return False
         sample = rows.expected[: rows.size : 1 + rows.size // _SAMPLED_SLOTS]
         announced = rows.size * int(np.count_nonzero(sample)) // max(1, len(sample))
-        fits = 2 * announced + size + len(in_use) <= rows.capacity
-        return fits and not policy.are_cold(rows, in_use, clock)
+        return 2 * announced + size + in_use <= rows.capacity
 
     def collect_due(self) -> Landing:
         """Finish the read that `is_due`. That makes room for `start_reads`."""

@@ -6,7 +6,8 @@ It keeps these invariants between calls, and `Residency.check` asserts them:
 1. An id has a row, a counter or nothing; the padding id has nothing. Its current record is in the
    cache if it is cached, and then in one of the two arenas only. Otherwise it is in the disk tier.
 2. A cached record that is not dirty equals the one in the disk tier, but for its heat.
-3. Each arena is within its capacity. Counters have their own, so they never displace a row.
+3. Each arena is within its capacity. Counters have their own, so they never displace a row. Under a
+   memory budget a capacity is what the arena's claim holds, or one record if that is nothing.
 4. A prefetched record lands only if its id was neither written nor cached since it was announced.
 5. `rows`, `waiting` and `words` count the current rows, counters and words of all tiers.
 6. No record was last seen before `oldest_seen`, unless the pending sweep dooms it, and none is
@@ -23,7 +24,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from emberstore._base import checks
+from emberstore._base import checks, interrupts
 from emberstore._base.record import (
     HEADER,
     Bools,
@@ -42,11 +43,13 @@ from emberstore.format.layout import headers_of
 from emberstore.format.manifest import Base, TableState
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Changes, TableInfo, counted
+from emberstore.tiers.budget import Claim
 from emberstore.tiers.disk import DiskTable, DiskTier, DiskView
 from emberstore.tiers.prefetch import Landing, Prefetcher
 from emberstore.tiers.runtime import Runtime
 
 MAX_CACHED_COUNTERS = 1 << 20
+_SHED_BYTES = 8 << 20  # given back to a budget in one go, which takes some milliseconds
 NO_SLOTS = np.empty(0, np.int64)
 # To note an id, read its record and forget it again costs as much as to scan some 32 records. Past
 # that share of the table, a scan costs no more than the writes that made it necessary.
@@ -124,6 +127,13 @@ class Residency:
         self.rows, self.counters = Arena(record, 1, huge_pages), Arena(HEADER, 1, huge_pages)
         self.disk = DiskTable(disk, state)  # others only read from it
         self.prefetcher = Prefetcher(state.family, self.arenas, self.disk, runtime, disk.path)
+        self._budget = budget = runtime.resources.budget
+        self.claims: dict[Arena, Claim] = {}  # empty without a budget
+        if budget:
+            counts = (lambda: state.rows), (lambda: state.waiting)
+            for arena, count in zip(self.arenas, counts, strict=True):
+                size = slot_bytes(arena.dtype.itemsize)
+                self.claims[arena] = Claim(size, count, budget.pool_bytes)
         self.configure(state.settings)
 
     @property
@@ -134,6 +144,11 @@ class Residency:
     def all_cached(self) -> bool:
         """Whether every record is cached, so that a miss is a new id and needs no disk read."""
         return self.rows.size == self.state.rows and self.counters.size == self.state.waiting
+
+    @property
+    def owes(self) -> bool:
+        """Whether the budget wants memory back, which each `trim` gives a part of."""
+        return any(claim.held > claim.limit for claim in self.claims.values())
 
     @property
     def _tracking(self) -> list[tuple[int, Base]]:
@@ -154,8 +169,13 @@ class Residency:
     def configure(self, settings: TableSettings) -> None:
         """Take new settings with the same row layout. `trim` must follow."""
         self.state.settings = settings
-        self.rows.capacity = min(capacity_rows(settings) or MAX_RECORDS, MAX_RECORDS)
-        self.counters.capacity = min(self.rows.capacity, MAX_CACHED_COUNTERS)
+        capacity = min(capacity_rows(settings) or MAX_RECORDS, MAX_RECORDS)
+        if budget := self._budget:
+            is_fixed = self.state.table_id in budget.fixed_tables
+            budget.fix(self.claims[self.rows], capacity if is_fixed else None)
+        elif capacity != self.rows.capacity:
+            self.rows.capacity, self.rows.forecast = capacity, None
+            self.counters.capacity = min(capacity, MAX_CACHED_COUNTERS)
 
     # These move records between the tiers. None changes what a user can see.
 
@@ -180,18 +200,28 @@ class Residency:
         if self.sweep and self.expire_cached(ids):
             slots, missing_now = self.rows.find(ids)
             misses = max(misses, missing_now)
+        if self._budget and self._budget.contended:
+            self._log_uses(self.rows, ids[slots >= 0] if misses else ids)
+            if misses and (self.counters.size or self.state.settings.admission):
+                rowless = ids[slots < 0]
+                self._log_uses(self.counters, rowless[self.counters.find(rowless)[0] >= 0])
         return slots, len(ids) - misses
 
     def announce(self, ids: Ints, work_ahead: Callable[[], None]) -> None:
         """This needs no lock. It does nothing while no row is on disk or about to go there."""
-        if len(ids) and not (self.all_cached and self.rows.size + len(ids) <= self.rows.capacity):
+        fits = self.rows.size + len(ids) <= self.rows.capacity
+        if self._budget and self.claims[self.rows].fixed is None:
+            fits |= not self._budget.contended
+        if len(ids) and not (self.all_cached and fits):
             self.prefetcher.announce(ids, work_ahead)
 
     def work_ahead(self, in_use: Callable[[], Ints]) -> None:
         """Do between calls what the next ones would have to do for announced ids."""
         self.runtime.claim_threads()
+        if self.owes:
+            self.trim(in_use())
         self.prefetcher.plan(all_cached=self.all_cached)
-        while self.prefetcher.is_due(spared := in_use(), self.state.heat_clock):
+        while self.prefetcher.is_due(len(spared := in_use())):
             self._land(self.prefetcher.collect_due(), spared)
             self.trim(spared)
         self.prefetcher.plan(all_cached=self.all_cached)  # landing has made room in the buffer
@@ -202,11 +232,17 @@ class Residency:
         """Cache current rows as far as there is room. Their heat goes by another cache's clock."""
         self.state.heat_clock = heat_clock
         unseen = select(rows, self.rows.find(rows["id"].copy())[0] < 0)
+        self._ask_for(self.rows, self.rows.size + len(unseen))
         self.rows.append(unseen[: self.rows.capacity - self.rows.size], dirty=False)
 
     def trim(self, in_use: Ints) -> None:
         """Demote the coldest records until both arenas fit, sparing the rows `in_use` if it can."""
         for arena, spared in ((self.rows, in_use), (self.counters, NO_SLOTS)):
+            if self._budget:
+                self._ask_for(arena, arena.size)
+                if self.claims[arena].held > self.claims[arena].limit:
+                    self._shed(arena, spared)
+                    continue
             if arena.size > arena.capacity:
                 excess = arena.size - arena.capacity
                 self.demote(arena, self._victims(arena, excess, spared))
@@ -266,6 +302,8 @@ class Residency:
     def mark_used(self, arena: Arena, slots: Ints, sightings: Ints, now: int) -> None:
         if arena.keepers:
             arena.before_change(slots)
+        if self._budget and self._budget.contended and arena is self.rows and len(sightings):
+            self.claims[arena].demand.log.trained += len(slots)
         parallel.mark_used(self.runtime.workers, arena, slots, sightings, self.moment(now))
 
     def add_rows(self, rows: Records, counter_slots: Ints, now: int) -> Ints:
@@ -276,12 +314,14 @@ class Residency:
             self.counters.remove(replaced)
             state.rows += len(rows)
             state.waiting -= len(replaced)
+            self._log_uses(self.rows, rows["id"], created=True)
             state.oldest_seen = min(state.oldest_seen, now)
         return slots
 
     def add_counters(self, headers: Records, now: int) -> Ints:
         """Cache counters for ids that had no record. Returns their slots."""
         self.state.waiting += len(headers)
+        self._log_uses(self.counters, headers["id"], created=True)
         self.state.oldest_seen = min(self.state.oldest_seen, now)
         return self.counters.append(headers, dirty=True)
 
@@ -429,6 +469,8 @@ class Residency:
             clean = select(records, ~arena.dirty[: arena.size])
             assert _but_for_heat(clean) <= _but_for_heat(stored), "a clean record is not on disk"
             assert arena.size <= arena.capacity, "an arena is over its capacity"
+            if claim := self.claims.get(arena):
+                assert arena.capacity <= max(1, claim.held), "an arena has more than its share"
         self.prefetcher.check(on_disk.ids, cached.ids)
         counts = len(current.rows), len(current.counters), sum(map(len, self.disk.words()))
         assert counts == (state.rows, state.waiting, state.words), "a count is wrong"
@@ -458,6 +500,39 @@ class Residency:
                 self.sweep.counters += len(doomed.counters)
         return doomed.size > 0
 
+    def _ask_for(self, arena: Arena, size: int) -> None:
+        """Under a budget, raise the capacity toward this size if there is memory for that."""
+        if size > arena.capacity and (budget := self._budget):
+            claim = self.claims[arena]
+            if claim.refused_at != budget.changes:
+                budget.grow(claim, size)
+            arena.capacity = max(1, claim.held)
+
+    def _shed(self, arena: Arena, in_use: Ints) -> None:
+        """Give the budget some of what this arena owes, once the system has that memory back."""
+        assert self._budget is not None
+        claim = self.claims[arena]
+        limit, step = claim.limit, max(1, _SHED_BYTES // claim.slot_bytes)
+        held = min(claim.held, max(limit, min(claim.held, arena.size) - step))
+        with interrupts.deferred:
+            arena.capacity = max(1, held)
+            if arena.size > arena.capacity:
+                self.demote(arena, self._victims(arena, arena.size - arena.capacity, in_use))
+            arena.release_all_spare(index_too=held == limit)
+            self._budget.give_back(claim, held)
+
+    def _log_uses(self, arena: Arena, distinct: Ints, *, created: bool = False) -> None:
+        """Tell a budget that has run out what this arena is used for."""
+        budget = self._budget
+        if budget and budget.contended and (claim := self.claims[arena]).fixed is None:
+            log = claim.demand.log
+            is_full = log.add(np.ascontiguousarray(distinct))
+            log.created += created * len(distinct)
+            budget.uses_to_review -= len(distinct)
+            is_due = is_full or claim.heard_at != budget.reviews or budget.uses_to_review <= 0
+            if is_due and not created:  # records are made where nothing may fail
+                budget.hear(claim)
+
     def _victims(self, arena: Arena, count: int, in_use: Ints) -> Ints:
         outlook = self.prefetcher.announcements.horizon.outlook
         return policy.coldest(arena, count, in_use, self.state.heat_clock, outlook)
@@ -475,6 +550,7 @@ class Residency:
         In a full cache a row takes the slot of a victim that is demoted, which spares two copies.
         """
         rows, victims = self.rows, NO_SLOTS
+        self._ask_for(rows, rows.size + len(found.rows))
         excess = rows.size + len(found.rows) - rows.capacity
         count = max(0, min(excess, len(found.rows), rows.size - len(in_use)))
         rows.reserve(len(found.rows) - count)

@@ -19,14 +19,23 @@ from emberstore._base.interrupts import deferred
 from emberstore._base.record import Ints
 from emberstore._base.threads import Job, Workers, on_own_thread
 from emberstore.errors import ClosedError, CorruptionError, StorageError
+from emberstore.tiers.budget import Budget
 from emberstore.tiers.spool import Spool
 
 Result = TypeVar("Result")
 
 _MAX_IDS_PER_READ = 2048  # a few milliseconds, so that threads can share the work evenly
+_MIN_DISK_BUFFER = 1 << 20
 _POLL_SECS = 0.001
 _TURN_SECS = 0.025
 _PATIENCE_SECS = 0.1  # how much longer the callers' turn lasts while none of them ends a call
+
+
+class _LeftOut(str):
+    """A default that can be told from the same value when a user gives it."""
+
+
+DEFAULT_DISK_BUFFER = _LeftOut("256MiB")
 
 
 @dataclass(frozen=True)
@@ -38,29 +47,42 @@ class Resources:
     disk_buffer_bytes: int
     huge_pages: bool
     paced: bool  # whether `threads` was chosen, and is a tighter bound than the machine's
+    budget: Budget | None = None  # what `memory` leaves to the caches
 
     @classmethod
     def checked(
         cls,
         threads: int | None = None,
         direct_io: bool = False,
-        disk_buffer: int | str = "256MiB",
+        disk_buffer: int | str = DEFAULT_DISK_BUFFER,
         huge_pages: bool = True,
+        memory: int | str | None = None,
     ) -> Self:
-        if isinstance(disk_buffer, str):
-            size = checks.size_bytes("disk_buffer", disk_buffer)
-        else:
-            size = checks.integer("disk_buffer", disk_buffer)
-        if not 1 << 20 <= size <= 1 << 42:
+        size, budget = _bytes_in("disk_buffer", disk_buffer), None
+        if not _MIN_DISK_BUFFER <= size <= 1 << 42:
             raise ValueError(f"disk_buffer must be from 1MiB to 4TiB, not {disk_buffer!r}")
+        if memory is not None:
+            total = _bytes_in("memory", memory)
+            if disk_buffer is DEFAULT_DISK_BUFFER:
+                size = max(min(size, total // 4), _MIN_DISK_BUFFER)
+            if not size < total <= 1 << 50:
+                raise ValueError(
+                    f'memory must be bytes or a size such as "8GiB", above the {size:,} bytes of '
+                    f"disk_buffer that it includes and up to 1024TiB, not {memory!r}"
+                )
+            budget = Budget(total - size)
         direct_io, huge_pages = (
             checks.flag("direct_io", direct_io),
             checks.flag("huge_pages", huge_pages),
         )
         if threads is None:
-            return cls(min(machine.cores(), 8), direct_io, size, huge_pages, paced=False)
+            return cls(min(machine.cores(), 8), direct_io, size, huge_pages, False, budget)
         threads = checks.integer("threads", threads, 1, 1024)
-        return cls(threads, direct_io, size, huge_pages, paced=threads < machine.cores())
+        return cls(threads, direct_io, size, huge_pages, threads < machine.cores(), budget)
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return self.disk_buffer_bytes + self.budget.pool_bytes if self.budget else None
 
     @property
     def write_bytes(self) -> int:
@@ -88,6 +110,12 @@ class Resources:
             return self.threads
         # A direct read spends most of its time waiting, and an SSD needs many at once.
         return min((4 if aio.is_available() else 16) * self.threads, 128)
+
+
+def _bytes_in(argument: str, size: int | str) -> int:
+    if isinstance(size, str):
+        return checks.size_bytes(argument, size)
+    return checks.integer(argument, size)
 
 
 class Change:

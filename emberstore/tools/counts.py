@@ -3,6 +3,8 @@
 import re
 from fractions import Fraction
 
+from emberstore._base.readable import format_bytes as format_bytes
+
 _COUNT = re.compile(r"([0-9][0-9_]{0,30}(?:\.[0-9]{1,12})?)([kKMG]?)")
 
 
@@ -13,14 +15,6 @@ def to_count(text: str) -> int | str:
         if value.denominator == 1:
             return int(value)
     return text
-
-
-def format_bytes(size_bytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size_bytes < 1024:
-            return f"{size_bytes:,.{0 if unit == 'B' else 1}f} {unit}"
-        size_bytes /= 1024
-    return f"{size_bytes:,.1f} TiB"
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:

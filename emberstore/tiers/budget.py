@@ -1,0 +1,228 @@
+"""`Store(memory=)`: the memory that all of a store's caches share, and who has how much of it.
+
+Each arena has a `Claim`, with two numbers. Its *limit* is what the budget means it to have, and
+what it *holds* is its capacity. A claim that holds more than its limit *owes*: its table sheds
+records, and only then is that memory free for another to hold. So the limits may move at any time
+without a table's lock, while neither they nor the holdings ever add up to more than the pool.
+
+Until the pool runs out, an arena gets what it asks for and nothing is measured. From then on each
+logs its uses, and a *review* now and then sets the limits by `cache/demand.py`.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+
+from emberstore.cache import demand
+from emberstore.cache.arena import MAX_RECORDS
+
+# A turn is as many uses as the caches hold records. Reviews come soon after one that moved memory,
+# and less and less often while none does. Each costs some tenths of a millisecond for a claim.
+_SOONEST_TURNS, _LATEST_TURNS, _MIN_USES_PER_CLAIM = 1 / 8, 2, 1024
+_HALF_LIFE_TURNS = 4
+
+
+class Claim:
+    """One arena's part of a budget, in slots. Only the `Budget` changes it."""
+
+    def __init__(self, slot_bytes: int, records: Callable[[], int], pool_bytes: int) -> None:
+        self.slot_bytes = slot_bytes
+        self.records = records  # how many the table has for this arena, in any tier
+        self.limit = self.held = 0
+        self.fixed: int | None = None  # a capacity that the user gave
+        self.serving = False  # whether its table is one of the store's present ones
+        self.left = False
+        self.demand = demand.Demand(pool_bytes // slot_bytes)
+        self.refused_at = -1  # the budget's `changes` when it last asked in vain
+        self.heard_at = -1  # the budget's `reviews` when its log was last read
+        self.reviewed_records = 0
+
+    @property
+    def size_bytes(self) -> int:
+        return self.held * self.slot_bytes
+
+
+class Budget:
+    """It outlives rollbacks and refreshes. A method that takes one claim needs its table's lock."""
+
+    def __init__(self, pool_bytes: int) -> None:
+        self.pool_bytes = pool_bytes
+        self.fixed_tables: set[str] = set()  # the ids of those that this process gave a capacity
+        self.on_debt: Callable[[], None] = lambda: None  # called once a claim has come to owe
+        self.contended = False  # whether the pool has run out
+        self.changes = self.reviews = 0
+        self.uses_to_review = 0  # tables count this down without a lock, since it need not be exact
+        self._interval = 0
+        self._claims: tuple[Claim, ...] = ()
+        self._lock = threading.Lock()
+        self._doubled = False
+
+    def join(self, claims: Iterable[Claim]) -> None:
+        """Count these claims as those of the store's present tables."""
+        with self._changing():
+            for claim in (joining := tuple(claims)):
+                claim.serving = True
+            self._enter(joining)
+            self._fit()
+
+    def retire(self, claims: Iterable[Claim]) -> None:
+        """Ask for all the memory of tables that are replaced, though a call may still use them."""
+        with self._changing():
+            for claim in claims:
+                claim.serving, claim.limit = False, 0
+
+    def leave(self, claims: Iterable[Claim]) -> None:
+        """Forget tables that are gone. It takes no lock, since the collector may call it."""
+        for claim in claims:
+            claim.left = True
+        self.changes += 1
+
+    def fix(self, claim: Claim, slots: int | None) -> None:
+        """Set slots aside for a claim, or with None let it share the rest."""
+        if slots != claim.fixed:
+            with self._changing():
+                claim.fixed = slots
+                self._fit()
+
+    def grow(self, claim: Claim, slots: int) -> None:
+        """Let a claim hold so many slots or some more, as far as its limit and the pool allow."""
+        with self._lock:
+            changes, claims, size = self.changes, self._present(), claim.slot_bytes
+            if slots > claim.limit and claim.fixed is None and claim.serving and not self._doubled:
+                unassigned = (self.pool_bytes - _limits_bytes(claims)) // size
+                # Doubling keeps the requests few, but it must not take what others will need.
+                ample = max(slots - claim.limit, min(claim.limit + 16, unassigned // 16))
+                claim.limit = min(claim.limit + min(ample, unassigned), MAX_RECORDS)
+                if claim.limit < slots and not self.contended:
+                    self.contended = True
+                    self.uses_to_review = self._interval = self._soonest(claims)
+            free = (self.pool_bytes - sum(each.size_bytes for each in claims)) // size
+            claim.held = max(claim.held, min(claim.limit, claim.held + free))
+            claim.refused_at = changes if claim.held < slots else -1
+
+    def give_back(self, claim: Claim, held: int) -> None:
+        """Note that an arena now has memory for only so many slots."""
+        with self._lock:
+            claim.held = held
+            self.changes += 1
+
+    def hear(self, claim: Claim) -> None:
+        """Read a claim's log, and hold a review if one is due."""
+        starved = claim.demand.log.largest_batch > claim.limit
+        evidence = claim.demand.digest(claim.records())
+        with self._lock:
+            claim.demand.add(evidence)
+            claim.heard_at = self.reviews
+            if starved and (early := self._interval - self._soonest(self._claims)) > 0:
+                self._interval -= early
+                self.uses_to_review -= early
+            moved = self.uses_to_review <= 0 and self._review()
+        if moved:
+            self._call_in_debts()
+
+    @contextlib.contextmanager
+    def doubling(self, pairs: Iterable[tuple[Claim, Claim]]) -> Iterator[None]:
+        """A block in which a reader's next tables are warmed beside those that they will replace.
+
+        Each pair splits the former's limit if the pool has no room for both. Whichever of them
+        serves at the end has it all again, and what was learned of the traffic.
+        """
+        former = {(old, new): old.limit * old.slot_bytes for old, new in pairs}
+        try:
+            with self._changing():
+                paired = sum(former.values())
+                room = self.pool_bytes - _limits_bytes(self._present()) + paired
+                self._doubled = True
+                self._enter(new for _, new in former)
+                for (old, new), size_bytes in former.items():
+                    part = min(size_bytes, size_bytes * room // max(1, 2 * paired))
+                    old.limit, new.limit = part // old.slot_bytes, part // new.slot_bytes
+                    if old.slot_bytes == new.slot_bytes:
+                        new.demand, new.reviewed_records = old.demand, old.reviewed_records
+            yield
+        finally:
+            with self._changing():
+                self._doubled = False
+                for pair, size_bytes in former.items():
+                    for claim in pair:
+                        claim.limit = claim.serving * size_bytes // claim.slot_bytes
+                self._fit()
+
+    def check(self) -> None:
+        with self._lock:
+            claims = self._present()
+            assert _limits_bytes(claims) <= self.pool_bytes, "the limits exceed the budget"
+            held_bytes = sum(claim.size_bytes for claim in claims)
+            assert held_bytes <= self.pool_bytes, "the caches exceed the budget"
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            self.changes += 1
+            yield
+        self._call_in_debts()
+
+    def _call_in_debts(self) -> None:
+        if any(claim.held > claim.limit for claim in self._present()):
+            self.on_debt()
+
+    def _present(self) -> list[Claim]:
+        return [claim for claim in self._claims if not claim.left]
+
+    def _enter(self, claims: Iterable[Claim]) -> None:
+        self._claims = tuple(dict.fromkeys([*self._present(), *claims]))
+
+    def _fit(self) -> None:
+        """Give fixed claims their limits, and cut the others' to what is left.
+
+        A rollback or a restore can widen rows until even the fixed ones have to be cut.
+        """
+        if self._doubled:
+            return
+        room, serving = self.pool_bytes, [claim for claim in self._present() if claim.serving]
+        for fixed in (True, False):
+            group = [claim for claim in serving if (claim.fixed is not None) == fixed]
+            wanted = [claim.fixed or claim.limit for claim in group]
+            total = sum(n * claim.slot_bytes for n, claim in zip(wanted, group, strict=True))
+            for slots, claim in zip(wanted, group, strict=True):
+                claim.limit = slots if total <= room else slots * room // total
+            room -= _limits_bytes(group)
+
+    def _soonest(self, claims: Iterable[Claim]) -> int:
+        """The fewest uses between two reviews."""
+        limits = [claim.limit for claim in claims if claim.limit and claim.fixed is None]
+        return max(int(_SOONEST_TURNS * sum(limits)), _MIN_USES_PER_CLAIM * max(1, len(limits)))
+
+    def _review(self) -> bool:
+        """Returns whether any limit changed."""
+        claims, uses = self._present(), self._interval - self.uses_to_review
+        sharing = [c for c in claims if c.serving and c.fixed is None and (c.limit or c.records())]
+        before, soonest = [claim.limit for claim in sharing], self._soonest(claims)
+        room = self.pool_bytes - _limits_bytes(claims) + _limits_bytes(sharing)
+        turn, moved_bytes = max(sum(before), soonest), 0
+        if sharing and not self._doubled:
+            applicants = [*map(_application, sharing)]
+            self.contended = sum(each.need * each.slot_bytes for each in applicants) > room
+            for claim, limit in zip(sharing, demand.divide(applicants, room), strict=True):
+                moved_bytes += max(0, limit - claim.limit) * claim.slot_bytes
+                claim.limit = limit
+                claim.demand.fade(0.5 ** (uses / (_HALF_LIFE_TURNS * turn)))
+        later = min(2 * self._interval, _LATEST_TURNS * turn)
+        self.uses_to_review = self._interval = soonest if 64 * moved_bytes > room else later
+        self.reviews += 1
+        changed = before != [claim.limit for claim in sharing]
+        self.changes += 1
+        return changed
+
+
+def _application(claim: Claim) -> demand.Applicant:
+    """A table that grows needs room for the records that will come before the next review."""
+    records, former = claim.records(), claim.reviewed_records
+    claim.reviewed_records = records
+    growth = min(2 * max(0, records - former), records // 4)
+    need = min(records + growth + records // 64, MAX_RECORDS)
+    return demand.Applicant(claim.demand.evidence, claim.slot_bytes, need, claim.limit)
+
+
+def _limits_bytes(claims: Iterable[Claim]) -> int:
+    return sum(claim.limit * claim.slot_bytes for claim in claims)
