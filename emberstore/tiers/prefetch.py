@@ -232,8 +232,8 @@ class Prefetcher:
     def is_due(self, in_use: int) -> bool:
         """Whether the oldest read is done, and its rows can land without doing harm.
 
-        In a full cache they must not wait long, so those that landed last have to be in use by
-        now. Nor may they push out other announced rows, or the `in_use` that await an update.
+        In a full cache they must not wait long, so they have to be for the next lookup, and those
+        that landed last have to be in use by now. Nor may they push out other announced rows, or the `in_use` that await an update.
         Those cannot be victims yet, so to land beside them makes the cache smaller by a batch. That
         is done only if it is little, and enough is known ahead to make up for it.
         """
@@ -243,6 +243,8 @@ class Prefetcher:
         rows, size = self._rows, len(fetch.ids)
         if rows.size + size <= rows.capacity:
             return True
+        if fetch.announcement > self.announcements.passed + 1:
+            return False
         known = len(self.announcements.near) + self.announcements.waiting
         if in_use and (known < _MIN_KNOWN or size + in_use > _MAX_EARLY_SHARE * rows.capacity):
             return False
