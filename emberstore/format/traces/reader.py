@@ -85,13 +85,35 @@ class TraceReader:
         if examples % size:
             yield np.concatenate(begun)
 
-    def _ids_of(self, chunk: Chunk) -> tuple[Ints, Ints]:
+    def batches_by_column(self, progress: Progress) -> Iterator[list[Ints]]:
+        """The same batches and ids, with each column's apart."""
+        size, examples = self._options.batch, 0
+        begun: list[tuple[Ints, ...]] = []
+        with naming(self._path, self._unit):
+            for chunk in self._source.chunks():
+                ends = np.arange(-examples % size or size, len(chunk.positions) + 1, size)
+                columns = (
+                    np.split(ids, rows.searchsorted(ends)) for ids, rows in self._parts(chunk)
+                )
+                *finished, rest = zip(*columns, strict=True)
+                for part in finished:
+                    yield [*map(np.concatenate, zip(*begun, part, strict=True))]
+                    begun = []
+                begun.append(rest)
+                examples += len(chunk.positions)
+                progress(*chunk.progress)
+        if examples % size:
+            yield [*map(np.concatenate, zip(*begun, strict=True))]
+
+    def _parts(self, chunk: Chunk) -> list[tuple[Ints, Ints]]:
         salted = len(self.columns) > 1 and not self._options.shared_ids
-        parts = [
+        return [
             to_ids(name, cells, chunk.positions, self._options.keys, salted=salted)
             for name, cells in chunk.columns.items()
         ]
-        ids, rows = map(np.concatenate, zip(*parts, strict=True))
+
+    def _ids_of(self, chunk: Chunk) -> tuple[Ints, Ints]:
+        ids, rows = map(np.concatenate, zip(*self._parts(chunk), strict=True))
         ends = np.bincount(rows, minlength=len(chunk.positions)).cumsum()
         return ids[rows.argsort(kind="stable")], ends
 
