@@ -6,18 +6,20 @@ from emberstore.tools.exporting import export_table
 from emberstore.tools.importing import Imported, import_table
 from emberstore.tools.inspecting import Inspection, TableReport, inspect
 from emberstore.tools.merging import merge
-from emberstore.tools.planning import CapacityReport, Plan, plan
+from emberstore.tools.planning import BudgetReport, CapacityReport, Plan, ShareReport, plan
 from emberstore.tools.stressing.options import StressOptions
 from emberstore.tools.stressing.report import StressReport
 from emberstore.tools.stressing.run import stress
 from emberstore.tools.verifying import Verification, verify
 
 __all__ = [
+    "BudgetReport",
     "CapacityReport",
     "Compaction",
     "Imported",
     "Inspection",
     "Plan",
+    "ShareReport",
     "StressOptions",
     "StressReport",
     "TableReport",

@@ -299,7 +299,15 @@ def _plan(
     ] = None,
     dim: Annotated[int, Option(help="The length of a vector.")] = DIM,
     optimizer: Annotated[str, Option(help=f"One of {', '.join(OPTIMIZERS)} or none.")] = "adagrad",
-    dtype: Annotated[str, Option(help="float32 or float64.")] = "float32",
+    dtype: Annotated[str, Option(help=f"One of {', '.join(DTYPES)}.")] = "float32",
+    state_dtype: Annotated[str | None, Option(help="bfloat16 halves the state.")] = None,
+    memory: Annotated[
+        list[str] | None,
+        Option(help="A budget, 8GiB, shared by a table for each column; may be repeated."),
+    ] = None,
+    disk_buffer: Annotated[
+        str | None, Option(help="Its part of that; by default a quarter, up to 256MiB.")
+    ] = None,
     shared_ids: Annotated[
         bool, Option("--shared-ids", help="Equal values in different columns are one id.")
     ] = False,
@@ -313,10 +321,12 @@ def _plan(
     force: ForcePlot = False,
     as_json: AsJson = False,
 ) -> None:
-    """Replay a log of ids, and show the hit rate and memory of a range of capacities."""
+    """Replay a log of ids, and show the hit rate and memory of capacities or of budgets."""
     arguments = {name: value for name, value in context.params.items() if name != "as_json"}
     arguments["columns"] = columns or ()
     arguments["capacities"] = [to_count(text) for text in capacities or ()]
+    arguments["memory"] = [to_count(text) for text in memory or ()]
+    arguments["disk_buffer"] = disk_buffer and to_count(disk_buffer)
     arguments["delimiter"] = "\t" if delimiter == r"\t" else delimiter
     with progress_bar("Replaying") as progress:
         report = tools.plan(**arguments, progress=progress)

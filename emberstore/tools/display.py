@@ -16,7 +16,7 @@ from rich.console import Console
 from emberstore.format.streams import Progress
 from emberstore.tools.counts import counted, format_bytes
 from emberstore.tools.inspecting import Inspection
-from emberstore.tools.planning import Plan, describe_columns
+from emberstore.tools.planning import BudgetReport, Plan, ShareReport, describe_columns
 from emberstore.tools.stressing.report import StressReport, Upkeep
 
 _OPTIONS = (
@@ -134,6 +134,8 @@ def show_plan(plan: Plan, *, columns_chosen: bool) -> None:
         f"{1 - plan.best_hit_rate:.1%} of the lookups, and {miss} at any capacity"
     )
     optimizer = plan.optimizer or "no optimizer"
+    if plan.state_dtype == "bfloat16":
+        optimizer += " with bfloat16 state"
     say(f"{plan.row_bytes:,} bytes a cached row: dim {plan.dim}, {plan.dtype}, {optimizer}")
     say("")
     lines = [("capacity", "of ids", "memory", "hit rate", "on repeats", "re-reads", "a batch")]
@@ -149,11 +151,41 @@ def show_plan(plan: Plan, *, columns_chosen: bool) -> None:
         )
         for point in plan.capacities
     ]
+    _aligned(lines)
+    for budget in plan.budgets:
+        _show_budget(budget)
+    for note in plan.notes:
+        say(f"note: {note}", error=True)
+
+
+def _show_budget(budget: BudgetReport) -> None:
+    say("")
+    say(
+        f"memory {format_bytes(budget.memory_bytes)}: {format_bytes(budget.disk_buffer_bytes)} of "
+        f"disk_buffer, and {counted(budget.rows, 'row')} for {counted(len(budget.tables), 'table')}"
+    )
+    rows, size = (sum(getattr(t, key) for t in budget.tables) for key in ("rows", "share_bytes"))
+    ids = sum(table.distinct_ids for table in budget.tables)
+    total = ShareReport("all", ids, rows, size, budget.hit_rate, budget.rereads)
+    lines = [("column", "ids", "cached", "share", "hit rate", "re-reads")]
+    lines += [
+        (
+            table.column,
+            f"{table.distinct_ids:,}",
+            f"{table.rows:,}",
+            format_bytes(table.share_bytes),
+            f"{table.hit_rate:.1%}",
+            f"{table.rereads:,}",
+        )
+        for table in (*budget.tables, total)
+    ]
+    _aligned(lines)
+
+
+def _aligned(lines: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         say("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
-    for note in plan.notes:
-        say(f"note: {note}", error=True)
 
 
 def show_stress(report: StressReport) -> None:

@@ -33,6 +33,8 @@ batches = st.lists(st.sampled_from(POOL), min_size=6, max_size=24) | st.lists(
 modes = st.sampled_from(["sum", "mean", "sqrtn", "matmul"])
 seeds = st.integers(0, 99)
 capacities = st.sampled_from([1, 2, 3, 5, 9, 64, None])
+# What a budget leaves to the caches: nothing, a few rows, or about one table's. None is no budget.
+pools = st.sampled_from([None, None, 1, 400, 2500])
 optimizers = st.sampled_from([es.optim.Adam(0.1), es.optim.Adagrad(0.5), es.optim.SGD(0.25)])
 rules = {
     "admission": st.sampled_from(
@@ -72,7 +74,6 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         self.writing = None  # a snapshot in the background
         self.folder = Path(tempfile.mkdtemp())
         self.clock = Clock()
-        self.store = es.Store(self.folder / "store", clock=self.clock)
         self.models, self.step = {}, None
         self.durable = ({}, None)  # what a reopen finds
         self.numbers = itertools.count()
@@ -90,6 +91,23 @@ class StoreAgainstDicts(RuleBasedStateMachine):
             self.background.settle()
             shutil.rmtree(self.folder)
 
+    def open(self, pool, **options):
+        if pool:
+            options |= {"memory": 2**20 + pool, "disk_buffer": 2**20}
+        self.store = es.Store(self.folder / "store", clock=self.clock, **options)
+        self.pool = pool
+
+    def declare(self, name, capacity, **settings):
+        """Under a budget a table shares it, unless it has a capacity that fits."""
+        if self.pool and capacity not in (1, 3):
+            return self.store.table(name, **settings)
+        try:
+            return self.store.table(name, capacity=capacity, **settings)
+        except ValueError as error:
+            if not (self.pool and "raise memory" in str(error)):
+                raise
+        return self.store.table(name, **settings)
+
     def pair(self, name):
         """The table of that name, or else the other one."""
         name = name if name in self.models else next(iter(self.models))
@@ -101,8 +119,9 @@ class StoreAgainstDicts(RuleBasedStateMachine):
     def state(self):
         return copy.deepcopy((self.models, self.step))
 
-    @initialize(shape=shapes, capacity=capacities, declared=declarations, ids=batches)
-    def begin(self, shape, capacity, declared, ids):
+    @initialize(shape=shapes, capacity=capacities, declared=declarations, ids=batches, pool=pools)
+    def begin(self, shape, capacity, declared, ids, pool):
+        self.open(pool)
         self.create("a", shape, capacity, declared)
         self.train("a", POOL + ids, 0)
         self.snapshot(delta=False, track=True)
@@ -113,7 +132,7 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         if name in self.models:
             self.store.drop(name)
         declared = declared | dict(zip(("dim", "dtype", "state_dtype"), shape, strict=True))
-        self.store.table(name, capacity=capacity, initializer=es.init.Uniform(-1, 1), **declared)
+        self.declare(name, capacity, initializer=es.init.Uniform(-1, 1), **declared)
         self.models[name] = ModelTable(name, **copy.deepcopy(declared))
 
     @precondition(lambda self: len(self.models) > 1)
@@ -125,13 +144,18 @@ class StoreAgainstDicts(RuleBasedStateMachine):
     @rule(name=names, capacity=capacities, changes=st.fixed_dictionaries({}, optional=rules))
     def reconfigure(self, name, capacity, changes):
         table, model = self.pair(name)
-        self.store.table(table.name, capacity=capacity, **changes)
+        self.declare(table.name, capacity, **changes)
         model.settings |= changes
 
     @rule(name=names, optimizer=optimizers)
     def reset_optimizer(self, name, optimizer):
         table, model = self.pair(name)
-        self.store.table(table.name, optimizer=optimizer, reset_optimizer=True)
+        try:
+            self.store.table(table.name, optimizer=optimizer, reset_optimizer=True)
+        except ValueError as error:  # its capacity no longer fits the budget in wider rows
+            if not (self.pool and "raise memory" in str(error)):
+                raise
+            return
         model.reset_optimizer(copy.copy(optimizer))
 
     @rule(name=names, ids=batches, train=st.booleans())
@@ -182,6 +206,21 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         self.pair(name)[0].prefetch(ids)
         for stage in (self.background.turn, self.background.read, self.background.turn)[:stages]:
             stage()
+
+    @rule(
+        name=names,
+        coming=st.lists(batches, min_size=3, max_size=8),
+        repeats=st.sampled_from([1, 12]),
+        used=st.slices(5),
+        stages=st.integers(0, 3),
+    )
+    def train_with_lookahead(self, name, coming, repeats, used, stages):
+        """Some announced batches come, in order or not, and the rest are left to later rules."""
+        for ids in coming * repeats:
+            self.pair(name)[0].prefetch(ids)
+        for ids in coming[used]:
+            self.prefetch(name, [], stages)
+            self.train(name, ids, 0)
 
     @rule(reads=st.integers(0, 3), turn=st.booleans())
     def work_in_the_background(self, reads, turn):
@@ -264,13 +303,13 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         self.models, self.step = copy.deepcopy(self.commits[name])
         assert self.store.changed_since_commit == (self.commits[name] is not self.commits[None])
 
-    @rule(commit=st.booleans(), threads=st.sampled_from([1, 3]))
-    def reopen(self, commit, threads):
+    @rule(commit=st.booleans(), threads=st.sampled_from([1, 3]), pool=pools)
+    def reopen(self, commit, threads, pool):
         changed = self.store.changed_since_commit
         self.store.close(commit=commit)
         self.collect()
         self.durable = self.state() if commit else self.durable
-        self.store = es.Store(self.folder / "store", clock=self.clock, threads=threads)
+        self.open(pool, threads=threads)
         self.models, self.step = copy.deepcopy(self.durable)
         assert not commit or self.store.changed_since_commit == changed
 
@@ -384,13 +423,22 @@ class StoreAgainstDicts(RuleBasedStateMachine):
             assert table.contains(POOL).tolist() == [i in model.rows for i in POOL]
             assert (len(table), table.updates) == (len(model.rows), model.updates)
             assert stats.waiting == len(model.records) - len(model.rows)
-            assert max(stats.cached_rows, stats.cached_counters) <= (table.capacity or len(POOL))
+            assert stats.cached_rows <= (stats.capacity_rows or len(POOL))
+            if self.pool:
+                assert stats.share_bytes <= self.pool
+            else:
+                assert max(stats.cached_rows, stats.cached_counters) <= (
+                    table.capacity or len(POOL)
+                )
 
 
 @pytest.mark.parametrize("examples", [15, pytest.param(150, marks=pytest.mark.slow)])
 def test_the_store_is_a_dict(monkeypatch, caplog, examples):
     background, gates = Background(monkeypatch), Gates(monkeypatch)
     monkeypatch.setattr("emberstore.tiers.prefetch._PERIOD_CALLS", 2)
+    monkeypatch.setattr("emberstore.tiers.budget._MIN_USES_PER_CLAIM", 4)
+    monkeypatch.setattr("emberstore.tiers.residency._SHED_BYTES", 200)
+    monkeypatch.setattr("emberstore.tiers.announcements._MAX_IDS", 16)
     in_small_slices(monkeypatch)
     monkeypatch.setattr("emberstore.tiers.residency._MIN_NOTES", 40)  # some deltas scan, some not
     run_state_machine_as_test(

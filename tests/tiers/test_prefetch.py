@@ -200,14 +200,21 @@ def test_deep_lookahead_reads_no_row_twice(store, background, capacity):
     assert 799 <= table.stats().disk_reads == table.stats().prefetched <= 800
 
 
-def test_rows_that_await_their_update_are_not_pushed_out(table, background):
-    table.prefetch(IDS[:20])
-    table.prefetch(IDS[20:40])
-    table.lookup(IDS[:20])
+@pytest.mark.parametrize(
+    ("size", "depth", "landed"),
+    [(10, 3, 2), (10, 1, 1), (20, 3, 1)],
+    ids=["early", "near", "large"],
+)
+def test_rows_that_await_their_update_are_not_pushed_out(table, background, size, depth, landed):
+    """The next batch lands beside them only if it is small, and enough is known to pay for that."""
+    ids, *later = np.split(IDS[: size * (1 + depth)], 1 + depth)
+    for batch in (ids, *later):
+        table.prefetch(batch)
+    table.lookup(ids)
     background.settle()
-    assert table.stats().prefetched == 40
-    assert reads_of(table, lambda: table.update(IDS[:20], np.ones((20, 2)))) == 0
-    assert (table.lookup(IDS[:20]) == vectors_for(IDS[:20], 2) - 1).all()
+    assert table.stats().prefetched == landed * size
+    assert reads_of(table, lambda: table.update(ids, np.ones((size, 2)))) == 0
+    assert (table.lookup(ids) == vectors_for(ids, 2) - 1).all()
 
 
 @pytest.mark.parametrize("tables", [1, 20])
