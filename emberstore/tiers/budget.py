@@ -5,8 +5,9 @@ what it *holds* is its capacity. A claim that holds more than its limit *owes*: 
 records, and only then is that memory free for another to hold. So the limits may move at any time
 without a table's lock, while neither they nor the holdings ever add up to more than the pool.
 
-Until the pool runs out, an arena gets what it asks for and nothing is measured. From then on each
-logs its uses, and a *review* now and then sets the limits by `cache/demand.py`.
+An arena gets what it asks for until the pool runs out. From when half is taken each logs its uses,
+and a *review* now and then sets the limits by `cache/demand.py`. Nothing is measured while all
+tables fit and none grows.
 """
 
 import contextlib
@@ -18,7 +19,9 @@ from emberstore.cache.arena import MAX_RECORDS
 
 # A turn is as many uses as the caches hold records. Reviews come soon after one that moved memory,
 # and less and less often while none does. Each costs some tenths of a millisecond for a claim.
-_SOONEST_TURNS, _LATEST_TURNS, _MIN_USES_PER_CLAIM = 1 / 8, 2, 1024
+_SOONEST_TURNS, _LATEST_TURNS, _MIN_USES_PER_CLAIM = 1 / 8, 1, 64
+_MIN_QUIET_USES_PER_CLAIM = 2048
+_LARGE_MOVE = 1 / 64  # of the pool
 _HALF_LIFE_TURNS = 4
 
 
@@ -34,7 +37,7 @@ class Claim:
         self.left = False
         self.demand = demand.Demand(pool_bytes // slot_bytes)
         self.refused_at = -1  # the budget's `changes` when it last asked in vain
-        self.heard_at = -1  # the budget's `reviews` when its log was last read
+        self.heard_at = -1  # the budget's `roll_calls` when its log was last read
         self.reviewed_records = 0
 
     @property
@@ -49,10 +52,13 @@ class Budget:
         self.pool_bytes = pool_bytes
         self.fixed_tables: set[str] = set()  # the ids of those that this process gave a capacity
         self.on_debt: Callable[[], None] = lambda: None  # called once a claim has come to owe
-        self.contended = False  # whether the pool has run out
-        self.changes = self.reviews = 0
+        self.contended = False  # whether the pool has run out, or soon may
+        self.changes = 0  # goes up whenever a request that was refused might be granted
+        self.roll_calls = 0  # goes up to have each table's next call bring its log
         self.uses_to_review = 0  # tables count this down without a lock, since it need not be exact
-        self._interval = 0
+        self._countdown = 0  # where that started
+        self._uses = 0  # from the last review to then
+        self._collecting = False  # whether it leads to a review, or first to a roll call for one
         self._claims: tuple[Claim, ...] = ()
         self._lock = threading.Lock()
         self._doubled = False
@@ -93,9 +99,8 @@ class Budget:
                 # Doubling keeps the requests few, but it must not take what others will need.
                 ample = max(slots - claim.limit, min(claim.limit + 16, unassigned // 16))
                 claim.limit = min(claim.limit + min(ample, unassigned), MAX_RECORDS)
-                if claim.limit < slots and not self.contended:
-                    self.contended = True
-                    self.uses_to_review = self._interval = self._soonest(claims)
+                if 2 * unassigned * size < self.pool_bytes or claim.limit < slots:
+                    self._start_measuring(claims)
             free = (self.pool_bytes - sum(each.size_bytes for each in claims)) // size
             claim.held = max(claim.held, min(claim.limit, claim.held + free))
             claim.refused_at = changes if claim.held < slots else -1
@@ -112,12 +117,15 @@ class Budget:
         evidence = claim.demand.digest(claim.records())
         with self._lock:
             claim.demand.add(evidence)
-            claim.heard_at = self.reviews
-            if starved and (early := self._interval - self._soonest(self._claims)) > 0:
-                self._interval -= early
-                self.uses_to_review -= early
-            moved = self.uses_to_review <= 0 and self._review()
-        if moved:
+            claim.heard_at = self.roll_calls
+            is_due = self.uses_to_review <= 0 or (starved and not self._collecting)
+            if is_due:
+                self._uses += self._countdown - self.uses_to_review
+                if self._collecting:
+                    self._review()
+                else:
+                    self._count_down(self._soonest(self._claims), collecting=True)
+        if is_due:
             self._call_in_debts()
 
     @contextlib.contextmanager
@@ -188,31 +196,40 @@ class Budget:
                 claim.limit = slots if total <= room else slots * room // total
             room -= _limits_bytes(group)
 
+    def _start_measuring(self, claims: Iterable[Claim]) -> None:
+        if not self.contended:
+            self.contended = True
+            self._count_down(self._soonest(claims), collecting=False)
+
+    def _count_down(self, uses: int, *, collecting: bool) -> None:
+        self.uses_to_review = self._countdown = uses
+        self._collecting = collecting
+        self.roll_calls += collecting
+
     def _soonest(self, claims: Iterable[Claim]) -> int:
         """The fewest uses between two reviews."""
         limits = [claim.limit for claim in claims if claim.limit and claim.fixed is None]
         return max(int(_SOONEST_TURNS * sum(limits)), _MIN_USES_PER_CLAIM * max(1, len(limits)))
 
-    def _review(self) -> bool:
-        """Returns whether any limit changed."""
-        claims, uses = self._present(), self._interval - self.uses_to_review
+    def _review(self) -> None:
+        claims, uses, self._uses = self._present(), self._uses, 0
         sharing = [c for c in claims if c.serving and c.fixed is None and (c.limit or c.records())]
         before, soonest = [claim.limit for claim in sharing], self._soonest(claims)
         room = self.pool_bytes - _limits_bytes(claims) + _limits_bytes(sharing)
         turn, moved_bytes = max(sum(before), soonest), 0
         if sharing and not self._doubled:
+            growing = any(claim.records() > claim.reviewed_records for claim in sharing)
             applicants = [*map(_application, sharing)]
-            self.contended = sum(each.need * each.slot_bytes for each in applicants) > room
+            needed = sum(each.need * each.slot_bytes for each in applicants)
+            self.contended = needed > (room // 2 if growing else room)
             for claim, limit in zip(sharing, demand.divide(applicants, room), strict=True):
                 moved_bytes += max(0, limit - claim.limit) * claim.slot_bytes
                 claim.limit = limit
                 claim.demand.fade(0.5 ** (uses / (_HALF_LIFE_TURNS * turn)))
-        later = min(2 * self._interval, _LATEST_TURNS * turn)
-        self.uses_to_review = self._interval = soonest if 64 * moved_bytes > room else later
-        self.reviews += 1
-        changed = before != [claim.limit for claim in sharing]
+        latest = max(int(_LATEST_TURNS * turn), _MIN_QUIET_USES_PER_CLAIM * len(sharing))
+        pause = 0 if _LARGE_MOVE * room < moved_bytes else min(2 * uses, latest) - soonest
+        self._count_down(pause if pause > 0 else soonest, collecting=pause <= 0)
         self.changes += 1
-        return changed
 
 
 def _application(claim: Claim) -> demand.Applicant:

@@ -233,9 +233,9 @@ class Prefetcher:
         """Whether the oldest read is done, and its rows can land without doing harm.
 
         In a full cache they must not wait long, so they have to be for the next lookup, and those
-        that landed last have to be in use by now. Nor may they push out other announced rows, or the `in_use` that await an update.
-        Those cannot be victims yet, so to land beside them makes the cache smaller by a batch. That
-        is done only if it is little, and enough is known ahead to make up for it.
+        that landed last have to be in use by now. Nor may they push out other announced rows, or
+        the `in_use` that await an update. To land beside those makes the cache smaller by a batch,
+        so that is done only if it is little, and enough is known ahead to make up for it.
         """
         fetch = self._next_fetch()
         if not (fetch and fetch.read and (fetch.found or fetch.read.ready)):

@@ -522,14 +522,14 @@ class Residency:
             self._budget.give_back(claim, held)
 
     def _log_uses(self, arena: Arena, distinct: Ints, *, created: bool = False) -> None:
-        """Tell a budget that has run out what this arena is used for."""
+        """Tell a contended budget what this arena is used for."""
         budget = self._budget
         if budget and budget.contended and (claim := self.claims[arena]).fixed is None:
             log = claim.demand.log
             is_full = log.add(np.ascontiguousarray(distinct))
             log.created += created * len(distinct)
             budget.uses_to_review -= len(distinct)
-            is_due = is_full or claim.heard_at != budget.reviews or budget.uses_to_review <= 0
+            is_due = is_full or claim.heard_at != budget.roll_calls or budget.uses_to_review <= 0
             if is_due and not created:  # records are made where nothing may fail
                 budget.hear(claim)
 

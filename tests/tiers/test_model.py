@@ -423,13 +423,13 @@ class StoreAgainstDicts(RuleBasedStateMachine):
             assert table.contains(POOL).tolist() == [i in model.rows for i in POOL]
             assert (len(table), table.updates) == (len(model.rows), model.updates)
             assert stats.waiting == len(model.records) - len(model.rows)
-            assert stats.cached_rows <= (stats.capacity_rows or len(POOL))
+            capacity = stats.capacity_rows or len(POOL)
+            assert stats.cached_rows <= capacity
             if self.pool:
                 assert stats.share_bytes <= self.pool
             else:
-                assert max(stats.cached_rows, stats.cached_counters) <= (
-                    table.capacity or len(POOL)
-                )
+                assert stats.cached_counters <= capacity
+                assert table.capacity in (stats.capacity_rows, "1GiB")  # made under a budget
 
 
 @pytest.mark.parametrize("examples", [15, pytest.param(150, marks=pytest.mark.slow)])
@@ -437,6 +437,7 @@ def test_the_store_is_a_dict(monkeypatch, caplog, examples):
     background, gates = Background(monkeypatch), Gates(monkeypatch)
     monkeypatch.setattr("emberstore.tiers.prefetch._PERIOD_CALLS", 2)
     monkeypatch.setattr("emberstore.tiers.budget._MIN_USES_PER_CLAIM", 4)
+    monkeypatch.setattr("emberstore.tiers.budget._MIN_QUIET_USES_PER_CLAIM", 16)
     monkeypatch.setattr("emberstore.tiers.residency._SHED_BYTES", 200)
     monkeypatch.setattr("emberstore.tiers.announcements._MAX_IDS", 16)
     in_small_slices(monkeypatch)
