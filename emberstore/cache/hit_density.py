@@ -104,6 +104,10 @@ class Forecast:
             *np.zeros((2, _WATCHED), np.int32), *np.zeros((2, LEVELS, _SPANS))
         )
 
+    def suits(self, capacity: int) -> bool:
+        """A turn has another length in another cache, but a budget often moves a little."""
+        return 2 * capacity <= 3 * self.capacity and 2 * self.capacity <= 3 * capacity
+
     def observe(self, arena: Words, slots: Ints, now: int) -> None:
         """Learn from the records that were just used. Slots of -1 are skipped."""
         _watch(*self._evidence, arena, slots, self._sampled_below, now, self._reviewed_at)

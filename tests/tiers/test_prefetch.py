@@ -200,14 +200,21 @@ def test_deep_lookahead_reads_no_row_twice(store, background, capacity):
     assert 799 <= table.stats().disk_reads == table.stats().prefetched <= 800
 
 
-def test_rows_that_await_their_update_are_not_pushed_out(table, background):
-    table.prefetch(IDS[:20])
-    table.prefetch(IDS[20:40])
-    table.lookup(IDS[:20])
+@pytest.mark.parametrize(
+    ("size", "depth", "landed"),
+    [(10, 3, 2), (10, 1, 1), (20, 3, 1)],
+    ids=["early", "near", "large"],
+)
+def test_rows_that_await_their_update_are_not_pushed_out(table, background, size, depth, landed):
+    """The next batch lands beside them only if it is small, and enough is known to pay for that."""
+    ids, *later = np.split(IDS[: size * (1 + depth)], 1 + depth)
+    for batch in (ids, *later):
+        table.prefetch(batch)
+    table.lookup(ids)
     background.settle()
-    assert table.stats().prefetched == 40
-    assert reads_of(table, lambda: table.update(IDS[:20], np.ones((20, 2)))) == 0
-    assert (table.lookup(IDS[:20]) == vectors_for(IDS[:20], 2) - 1).all()
+    assert table.stats().prefetched == landed * size
+    assert reads_of(table, lambda: table.update(ids, np.ones((size, 2)))) == 0
+    assert (table.lookup(ids) == vectors_for(ids, 2) - 1).all()
 
 
 @pytest.mark.parametrize("tables", [1, 20])
@@ -220,8 +227,11 @@ def test_announcements_keep_to_their_share_of_the_buffer(path, background, table
             for _ in range(20):
                 table.prefetch(ids)
         aheads = [table._live().residency.prefetcher for table in store.tables.values()]
-        assert 2**16 < sum(ids.nbytes for ahead in aheads for ids in ahead._inbox) <= 2**17
+        queued = [far.memory_bytes for ahead in aheads for far in ahead.announcements._far]
+        assert len(queued) == 20 * tables
+        assert 2**14 < sum(queued) <= 2**15
         background.settle()
+        assert 2**14 < sum(ahead.announcements.horizon.size_bytes for ahead in aheads) <= 3 * 2**15
         read = sum(len(fetch.ids) for ahead in aheads for fetch in ahead._fetches if fetch.read)
         assert 2**17 < read * 288 <= 2**18
         assert 2**16 < sum(len(ahead._in_flight) for ahead in aheads) * 50 <= 2**17
