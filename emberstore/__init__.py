@@ -16,6 +16,7 @@ from emberstore.errors import (
 )
 from emberstore.store.multi_table import Bags
 from emberstore.store.prefetched import prefetched
+from emberstore.store.sampler import Sampler
 from emberstore.store.stats import TableStats
 from emberstore.store.store import Store, Table
 from emberstore.tiers.bulk import Transformed
@@ -32,6 +33,7 @@ __all__ = [
     "LockedError",
     "NotAStoreError",
     "ReadOnlyError",
+    "Sampler",
     "StorageError",
     "Store",
     "Table",

@@ -73,20 +73,26 @@ class ModelTable:
             record = self._use(i, now)
             record["count"] += sightings
             if "vector" not in record and self._admits(i, record["count"], sightings):
-                draws = [uniform("init", 0, self.name, i, j) for j in range(self.dim)]
-                self._set(record, [-1 + 2 * draw for draw in draws])
+                self._start(i)
         zeros, rows = np.zeros(self.dim), self.rows
-        vectors = [rows[i]["vector"] if i in rows else zeros for i in ids]
+        vectors = [rows[i]["vector"] if i in rows else zeros for i in map(self._source, ids)]
         return np.array(vectors, self.dtype).reshape(len(ids), self.dim)
 
-    def update(self, ids, grads, now):
+    def update(self, ids, grads, now, observe=True):
         self.updates += 1
         sums = {}
-        for i, grad in zip(ids, grads.astype(self.dtype), strict=True):
+        for i, grad in zip(map(self._source, ids), grads.astype(self.dtype), strict=True):
             sums[i] = sums[i] + grad if i in sums else grad
         for i in sums.keys() & self.rows.keys():
-            self._step(self._use(i, now), sums[i])
+            self._step(self._use(i, now) if observe else self.records[i], sums[i])
             self._round(i)
+
+    def set_fallback(self, i, now):
+        self.settings["fallback_id"] = i
+        if i is not None and i not in self.rows:
+            count = self.records.get(i, {"count": 0})["count"]
+            self.records[i] = {"count": count, "last_seen": math.floor(now)}
+            self._start(i)
 
     def divisor(self, bag, weights, mode):
         weights = [
@@ -120,7 +126,11 @@ class ModelTable:
                 self._set(self._use(i, now), vector)
 
     def delete(self, ids):
-        return sum("vector" in self.records.pop(i, {}) for i in ids)
+        return sum(
+            "vector" in self.records.pop(i, {})
+            for i in ids
+            if i != self.settings.get("fallback_id")
+        )
 
     def evict(self, now):
         limit = self.settings["max_cold_secs"]
@@ -132,6 +142,15 @@ class ModelTable:
         for i, row in self.rows.items():
             self.records[i] = {"count": row["count"], "last_seen": row["last_seen"]}
             self._set(self.records[i], row["vector"])
+
+    def _start(self, i):
+        draws = [uniform("init", 0, self.name, i, j) for j in range(self.dim)]
+        self._set(self.records[i], [-1 + 2 * draw for draw in draws])
+
+    def _source(self, i):
+        """The id whose row this one reads and trains."""
+        own = "vector" in self.records.get(i, {}) or i == self.settings["padding_id"]
+        return i if own else self.settings.get("fallback_id")
 
     def _use(self, i, now):
         record = self.records.setdefault(i, {"count": 0, "last_seen": math.floor(now)})

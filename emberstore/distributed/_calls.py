@@ -21,7 +21,15 @@ _LENGTH = np.dtype("<i8")
 _OURS = [kind for kind in vars(errors).values() if isinstance(kind, type)]
 _ERRORS: dict[str, type[Exception]] = {
     kind.__name__: kind
-    for kind in (*_OURS, TypeError, ValueError, KeyError, FileExistsError, CancelledError)
+    for kind in (
+        *_OURS,
+        TypeError,
+        ValueError,
+        KeyError,
+        FileExistsError,
+        CancelledError,
+        MemoryError,
+    )
 }
 
 

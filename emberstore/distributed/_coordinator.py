@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from emberstore._base import checks, interrupts
+from emberstore._base.record import Bytes
 from emberstore.distributed import _opening
 from emberstore.distributed._calls import Call, Message
 from emberstore.distributed._mail import Mail
@@ -138,6 +139,9 @@ class RankCoordinator(Coordinator):
 
     def gather(self, note: Any) -> list[Any]:
         return self.current.agree(note)
+
+    def exchange(self, arrays: Sequence[Sequence[Any]]) -> list[list[Bytes]]:
+        return [message.arrays for message in self.current.exchange(arrays)]
 
     def decide(self) -> None:
         self.current.agree()

@@ -15,7 +15,7 @@ from emberstore._base.arrays import require_finite
 from emberstore._base.record import Bools, Bytes, Floats, Ints, Records, joined
 from emberstore.cache import parallel
 from emberstore.distributed._coordinator import RankCoordinator
-from emberstore.distributed._routing import Counted, Route
+from emberstore.distributed._routing import Answer, Counted, Route
 from emberstore.store import multi_table
 from emberstore.store.multi_table import TableCall
 from emberstore.store.session import Session
@@ -95,7 +95,7 @@ class Router:
         self.hints = _Hints(session, self._world_size)
         self._last_routes = weakref.WeakKeyDictionary[TieredTable, Route]()
 
-    def lookup(self, calls: Sequence[TableCall], *, train: bool) -> list[Floats]:
+    def lookup(self, calls: Sequence[TableCall], *, train: bool) -> list[Answer]:
         tables = [call.table for call in calls]
         results = [
             parallel.room_for_vectors(c.ids, c.bags, c.table.state.settings.dim, c.table.dtype)
@@ -112,29 +112,32 @@ class Router:
             a.call(t, batch=Counted.of_counts(a.ids, a.joined_values(np.int32)) if train else None)
             for t, a in zip(tables, arrivals, strict=True)
         ]
-        found = multi_table.lookup(owned, self._now if train else None, self._ranks)
-        replies = [
-            [arrival.part(vectors, rank) for arrival, vectors in zip(arrivals, found, strict=True)]
-            for rank in range(self._world_size)
-        ]
+        reads = multi_table.lookup(owned, self._now if train else None, self._ranks)
+        replies: list[list[Any]] = [[] for _ in range(self._world_size)]
+        for table, arrival, read in zip(tables, arrivals, reads, strict=True):
+            found, fallback = read.found, self._own_fallback(table)
+            for rank, reply in enumerate(replies):
+                reply += arrival.part(read.vectors, rank), arrival.part(found, rank), fallback
         messages = self._ranks.last_round(tables, _changed(tables, revisions), replies)
-        for i, (call, route, vectors) in enumerate(zip(calls, routes, results, strict=True)):
-            route.spread(call, [message.arrays[i] for message in messages], vectors)
-        return [call.shaped(vectors) for call, vectors in zip(calls, results, strict=True)]
+        return [
+            route.spread(call, [message.arrays[3 * i : 3 * i + 3] for message in messages], vectors)
+            for i, (call, route, vectors) in enumerate(zip(calls, routes, results, strict=True))
+        ]
 
     def update(self, calls: Sequence[TableCall], *, average: bool = False) -> None:
         """A call without `grads` has nothing to add; if no rank has, its table takes no step."""
-        tables = [call.table for call in calls]
+        tables, calls = [call.table for call in calls], self._redirected(calls)
         routes = [self._route(call.table, call.ids) for call in calls]
         sums = [_finite_sums(call, route) for call, route in zip(calls, routes, strict=True)]
         for values in sums if average else ():
             values /= self._world_size
         rules = {table.state.name: table.state.settings.optimizer for table in tables}
         self._ranks.require_same({"optimizer": {n: r and r._to_data() for n, r in rules.items()}})
+        self._ranks.require_same({"observe": [call.observe for call in calls]})
         given = [call.grads is not None for call in calls]
         arrivals, given_by_rank = self._send(tables, routes, sums, given, timed=True)
         owned = [
-            arrival.call(table, grads=arrival.vectors(table))
+            arrival.call(table, grads=arrival.vectors(table), observe=calls[i].observe)
             for i, (table, arrival) in enumerate(zip(tables, arrivals, strict=True))
             if any(flags[i] for flags in given_by_rank)
         ]
@@ -175,11 +178,11 @@ class Router:
         self._change(table, route, NO_IDS, lambda arrival: table.delete(arrival.ids))
         return before - self._ranks.total_rows(table) - (table.residency.expired - expired)
 
-    def contains(self, table: TieredTable, ids: Ints) -> Bools:
+    def contains(self, table: TieredTable, ids: Ints, *, last: bool = True) -> Bools:
         route = self._route(table, ids)
         (arrival,), _ = self._send([table], [route], [NO_IDS])
         found = table.contains(arrival.ids)
-        replies = self._reply(lambda rank: arrival.part(found, rank)).view(np.bool_)
+        replies = self._reply(lambda rank: arrival.part(found, rank), last=last).view(np.bool_)
         answers: Bools = replies[route.places][route.batch.groups]
         return answers
 
@@ -194,6 +197,27 @@ class Router:
     def _now(self) -> int:
         """Rank 0's time, after a first round that was `timed`."""
         return self._ranks.current.now
+
+    def _own_fallback(self, table: TieredTable) -> Any:
+        """The fallback row's vector, on the rank that has it."""
+        fallback = table.state.settings.fallback_id
+        if fallback is None or not self._ranks.shard.owns(ids := np.array([fallback])).all():
+            return NO_IDS
+        return table.lookup(ids, None).vectors
+
+    def _redirected(self, calls: Sequence[TableCall]) -> list[TableCall]:
+        """Gradients for a fallback row go to its owner, which takes two rounds to find out."""
+
+        def redirected(call: TableCall) -> TableCall:
+            settings = call.table.state.settings
+            if settings.fallback_id is None:
+                return call
+            own = self.contains(call.table, call.ids, last=False) | (
+                call.ids == settings.padding_id
+            )
+            return call._replace(ids=np.where(own, call.ids, settings.fallback_id))
+
+        return [*map(redirected, calls)]
 
     def _route(self, table: TieredTable, ids: Ints) -> Route:
         """An update usually has the ids of the lookup before it."""
@@ -253,9 +277,9 @@ class Router:
         work(arrival)
         self._ranks.last_round([table], _changed([table], revisions), times_only=times_only)
 
-    def _reply(self, answer: Callable[[int], Any]) -> Bytes:
+    def _reply(self, answer: Callable[[int], Any], *, last: bool = True) -> Bytes:
         answers = [[answer(rank)] for rank in range(self._world_size)]
-        messages = self._ranks.current.exchange(answers, last=True)
+        messages = self._ranks.current.exchange(answers, last=last)
         return np.concatenate([message.arrays[0] for message in messages])
 
 

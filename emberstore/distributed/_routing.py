@@ -6,11 +6,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from emberstore._base.jit import kernel
-from emberstore._base.record import HEADER, Bytes, Floats, Ints
+from emberstore._base.record import HEADER, Bools, Bytes, Floats, Ints
 from emberstore.cache import parallel
 from emberstore.cache.batch import Batch
 from emberstore.format.shards import owners
 from emberstore.store.multi_table import TableCall
+
+
+class Answer(NamedTuple):
+    vectors: Floats
+    found: Bools
 
 
 class Route(NamedTuple):
@@ -35,14 +40,23 @@ class Route(NamedTuple):
         ranges = zip(self.bounds, self.bounds[1:], strict=False)
         return [[array[start:stop] for array in arrays] for start, stop in ranges]
 
-    def spread(self, call: TableCall, replies: Sequence[Bytes], vectors: Floats) -> None:
-        """Fill in a vector for each id or bag of the batch, from each owner's vectors."""
+    def spread(self, call: TableCall, replies: Sequence[list[Bytes]], vectors: Floats) -> Answer:
+        """Fill in a vector for each id or bag of the batch.
+
+        An owner replies with vectors, which of them it found, and the fallback row or nothing.
+        """
         dim, dtype, workers = vectors.shape[1], vectors.dtype, call.table.runtime.workers
+        sent, flags, fallbacks = zip(*replies, strict=True)
+        found, fallback = np.concatenate(flags).view(np.bool_), np.concatenate(fallbacks)
         # These are laid out as a cache's rows, so that its kernels give the bits of one store.
         cells = np.empty((len(self.ids), HEADER.itemsize // dtype.itemsize + dim), dtype)
-        for (part,), reply in zip(self.parts(cells), replies, strict=True):
+        for (part,), reply in zip(self.parts(cells), sent, strict=True):
             part[:, -dim:] = reply.view(dtype).reshape(-1, dim)
+        if len(fallback):
+            rowless = ~found & (self.ids != call.table.state.settings.padding_id)
+            cells[rowless, -dim:] = fallback.view(dtype)
         parallel.gather(workers, cells, self.places, self.batch, call.bags, vectors)
+        return Answer(vectors, found[self.places][self.batch.groups])
 
     def summed(self, call: TableCall) -> tuple[Floats, bool]:
         """The gradient of each of `ids`, and whether all of them are finite."""

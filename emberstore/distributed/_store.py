@@ -76,23 +76,29 @@ class ShardedStore(Store):
             given = _TABLE_SIGNATURE.bind(self, *arguments, **settings).arguments
             name, _ = given.pop("name"), given.pop("self")
             with declaring(self._session, self._coordinator, name, given) as engine:
-                declare(engine, self._coordinator, name, given)
+                declare(self._session, self._coordinator, name, given)
                 return cast(ShardedTable, self._hand_out(engine, name))
 
-    def lookup(self, ids: Mapping[str, Any], *, train: bool | None = None) -> dict[str, Floats]:
+    def lookup(
+        self, ids: Mapping[str, Any], *, train: bool | None = None, return_found: bool = False
+    ) -> dict[str, Any]:
         with self._collective("lookup"):
+            return_found = checks.flag("return_found", return_found)
             training = not self.read_only if train is None else checks.flag("train", train)
             with multi_table.using(self._session, "ids", ids, writing=training) as engine:
                 names = sorted(ids)
                 for name in names if train else ():
                     engine.tables[name].require_trainable()
                 calls = [multi_table.checked_lookup(engine.tables[n], ids[n]) for n in names]
-                found = dict(zip(names, self._router.lookup(calls, train=training), strict=True))
-        return {name: found[name] for name in ids}
+                reads = self._router.lookup(calls, train=training)
+        results = {
+            n: c.result(r, return_found) for n, c, r in zip(names, calls, reads, strict=True)
+        }
+        return {name: results[name] for name in ids}
 
-    def update(self, updates: Mapping[str, tuple[Any, Any]]) -> None:
+    def update(self, updates: Mapping[str, tuple[Any, Any]], *, observe: bool = True) -> None:
         with self._updating("update", updates) as pairs:
-            self._router.update([multi_table.checked_update(*pair) for pair in pairs])
+            self._router.update([multi_table.checked_update(*pair, observe) for pair in pairs])
 
     def close(self, commit: bool = True) -> None:
         """It is collective only if it commits, so a rank can always leave with `commit=False`."""
@@ -143,4 +149,8 @@ def gather_notes(store: ShardedStore, call_name: str, note: Any) -> list[Any]:
 
 
 def _optional_update(table: TieredTable, update: tuple[Any, Any] | None) -> TableCall:
-    return multi_table.checked_update(table, update) if update else TableCall(table, NO_IDS, (0,))
+    return (
+        multi_table.checked_update(table, update, True)
+        if update
+        else TableCall(table, NO_IDS, (0,))
+    )

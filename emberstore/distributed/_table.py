@@ -9,17 +9,14 @@ from numpy.typing import ArrayLike
 
 from emberstore._base import checks
 from emberstore._base.arrays import (
-    as_bags,
     as_ids,
     as_vectors,
-    is_list_array,
-    matrix_as_bags,
     require_finite,
 )
-from emberstore._base.record import Bools, Floats
+from emberstore._base.record import Bools
 from emberstore.distributed._router import Router
 from emberstore.format.manifest import TableState
-from emberstore.store.multi_table import TableCall
+from emberstore.store.multi_table import Read, TableCall
 from emberstore.store.store import Store, Table
 from emberstore.tiers.table import TieredTable
 
@@ -36,50 +33,16 @@ class ShardedTable(Table):
         super().__init__(store, state)
         self._router = router
 
-    def lookup(self, ids: ArrayLike, *, train: bool | None = None) -> Floats:
+    def lookup(
+        self, ids: ArrayLike, *, train: bool | None = None, return_found: bool = False
+    ) -> Any:
         with self._calling("lookup") as table:
-            return self._read(TableCall(table, *as_ids(ids)), train)
+            return self._read(TableCall(table, *as_ids(ids)), train, return_found)
 
-    def update(self, ids: ArrayLike, grads: ArrayLike) -> None:
-        """Each row takes one step with the sum of all ranks' gradients."""
+    def update(self, ids: ArrayLike, grads: ArrayLike, *, observe: bool = True) -> None:
+        """As `Table.update`. Each row takes one step with the sum of all ranks' gradients."""
         with self._calling("update", writing=True) as table:
-            self._router.update([TableCall(table, *as_ids(ids)).with_grads(grads)])
-
-    def pool(
-        self,
-        ids: ArrayLike,
-        offsets: ArrayLike | None = None,
-        *,
-        mode: str,
-        weights: ArrayLike | None = None,
-        train: bool | None = None,
-    ) -> Floats:
-        with self._calling("lookup") as table:
-            return self._read(TableCall.of_bags(table, as_bags(ids, offsets, weights), mode), train)
-
-    def update_pooled(
-        self,
-        ids: ArrayLike,
-        offsets: ArrayLike | None = None,
-        grads: ArrayLike | None = None,
-        *,
-        mode: str,
-        weights: ArrayLike | None = None,
-    ) -> None:
-        with self._calling("update", writing=True) as table:
-            if grads is None and is_list_array(ids):
-                offsets, grads = None, offsets
-            call = TableCall.of_bags(table, as_bags(ids, offsets, weights), mode)
-            self._router.update([call.with_grads(grads)])
-
-    def matmul(self, sparse: Any, *, train: bool | None = None) -> Floats:
-        with self._calling("lookup") as table:
-            return self._read(TableCall.of_bags(table, matrix_as_bags(sparse), "sum"), train)
-
-    def update_matmul(self, sparse: Any, grads: ArrayLike) -> None:
-        with self._calling("update", writing=True) as table:
-            call = TableCall.of_bags(table, matrix_as_bags(sparse), "sum")
-            self._router.update([call.with_grads(grads)])
+            self._step(TableCall(table, *as_ids(ids)).with_grads(grads, observe))
 
     def prefetch(self, ids: ArrayLike) -> None:
         """This is not collective: the hint travels with the store's next lookup or update."""
@@ -123,12 +86,11 @@ class ShardedTable(Table):
         where = f"{self._name!r} of {self._session.path}"
         return f"<emberstore.distributed.ShardedTable {where}, in this shard: {self._summary()}>"
 
-    def _read(self, call: TableCall, train: bool | None) -> Floats:
-        training = self._training(train)
-        self._live(writing=training)
-        if train:
-            call.table.require_trainable()
+    def _look_up(self, call: TableCall, training: bool) -> Read:
         return self._router.lookup([call], train=training)[0]
+
+    def _step(self, call: TableCall) -> None:
+        self._router.update([call])
 
     @contextlib.contextmanager
     def _calling(self, name: str, *, writing: bool = False) -> Iterator[TieredTable]:

@@ -88,8 +88,12 @@ class RowLayout:
     def readable(self, rows: Records, schema: pa.Schema | None = None) -> pa.RecordBatch:
         """Rows as users get them, with some or all of the columns of the wide layout."""
         schema = self.wide.schema if schema is None else schema
-        only_headers = set(schema.names) <= set(HEADER_COLUMNS)
-        return to_arrow(rows if only_headers else self.wide.converted(rows, self), schema)
+        columns = {name: rows[name] for name in HEADER_COLUMNS} | {
+            name: precision.decode(name, rows, dtype, length)
+            for name, dtype, length in self._arrays
+            if name in schema.names
+        }
+        return to_arrow(columns, schema)
 
     def packed(self, vectors: Floats, ids: Ints) -> Any:
         """Each vector as the bytes that follow a header. One that overflows is a ValueError."""
@@ -125,7 +129,7 @@ def headers_of(records: Records) -> Records:
     return headers
 
 
-def to_arrow(records: Records, schema: pa.Schema) -> pa.RecordBatch:
+def to_arrow(records: Records | dict[str, Any], schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(
         [_column(records[name]) for name in schema.names], schema=schema
     )

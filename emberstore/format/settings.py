@@ -21,6 +21,7 @@ from emberstore.optim import Optimizer
 
 MAX_DIM = 8192
 _MAX_STATE_VALUES = 8 * MAX_DIM
+_SINCE_VERSION_2 = ("state_dtype", "fallback_id")
 
 RULE_TYPES: dict[str, type[Rule]] = {
     "initializer": Initializer,
@@ -46,6 +47,7 @@ class TableSettings:
     # The state that rows hold. It outlives an optimizer that is turned off.
     state: tuple[tuple[str, int], ...] = ()
     state_dtype: str | None = None  # None stands for the type that rules compute in
+    fallback_id: int | None = None
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
@@ -58,6 +60,11 @@ class TableSettings:
             raise ValueError(
                 f"state_dtype {self.state_dtype} does not go with dtype {self.dtype}: a float64 "
                 "table, and no other, has float64 state"
+            )
+        if self.fallback_id is not None and self.fallback_id == self.padding_id:
+            raise ValueError(
+                f"fallback_id and padding_id are both {self.padding_id}, but the first has a row "
+                "and the second never does"
             )
         if not self.trainable and (self.optimizer or self.state):
             raise ValueError(
@@ -78,7 +85,10 @@ class TableSettings:
     def version(self) -> int:
         """The oldest format version that can hold these settings."""
         narrow = self.dtype != computed_in(self.dtype) or self.state_dtype
-        return max(2 if narrow else 1, self.optimizer._version() if self.optimizer else 1)
+        return max(
+            2 if narrow or self.fallback_id is not None else 1,
+            self.optimizer._version() if self.optimizer else 1,
+        )
 
     def in_precision(
         self, dtype: str | None, state_dtype: str | None = None, *, with_state: bool = True
@@ -112,13 +122,12 @@ class TableSettings:
 
     def to_data(self) -> dict[str, Any]:
         values = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
-        if self.state_dtype is None:  # version 1 has no such key
-            del values["state_dtype"]
+        values = {k: v for k, v in values.items() if v is not None or k not in _SINCE_VERSION_2}
         return values | {name: values[name]._to_data() for name in RULE_TYPES if values[name]}
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        data = {"state_dtype": None} | data
+        data = dict.fromkeys(_SINCE_VERSION_2) | data
         for key, known in (("dtype", DTYPES), ("state_dtype", (None, *STATE_DTYPES))):
             if data[key] not in known:  # NumPy would parse any description of a record.
                 raise ValueError(f"{key} is {checks.show(data[key])}")
@@ -185,6 +194,7 @@ _CHECKS: dict[str, Any] = {
     "dtype": checked_dtype,
     "state_dtype": lambda argument, value: checked_dtype(argument, value, STATE_DTYPES),
     "padding_id": checks.row_id,
+    "fallback_id": checks.row_id,
     "demote_after_secs": _seconds,
     "max_cold_secs": _seconds,
     "seed": checks.row_id,

@@ -17,7 +17,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from emberstore._base.files import new_id
+from emberstore._base.record import Bytes
 from emberstore.format.settings import TableSettings
 from emberstore.format.shards import WHOLE
 from emberstore.store.session import Session
@@ -49,6 +52,10 @@ class Coordinator:
     def gather(self, note: Any) -> list[Any]:
         """Each shard's note, by rank. A note is any value that msgpack takes."""
         return [note]
+
+    def exchange(self, arrays: Sequence[Sequence[Any]]) -> list[list[Bytes]]:
+        """Send each shard its own arrays. Returns the bytes of those that each sent here."""
+        return [[np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays[0]]]
 
     def decide(self) -> None:
         """Raise if any shard has refused the call. This comes just before the first change."""

@@ -43,8 +43,9 @@ def declaring(
     return upkeep.settled(session, coordinator, awaited, writing=False)
 
 
-def declare(engine: Engine, coordinator: Coordinator, name: str, given: dict[str, Any]) -> None:
+def declare(session: Session, coordinator: Coordinator, name: str, given: dict[str, Any]) -> None:
     """`given` has the other arguments of `Store.table` that the user did not leave out."""
+    engine = session.engine()
     table = engine.tables.get(name := checks.name("name", name))
     reset = checks.flag("reset_optimizer", given.pop("reset_optimizer", False))
     if table is None:
@@ -57,23 +58,30 @@ def declare(engine: Engine, coordinator: Coordinator, name: str, given: dict[str
     elif table is None or "capacity" in given or settings.layout != table.state.settings.layout:
         _check_capacity(settings)
     coordinator.require_same({"name": name, "reset_optimizer": reset, **shared_settings(settings)})
-    if table is None or settings.state != table.state.settings.state or (reset and settings.state):
-        with engine.staging() as staging:
-            if table is None:
-                staging.add(TableState(name, settings))
-            else:
-                _load_with_fresh_state(staging.add(table.state.emptied(settings)), table)
-            coordinator.decide()
-            staging.install()
-    else:
+    with engine.staging() as staging:
+        if table is None:
+            target = staging.add(TableState(name, settings))
+        elif settings.state != table.state.settings.state or (reset and settings.state):
+            _load_with_fresh_state(target := staging.add(table.state.emptied(settings)), table)
+        else:
+            target = table
+        fallback_row = np.empty(0, settings.layout.record)
+        if settings.fallback_id not in (None, table and table.state.settings.fallback_id):
+            now = coordinator.now(session)
+            if coordinator.shard.owns(np.array([settings.fallback_id])).all():
+                fallback_row = target.missing_fallback(settings, now)
         coordinator.decide()
-        if settings != (stored := table.state.settings):
-            if settings.optimizer == stored.optimizer:  # whoever holds it can still set its lr
-                object.__setattr__(settings, "optimizer", stored.optimizer)
-            table.configure(settings)
+        with engine.health.changing:
+            if target is not table:
+                staging.install()
+            elif settings != (stored := target.state.settings):
+                if settings.optimizer == stored.optimizer:  # whoever holds it can still set its lr
+                    object.__setattr__(settings, "optimizer", stored.optimizer)
+                target.configure(settings)
+            target.add_fallback(fallback_row)
     if budget and "capacity" in given:
         _set_aside(engine, engine.tables[name])
-    coordinator.conclude([engine.tables[name]], [table is None])
+    coordinator.conclude([engine.tables[name]], [table is None or len(fallback_row) > 0])
 
 
 def _new_settings(name: str, given: dict[str, Any], *, read_only: bool) -> TableSettings:

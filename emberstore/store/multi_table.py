@@ -3,19 +3,19 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from emberstore._base import checks
 from emberstore._base.arrays import Ragged, as_bags, as_ids, as_vectors
-from emberstore._base.record import Floats, Ints
+from emberstore._base.record import Bools, Floats, Ints
 from emberstore.cache.batch import MODES, Batch, Pooling
 from emberstore.store.coordinator import Coordinator
 from emberstore.store.session import Session
 from emberstore.tiers.engine import Engine
-from emberstore.tiers.table import TieredTable
+from emberstore.tiers.table import Lookup, TieredTable
 
 Result = TypeVar("Result")
 
@@ -33,6 +33,14 @@ class Bags:
     weights: ArrayLike | None = None
 
 
+class Read(Protocol):
+    @property
+    def vectors(self) -> Floats: ...
+
+    @property
+    def found(self) -> Bools: ...
+
+
 class TableCall(NamedTuple):
     """One table's part of a call, with its arguments checked against the table's settings."""
 
@@ -42,6 +50,7 @@ class TableCall(NamedTuple):
     bags: Pooling | None = None
     grads: Any = None
     batch: Batch | None = None  # the ids of a lookup, if they are grouped already
+    observe: bool = True  # whether an update marks its rows as used
 
     @classmethod
     def of_bags(cls, table: TieredTable, ragged: Ragged, mode: str) -> "TableCall":
@@ -53,14 +62,19 @@ class TableCall(NamedTuple):
             raise ValueError(f"the weights of bag {finite.argmin()} overflow {table.dtype}")
         return cls(table, ragged.ids, bags.divisors.shape, bags)
 
-    def with_grads(self, grads: Any) -> "TableCall":
+    def with_grads(self, grads: Any, observe: bool) -> "TableCall":
         dim, dtype, of_bags = self.table.state.settings.dim, self.table.dtype, self.bags is not None
         return self._replace(
-            grads=as_vectors(grads, "grads", self.shape, dim, dtype, of_bags=of_bags)
+            grads=as_vectors(grads, "grads", self.shape, dim, dtype, of_bags=of_bags),
+            observe=checks.flag("observe", observe),
         )
 
-    def shaped(self, vectors: Floats) -> Floats:
-        return vectors.reshape(*self.shape, vectors.shape[1])
+    def result(self, read: Read, return_found: bool) -> Any:
+        """What a user gets: vectors in the shape of the call, and if asked for which had a row."""
+        vectors = read.vectors.reshape(*self.shape, read.vectors.shape[1])
+        if not return_found:
+            return vectors
+        return vectors, read.found if self.bags else read.found.reshape(self.shape)
 
 
 @contextlib.contextmanager
@@ -83,16 +97,16 @@ def checked_lookup(table: TieredTable, given: Any) -> TableCall:
         return TableCall(table, *as_ids(given))
 
 
-def checked_update(table: TieredTable, pair: Any) -> TableCall:
+def checked_update(table: TieredTable, pair: Any, observe: bool) -> TableCall:
     name = table.state.name
     if not (isinstance(pair, tuple) and len(pair) == 2):
         raise TypeError(f"updates[{name!r}] must be a pair (ids, grads), not {checks.show(pair)}")
     call = checked_lookup(table, pair[0])
     with naming(name):
-        return call.with_grads(pair[1])
+        return call.with_grads(pair[1], observe)
 
 
-def lookup(calls: Sequence[TableCall], now: int | None, coordinator: Coordinator) -> list[Floats]:
+def lookup(calls: Sequence[TableCall], now: int | None, coordinator: Coordinator) -> list[Lookup]:
     """The caller holds the locks of the tables, which are distinct and at least one."""
     with _trimming(calls):
         begun = _each(calls, lambda _, c: c.table.begin_lookup(c.ids, now, c.bags, c.batch))
@@ -106,7 +120,9 @@ def update(calls: Sequence[TableCall], now: int, coordinator: Coordinator) -> No
     """As `lookup`. Only taking a step shows whether it overflows, so steps may be undone."""
     refusals = []
     with _trimming(calls):
-        steps = _each(calls, lambda _, c: c.table.begin_update(c.ids, c.grads, now, c.bags))
+        steps = _each(
+            calls, lambda _, c: c.table.begin_update(c.ids, c.grads, now, c.bags, c.observe)
+        )
         with calls[0].table.runtime.health.changing:
             finite = _each(calls, lambda i, _: steps[i].run())
             try:

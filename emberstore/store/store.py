@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 
 from emberstore._base import checks, interrupts, machine
 from emberstore._base.folders import Scratch
-from emberstore._base.record import Floats
+from emberstore._base.record import Bools, Floats
 from emberstore.admit import Admission
 from emberstore.errors import EmberstoreError
 from emberstore.format import extra as extra_format
@@ -161,6 +161,7 @@ class Store:
         seed: int | _Stored = _STORED,
         reset_optimizer: bool = False,
         state_dtype: DTypeLike | _Stored = _STORED,
+        fallback_id: int | _Stored | None = _STORED,
     ) -> Table:
         """Get or create a table.
 
@@ -183,6 +184,8 @@ class Store:
             reset_optimizer: start the optimizer's state afresh in every row.
             state_dtype: "bfloat16" halves the optimizer's state. By default it is float32, or
                 float64 in such a table.
+            fallback_id: ids without a row read this id's row in place of zeros, and train it. That
+                row is made now, and is never deleted.
         """
         arguments = {
             "dim": dim,
@@ -196,11 +199,12 @@ class Store:
             "max_cold_secs": max_cold_secs,
             "seed": seed,
             "state_dtype": state_dtype,
+            "fallback_id": fallback_id,
         }
         given = {key: value for key, value in arguments.items() if value is not _STORED}
         given["reset_optimizer"] = reset_optimizer
         with declaring(self._session, self._coordinator, name, given) as engine:
-            declare(engine, self._coordinator, name, given)
+            declare(self._session, self._coordinator, name, given)
             return self._hand_out(engine, name)
 
     def __getitem__(self, name: str) -> Table:
@@ -234,13 +238,31 @@ class Store:
                 self._session.tasks.cancel(on_table)
                 staging.install(dropping=[name])
 
-    def lookup(self, ids: Mapping[str, Any], *, train: bool | None = None) -> dict[str, Floats]:
+    @overload
+    def lookup(
+        self,
+        ids: Mapping[str, Any],
+        *,
+        train: bool | None = None,
+        return_found: Literal[False] = False,
+    ) -> dict[str, Floats]: ...
+
+    @overload
+    def lookup(
+        self, ids: Mapping[str, Any], *, train: bool | None = None, return_found: Literal[True]
+    ) -> dict[str, tuple[Floats, Bools]]: ...
+
+    def lookup(
+        self, ids: Mapping[str, Any], *, train: bool | None = None, return_found: bool = False
+    ) -> dict[str, Any]:
         """Look up several tables side by side. If one is refused, none changes.
 
         Args:
             ids: `{name: ids}`. In place of ids, `es.Bags` are pooled.
             train: as for `Table.lookup`.
+            return_found: likewise. Each table's result is then a pair.
         """
+        return_found = checks.flag("return_found", return_found)
         training = not self.read_only if train is None else checks.flag("train", train)
         with multi_table.using(self._session, "ids", ids, writing=training) as engine:
             for name in ids if train else ():
@@ -249,13 +271,19 @@ class Store:
             if not calls:
                 return {}
             now = self._session.now() if training else None
-            found = multi_table.lookup(calls, now, self._coordinator)
-        return {n: call.shaped(each) for n, call, each in zip(ids, calls, found, strict=True)}
+            reads = multi_table.lookup(calls, now, self._coordinator)
+        return {n: c.result(r, return_found) for n, c, r in zip(ids, calls, reads, strict=True)}
 
-    def update(self, updates: Mapping[str, tuple[Any, Any]]) -> None:
-        """Update several tables, given `updates` as `{name: (ids, grads)}`: all, or none."""
+    def update(self, updates: Mapping[str, tuple[Any, Any]], *, observe: bool = True) -> None:
+        """Update several tables: all of them, or none.
+
+        Args:
+            updates: `{name: (ids, grads)}`, with ids or `es.Bags`.
+            observe: as for `Table.update`.
+        """
         with multi_table.using(self._session, "updates", updates, writing=True) as engine:
-            if calls := [multi_table.checked_update(engine.tables[n], updates[n]) for n in updates]:
+            pairs = [(engine.tables[name], pair) for name, pair in updates.items()]
+            if calls := [multi_table.checked_update(*pair, observe) for pair in pairs]:
                 multi_table.update(calls, self._session.now(), self._coordinator)
 
     def commit(

@@ -5,7 +5,7 @@ import dataclasses
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Self, cast, overload
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike
 
 from emberstore._base import checks
 from emberstore._base.arrays import (
-    Ragged,
     as_bags,
     as_ids,
     as_vectors,
@@ -22,7 +21,7 @@ from emberstore._base.arrays import (
     require_finite,
 )
 from emberstore._base.interrupts import deferred, whole_call
-from emberstore._base.record import Bools, Chunk, Floats
+from emberstore._base.record import Bools, Chunk, Floats, Ints
 from emberstore._rules import custom
 from emberstore.admit import Admission
 from emberstore.errors import ClosedError, EmberstoreError
@@ -32,11 +31,12 @@ from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Meter, Progress
 from emberstore.init import Initializer
 from emberstore.optim import Optimizer
-from emberstore.store import upkeep
+from emberstore.store import dense, nearest, upkeep
 from emberstore.store.coordinator import Coordinator
 from emberstore.store.declare import declare, declaring
 from emberstore.store.locks import is_held, refuse_if_called_back
-from emberstore.store.multi_table import TableCall
+from emberstore.store.multi_table import Read, TableCall
+from emberstore.store.sampler import Sampler
 from emberstore.store.session import Lease, Session
 from emberstore.store.stats import TableStats
 from emberstore.store.tasks import Task
@@ -57,39 +57,79 @@ class TableHandle:
         self._lock = session.locks.of_table(state.name)
         self._work_ahead = session.planner_task(state.name)
 
-    def lookup(self, ids: ArrayLike, *, train: bool | None = None) -> Floats:
-        """A new array of shape `ids.shape + (dim,)`. Ids without a row read as zeros.
+    @overload
+    def lookup(
+        self, ids: ArrayLike, *, train: bool | None = None, return_found: Literal[False] = False
+    ) -> Floats: ...
+
+    @overload
+    def lookup(
+        self, ids: ArrayLike, *, train: bool | None = None, return_found: Literal[True]
+    ) -> tuple[Floats, Bools]: ...
+
+    def lookup(
+        self, ids: ArrayLike, *, train: bool | None = None, return_found: bool = False
+    ) -> Any:
+        """A new array of shape `ids.shape + (dim,)`. Ids without a row read zeros or a fallback.
 
         Args:
             ids: 64-bit integers in any shape, as an array or a list.
             train: count the ids, make rows for those that are admitted and mark them as used. That
                 is the default, unless the store is read-only or the table holds integer codes.
                 With False, no row, count or time changes.
+            return_found: also give, in the shape of `ids`, which were read from their own row.
         """
-        training = self._training(train)
+        training, return_found = self._training(train), checks.flag("return_found", return_found)
         flat, shape = as_ids(ids)
         # The generator of `_using` would slow a small call by a tenth.
         with whole_call(), self._locked():
             table = self._live(writing=training)
             if train:
                 table.require_trainable()
-            vectors = table.lookup(flat, self._session.now() if training else None)
-        return vectors.reshape(*shape, vectors.shape[1])
+            read = table.lookup(flat, self._session.now() if training else None)
+        vectors = read.vectors.reshape(*shape, read.vectors.shape[1])
+        return (vectors, read.found.reshape(shape)) if return_found else vectors
 
-    def update(self, ids: ArrayLike, grads: ArrayLike) -> None:
+    def update(self, ids: ArrayLike, grads: ArrayLike, *, observe: bool = True) -> None:
         """Sum the gradients of equal ids in input order, then step each row once.
 
         If a gradient or a result is not finite, no row changes.
 
         Args:
-            ids: as for `lookup`. Those without a row are skipped.
+            ids: as for `lookup`. Those without a row are skipped, or train the fallback row.
             grads: the gradient of `lookup`'s result, of shape `ids.shape + (dim,)`.
+            observe: with False, the rows are not marked as used, so they still expire. That is
+                for sampled negatives, which are looked up with `train=False`.
         """
-        flat, shape = as_ids(ids)
+        (flat, shape), observe = as_ids(ids), checks.flag("observe", observe)
         with whole_call(), self._locked():
             table = self._live(writing=True)
             values = as_vectors(grads, "grads", shape, table.state.settings.dim, table.dtype)
-            table.update(flat, values, self._session.now())
+            table.update(flat, values, self._session.now(), None, observe)
+
+    @overload
+    def pool(
+        self,
+        ids: ArrayLike,
+        offsets: ArrayLike | None = None,
+        *,
+        mode: str,
+        weights: ArrayLike | None = None,
+        train: bool | None = None,
+        return_found: Literal[False] = False,
+    ) -> Floats: ...
+
+    @overload
+    def pool(
+        self,
+        ids: ArrayLike,
+        offsets: ArrayLike | None = None,
+        *,
+        mode: str,
+        weights: ArrayLike | None = None,
+        train: bool | None = None,
+        return_found: Literal[True],
+    ) -> tuple[Floats, Bools]: ...
 
     def pool(
         self,
@@ -99,7 +139,8 @@ class TableHandle:
         mode: str,
         weights: ArrayLike | None = None,
         train: bool | None = None,
-    ) -> Floats:
+        return_found: bool = False,
+    ) -> Any:
         """A lookup that gives one vector for each bag of ids. An empty bag is zeros.
 
         Args:
@@ -109,8 +150,11 @@ class TableHandle:
             weights: a factor for each id. The divisor is then their sum, or for "sqrtn" the root
                 of the sum of their squares.
             train: as for `lookup`.
+            return_found: also give, for each id of each bag, whether it was read from its own row.
         """
-        return self._pool(as_bags(ids, offsets, weights), mode, train)
+        with self._calling("lookup") as table:
+            call = TableCall.of_bags(table, as_bags(ids, offsets, weights), mode)
+            return self._read(call, train, return_found)
 
     def update_pooled(
         self,
@@ -120,14 +164,18 @@ class TableHandle:
         *,
         mode: str,
         weights: ArrayLike | None = None,
+        observe: bool = True,
     ) -> None:
         """As `update`, given in `grads` the gradient of `pool`'s result.
 
-        `ids`, `offsets`, `mode` and `weights` are those that `pool` was given.
+        `ids`, `offsets`, `mode` and `weights` are those that `pool` was given, and `observe` is
+        that of `update`.
         """
-        if grads is None and is_list_array(ids):
-            offsets, grads = None, offsets
-        self._update_pooled(as_bags(ids, offsets, weights), grads, mode)
+        with self._calling("update", writing=True) as table:
+            if grads is None and is_list_array(ids):
+                offsets, grads = None, offsets
+            call = TableCall.of_bags(table, as_bags(ids, offsets, weights), mode)
+            self._step(call.with_grads(grads, observe))
 
     def matmul(self, sparse: Any, *, train: bool | None = None) -> Floats:
         """A sparse matrix, whose column numbers are ids, times the table.
@@ -136,11 +184,15 @@ class TableHandle:
             sparse: SciPy's COO or CSR, or a tuple `(indptr, indices, values)`.
             train: as for `lookup`.
         """
-        return self._pool(matrix_as_bags(sparse), "sum", train)
+        with self._calling("lookup") as table:
+            call = TableCall.of_bags(table, matrix_as_bags(sparse), "sum")
+            return cast(Floats, self._read(call, train, False))
 
-    def update_matmul(self, sparse: Any, grads: ArrayLike) -> None:
-        """As `update`, given in `grads` the gradient of the result of `matmul(sparse)`."""
-        self._update_pooled(matrix_as_bags(sparse), grads, "sum")
+    def update_matmul(self, sparse: Any, grads: ArrayLike, *, observe: bool = True) -> None:
+        """As `update` with `observe`, given in `grads` the gradient of `matmul(sparse)`."""
+        with self._calling("update", writing=True) as table:
+            call = TableCall.of_bags(table, matrix_as_bags(sparse), "sum")
+            self._step(call.with_grads(grads, observe))
 
     def prefetch(self, ids: ArrayLike) -> None:
         """A hint that these ids come soon. It returns at once, and changes no result.
@@ -207,7 +259,7 @@ class TableHandle:
             table.assign(flat, values, self._session.now())
 
     def delete(self, ids: ArrayLike) -> int:
-        """Forget these ids, counts included. Returns the number of rows deleted."""
+        """Forget these ids and their counts, but for the fallback id. Returns how many had rows."""
         flat, _ = as_ids(ids)
         with self._using(writing=True) as table:
             return table.delete(flat)
@@ -267,16 +319,53 @@ class TableHandle:
                 By default it gives all.
         """
         with self._swept() as table:
-            layout = table.state.settings.layout
-            schema = _project(layout.wide.schema, columns)
-            scan = _Scan(self, table.residency.scan(), layout, schema)
-        return pa.RecordBatchReader.from_batches(schema, scan)
+            return self._scan_of(table, columns)
 
     def rows(self, ids: ArrayLike) -> pa.Table:
         """The rows that these ids have, each once, in order of first appearance."""
         flat, _ = as_ids(ids)
         with self._using() as table:
             return pa.Table.from_batches([table.state.settings.layout.readable(table.rows(flat))])
+
+    def to_numpy(self) -> tuple[Ints, Floats]:
+        """All ids in ascending order, and their vectors. `MemoryError` if they would not fit."""
+        with self._collective("to_numpy"):
+            with self._swept() as table:
+                rows, own_rows = self._coordinator.total_rows(table), table.state.rows
+                dense.require_room(self._name, rows, self.dim, table.dtype, self._coordinator)
+                scan = self._scan_of(table, ["id", "vector"])
+            return dense.collect(scan, own_rows, self._coordinator)
+
+    def top_k(
+        self, queries: ArrayLike, k: int, *, metric: str = "dot", exclude: Any = None
+    ) -> tuple[Ints, Floats]:
+        """The ids and scores of the rows that match each query best. It is exact, and scans once.
+
+        The best come first, and ties go by id. The fallback row is left out. If a query has fewer
+        rows to choose from than `k`, its last places have the id -1 and the score -inf.
+
+        Args:
+            queries: of shape `(..., dim)`. Both results have the shape `(..., k)`.
+            k: how many rows to give for each query.
+            metric: "dot", or "cosine", by which a vector of zeros scores 0.
+            exclude: ids to leave out: one flat list for all queries, or a list for each query.
+        """
+        with self._collective("top_k"):
+            with self._swept() as table:
+                settings = table.state.settings
+                request = nearest.Request.checked(queries, k, metric, exclude, settings)
+                scan = self._scan_of(table, ["id", "vector"])
+            return nearest.search(request, scan, self._coordinator)
+
+    def sampler(self, *, power: float = 0.75, pool: int = 1_000_000, seed: int = 0) -> Sampler:
+        """Scan the table, and give a `Sampler` that draws its ids, as negatives for example.
+
+        Args:
+            power: a row's weight is `max(count, 1) ** power`. With 0 all rows are alike.
+            pool: the most ids that the sampler holds.
+            seed: with the table's contents, it decides every draw.
+        """
+        return Sampler(self._for_sampler, self.prefetch, self._coordinator, power, pool, seed)
 
     def stats(self) -> TableStats:
         """The numbers of rows, the memory and disk that they take, and the cache's traffic."""
@@ -330,10 +419,10 @@ class TableHandle:
         given = {"optimizer": optimizer}
         with (
             coordinator.call("table", session),
-            declaring(session, coordinator, self._name, given) as engine,
+            declaring(session, coordinator, self._name, given),
         ):
             self._live(writing=True)
-            declare(engine, coordinator, self._name, given)
+            declare(session, coordinator, self._name, given)
 
     @property
     def initializer(self) -> Initializer:
@@ -372,6 +461,10 @@ class TableHandle:
         return self._settings.padding_id
 
     @property
+    def fallback_id(self) -> int | None:
+        return self._settings.fallback_id
+
+    @property
     def demote_after_secs(self) -> int | None:
         return self._settings.demote_after_secs
 
@@ -382,6 +475,20 @@ class TableHandle:
     @property
     def seed(self) -> int:
         return self._settings.seed
+
+    def _scan_of(self, table: TieredTable, columns: Sequence[str] | None) -> pa.RecordBatchReader:
+        """Call with the table's lock held. The ids ascend."""
+        layout = table.state.settings.layout
+        schema = _project(layout.wide.schema, columns)
+        scan = _Scan(self, table.residency.scan(), layout, schema)
+        return pa.RecordBatchReader.from_batches(schema, scan)
+
+    @contextlib.contextmanager
+    def _for_sampler(self) -> Iterator[tuple[pa.RecordBatchReader, int | None]]:
+        with self._collective("sampler"):
+            with self._swept() as table:
+                scan = self._scan_of(table, ["id", "count"])
+            yield scan, table.state.settings.fallback_id
 
     def _summary(self) -> str:
         """It waits for no lock and asks no other shard, so a debugger can always show it."""
@@ -398,18 +505,25 @@ class TableHandle:
     def _training(self, train: bool | None) -> bool:
         return not self._session.read_only if train is None else checks.flag("train", train)
 
-    def _pool(self, ragged: Ragged, mode: str, train: bool | None) -> Floats:
-        training = self._training(train)
-        with self._using(writing=training) as table:
-            if train:
-                table.require_trainable()
-            bags = TableCall.of_bags(table, ragged, mode).bags
-            return table.lookup(ragged.ids, self._session.now() if training else None, bags)
+    def _read(self, call: TableCall, train: bool | None, return_found: bool) -> Any:
+        training, return_found = self._training(train), checks.flag("return_found", return_found)
+        self._live(writing=training)
+        if train:
+            call.table.require_trainable()
+        return call.result(self._look_up(call, training), return_found)
 
-    def _update_pooled(self, ragged: Ragged, grads: Any, mode: str) -> None:
-        with self._using(writing=True) as table:
-            call = TableCall.of_bags(table, ragged, mode).with_grads(grads)
-            table.update(call.ids, call.grads, self._session.now(), call.bags)
+    # A sharded table overrides these three.
+
+    def _calling(
+        self, name: str, *, writing: bool = False
+    ) -> contextlib.AbstractContextManager[TieredTable]:
+        return self._using(writing=writing)
+
+    def _look_up(self, call: TableCall, training: bool) -> Read:
+        return call.table.lookup(call.ids, self._session.now() if training else None, call.bags)
+
+    def _step(self, call: TableCall) -> None:
+        call.table.update(call.ids, call.grads, self._session.now(), call.bags, call.observe)
 
     @property
     def _settings(self) -> TableSettings:

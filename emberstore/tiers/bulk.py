@@ -83,8 +83,8 @@ def try_transform(table: Residency, rule: Prepared, meter: Meter) -> Iterator[Ch
         cells = as_matrix(after, layout.wide.dtype)
         if kernels.apply_each(cells, rule.call, answers) >= 0:
             raise rule.refusal()
-        doomed = answers == DELETE
-        if (odd := ~doomed & (answers != 0)).any():
+        doomed = (answers == DELETE) & (after["id"] != table.state.settings.fallback_id)
+        if (odd := (answers != DELETE) & (answers != 0)).any():
             raise ValueError(
                 f"{rule.name} must return nothing or es.DELETE, but returned {answers[odd][0]} for "
                 f"id {after['id'][odd][0]}; nothing was changed"

@@ -10,8 +10,8 @@ It keeps these invariants between calls, and `Residency.check` asserts them:
    memory budget a capacity is what the arena's claim holds, or one record if that is nothing.
 4. A prefetched record lands only if its id was neither written nor cached since it was announced.
 5. `rows`, `waiting` and `words` count the current rows, counters and words of all tiers.
-6. No record was last seen before `oldest_seen`, unless the pending sweep dooms it, and none is
-   stamped later than `change`.
+6. No record was last seen before `oldest_seen`, unless the pending sweep dooms it or it is the
+   fallback row, and none is stamped later than `change`.
 7. For each base, present or pending, that tracks changes and whose `noted` is not -1, the disk tier
    has noted for its chain the id of each of its records that changed since that snapshot.
 8. No call is given a record that the pending sweep dooms: whoever meets one deletes it.
@@ -74,12 +74,13 @@ class Sweep:
     cutoff: int
     change: int  # a clock that steps back can give a later record a time before the cutoff
     disk_reads: int  # the table's, at the call; each later one may bring a doomed record back
+    fallback_id: int | None
     rows: int = 0
     counters: int = 0
 
     def dooms(self, records: Records) -> Bools:
         doomed: Bools = (records["last_seen"] < self.cutoff) & ~changed_since(records, self.change)
-        return doomed
+        return doomed if self.fallback_id is None else doomed & (records["id"] != self.fallback_id)
 
 
 @dataclass(eq=False)
@@ -168,6 +169,10 @@ class Residency:
 
     def configure(self, settings: TableSettings) -> None:
         """Take new settings with the same row layout. `trim` must follow."""
+        if (former := self.state.settings.fallback_id) not in (None, settings.fallback_id):
+            # Sweeps have passed over that row, which can expire from now on.
+            row = self.peek(np.array([former])).rows
+            self.state.oldest_seen = min(self.state.oldest_seen, oldest_use(row))
         self.state.settings = settings
         capacity = min(capacity_rows(settings) or MAX_RECORDS, MAX_RECORDS)
         if budget := self._budget:
@@ -366,7 +371,8 @@ class Residency:
     def begin_sweep(self, cutoff: int) -> Sweep:
         """Doom the records that were last seen before this. The caller has to meet them all."""
         state = self.state
-        sweep = Sweep(state.oldest_seen, cutoff, state.change, self.traffic.disk_reads)
+        reads, fallback_id = self.traffic.disk_reads, state.settings.fallback_id
+        sweep = Sweep(state.oldest_seen, cutoff, state.change, reads, fallback_id)
         if state.oldest_seen < cutoff:
             self.sweep, state.oldest_seen = sweep, cutoff
             self.end_period()
@@ -485,6 +491,7 @@ class Residency:
         assert counts == (state.rows, state.waiting, state.words), "a count is wrong"
         for records in current:
             spared = select(records, ~self.sweep.dooms(records)) if self.sweep else records
+            spared = select(spared, spared["id"] != state.settings.fallback_id)
             assert oldest_use(spared) >= state.oldest_seen, "expiry would pass over a record"
             assert (records["stamp"] >> 1 <= state.change).all(), "a stamp is ahead of the table"
         for chain, base in self._tracking:

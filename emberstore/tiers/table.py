@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from emberstore._base import checks
 from emberstore._base.arrays import require_finite
 from emberstore._base.record import HEADER, NEW_BIT, Bools, Floats, Ints, Records, select
 from emberstore.cache import kernels, parallel, policy
@@ -52,7 +53,7 @@ class _Verdict(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """A lookup that can no longer be refused, and has changed nothing yet."""
+    """A lookup that can no longer be refused. Until it is finished, it has changed nothing."""
 
     batch: Batch
     bags: Pooling | None
@@ -61,6 +62,13 @@ class Lookup(NamedTuple):
     verdict: _Verdict | None
     complete: bool  # whether each id is known to have a row
     vectors: Floats  # room for the result
+    fallback_slot: int  # -1 if there is no such row
+
+    @property
+    def found(self) -> Bools:
+        """Whether each id was read from a row of its own."""
+        found: Bools = (self.slots >= 0)[self.batch.groups]
+        return found
 
 
 class TieredTable:
@@ -89,7 +97,25 @@ class TieredTable:
                 'restore its snapshot with dtype="float32"'
             )
 
-    def lookup(self, ids: Ints, now: int | None, bags: Pooling | None = None) -> Floats:
+    def missing_fallback(self, settings: TableSettings, now: int) -> Records:
+        """The fallback row that these settings need, unless it is here. This changes nothing."""
+        headers = np.zeros(int(settings.fallback_id is not None), HEADER)
+        headers["id"], headers["last_seen"] = settings.fallback_id or 0, now
+        present = self.residency.peek(headers["id"].copy())
+        headers["count"] = present.counters["count"].sum()
+        rules, needed = TableRules(self.state.name, settings), headers[len(present.rows) :]
+        if len(needed):
+            rules.require_functions("initializer")
+        return rules.new_rows(needed, np.zeros(len(needed), np.int64), now)
+
+    def add_fallback(self, rows: Records) -> None:
+        """Add what `missing_fallback` gave."""
+        if len(rows):
+            replaced = self.residency.peek(rows["id"].copy())
+            with self.runtime.health.changing:
+                self.residency.put_rows(rows, replaced)
+
+    def lookup(self, ids: Ints, now: int | None, bags: Pooling | None = None) -> Lookup:
         """A vector for each id or each bag: training at time `now`, or with None evaluating."""
         try:
             return self.finish_lookup(self.begin_lookup(ids, now, bags))
@@ -105,22 +131,26 @@ class TieredTable:
             self.rules.require_functions("initializer", "admission")
         vectors = parallel.room_for_vectors(ids, bags, self.state.settings.dim, self.dtype)
         residency, batch = self.residency, batch or Batch.of(ids)
-        slots, hits = residency.promote(batch.distinct)
-        self._in_use, complete = slots, hits == len(slots)
+        slots, hits, fallback_slot = self._promote_for_reading(batch)
+        complete = hits == len(slots)
         self._count_hits(batch, hits)
         if residency.prefetcher.active:
             residency.prefetcher.arrived(batch, slots)
         verdict = None
         if now is not None and not complete and len(rowless := self._rowless(batch, slots)):
             verdict = self._judge(batch, self._candidates(batch, rowless, now), now)
-        return Lookup(batch, bags, slots, now, verdict, complete, vectors)
+        return Lookup(batch, bags, slots, now, verdict, complete, vectors, fallback_slot)
 
-    def finish_lookup(self, lookup: Lookup) -> Floats:
-        batch, bags, slots, now, verdict, complete, vectors = lookup
+    def finish_lookup(self, lookup: Lookup) -> Lookup:
+        batch, bags, slots, now, verdict, complete, vectors, fallback_slot = lookup
         residency, rows, workers = self.residency, self.residency.rows, self.runtime.workers
 
         def read(note_use: Callable[[slice], None] | None) -> None:
-            parallel.gather(workers, self._cells, slots, batch, bags, vectors, note_use)
+            sources = slots
+            if fallback_slot >= 0 and not complete:
+                sources = slots.copy()
+                sources[self._rowless(batch, slots)] = fallback_slot
+            parallel.gather(workers, self._cells, sources, batch, bags, vectors, note_use)
 
         if now is None:
             read(lambda some: policy.warm(rows, slots[some], self.state.heat_clock))
@@ -135,12 +165,14 @@ class TieredTable:
         residency.advance_heat_clock(slots)
         if now is not None and len(batch.ids) <= MAX_REMEMBERED_IDS:
             self._remember(batch, slots, complete=complete)
-        return vectors
+        return lookup
 
-    def update(self, ids: Ints, grads: Floats, now: int, bags: Pooling | None = None) -> None:
+    def update(
+        self, ids: Ints, grads: Floats, now: int, bags: Pooling | None = None, observe: bool = True
+    ) -> None:
         """Step the rows, given a gradient for each id or each bag."""
         try:
-            step = self.begin_update(ids, grads, now, bags)
+            step = self.begin_update(ids, grads, now, bags, observe)
             with self.runtime.health.changing:
                 self.finish_update(step, accepted=(finite := step.run()))
         finally:
@@ -148,7 +180,9 @@ class TieredTable:
         if not finite:
             step.refuse()
 
-    def begin_update(self, ids: Ints, grads: Floats, now: int, bags: Pooling | None) -> Step:
+    def begin_update(
+        self, ids: Ints, grads: Floats, now: int, bags: Pooling | None, observe: bool
+    ) -> Step:
         """All of an update that changes nothing. Whatever happens, `trim` must follow."""
         state, optimizer = self.state, self.state.settings.optimizer
         if optimizer is None:
@@ -162,9 +196,12 @@ class TieredTable:
         if bags is not None:  # the step would not come across an empty bag's gradient
             require_finite(grads, "grads", None)
         batch, slots = self._locate(ids)
+        if (fallback := state.settings.fallback_id) is not None:
+            batch, slots = self._redirected(batch, slots, fallback)
         if self.residency.rows.keepers:
             self.residency.rows.before_change(slots)
-        cells, dirty, moment = self._cells, self.residency.rows.dirty, self.residency.moment(now)
+        cells, dirty = self._cells, self.residency.rows.dirty
+        moment = self.residency.moment(now if observe else checks.INT64_MIN)  # times only advance
         undo = kernels.room_for_undo(len(slots), cells)
         gradients, rounding = batch.gradients(grads, bags), self.rules.rounding(state.updates + 1)
         update = kernels.Update(cells, dirty, slots, gradients, moment, undo, *rounding)
@@ -217,7 +254,7 @@ class TieredTable:
             self.trim()
 
     def delete(self, ids: Ints) -> int:
-        doomed = self.residency.peek(Batch.of(ids).distinct)
+        doomed = self.residency.peek(Batch.of(ids[ids != self.state.settings.fallback_id]).distinct)
         with self.runtime.health.changing:
             self.residency.erase(doomed)
         return len(doomed.rows)
@@ -240,6 +277,31 @@ class TieredTable:
     @property
     def _cells(self) -> Floats:
         return self.residency.rows.cells(self._cell_type)
+
+    def _promote_for_reading(self, batch: Batch) -> tuple[Ints, int, int]:
+        """As `Residency.promote`, and the slot of the fallback row, which comes in with them."""
+        ids, fallback = batch.distinct, self.state.settings.fallback_id
+        if fallback is None or not len(ids):
+            self._in_use, hits = self.residency.promote(ids)
+            return self._in_use, hits, -1
+        if fallback in ids:
+            self._in_use, hits = self.residency.promote(ids)
+            return self._in_use, hits, int(self._in_use[ids == fallback][0])
+        was_cached = int(self.residency.rows.find(np.array([fallback]))[1] == 0)
+        self._in_use, hits = self.residency.promote(np.append(ids, fallback))
+        policy.warm(self.residency.rows, self._in_use[-1:], self.state.heat_clock)
+        slots = self._in_use[:-1]
+        return slots, min(hits - was_cached, int((slots >= 0).sum())), int(self._in_use[-1])
+
+    def _redirected(self, batch: Batch, slots: Ints, fallback: int) -> tuple[Batch, Ints]:
+        """The batch with the fallback id in place of each id that reads its row."""
+        if not len(rowless := self._rowless(batch, slots)):
+            return batch, slots
+        targets = batch.distinct.copy()
+        targets[rowless] = fallback
+        batch = Batch.of(targets[batch.groups])
+        self._in_use = self.residency.promote(batch.distinct)[0]
+        return batch, self._in_use
 
     def _rowless(self, batch: Batch, slots: Ints) -> Ints:
         """Where the candidates are among the batch's distinct ids. Padding is never one."""

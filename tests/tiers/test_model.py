@@ -162,7 +162,22 @@ class StoreAgainstDicts(RuleBasedStateMachine):
     def lookup(self, name, ids, train):
         table, model = self.pair(name)
         expected = model.lookup(ids, self.clock.now if train else None)
-        np.testing.assert_array_equal(table.lookup(ids, train=train), expected, strict=True)
+        vectors, found = table.lookup(ids, train=train, return_found=True)
+        np.testing.assert_array_equal(vectors, expected, strict=True)
+        assert found.tolist() == [i in model.rows for i in ids]
+
+    @rule(name=names, fallback=st.sampled_from([None, -1, 3, 3]))
+    def set_fallback(self, name, fallback):
+        table, model = self.pair(name)
+        self.store.table(table.name, fallback_id=fallback)
+        model.set_fallback(fallback, self.clock.now)
+
+    @rule(name=names, ids=batches, seed=seeds)
+    def train_negatives(self, name, ids, seed):
+        table, model = self.pair(name)
+        self.lookup(name, ids, train=False)
+        table.update(ids, self.floats(seed, ids, model), observe=False)
+        model.update(ids, self.floats(seed, ids, model), self.clock.now, observe=False)
 
     @rule(name=names, ids=batches, seed=seeds, lr=st.sampled_from([None, 0.125]))
     def update(self, name, ids, seed, lr=None):
@@ -232,7 +247,7 @@ class StoreAgainstDicts(RuleBasedStateMachine):
     def transform(self, name, rare):
         table, model = self.pair(name)
         deleted = model.delete([i for i, row in model.rows.items() if row["count"] == rare])
-        changed = [row for row in model.rows.values() if row["vector"][0] > 0]
+        changed = [r for r in model.rows.values() if r["vector"][0] > 0 and r["count"] != rare]
         for row in changed:
             row["vector"][0] *= -1
         assert table.transform(prune_and_flip, params={"rare": rare}) == (len(changed), deleted)
