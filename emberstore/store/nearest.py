@@ -6,7 +6,7 @@ its threads, or on where a block ends.
 """
 
 import math
-from collections.abc import Iterator
+import threading
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from emberstore._base.arrays import as_bags, as_ids, as_reals, is_list_array
 from emberstore._base.jit import inline, kernel
 from emberstore._base.record import Floats, Ints
 from emberstore._base.threads import Background
+from emberstore.cache.parallel import on_a_line
 from emberstore.format.layout import values_of
 from emberstore.format.settings import TableSettings
 from emberstore.store.coordinator import Coordinator
@@ -24,9 +25,12 @@ from emberstore.store.coordinator import Coordinator
 METRICS = ("dot", "cosine")
 
 _SCORES_PER_BLOCK = 1 << 19  # they stay in the processor's cache
-_QUERIES_PER_BLOCK = 1024
-_STRIDE = 64  # so many rough scores are compared at once
-_BYTES_PER_PLACE = 64  # of a result, while it is made and sorted
+# OpenBLAS keeps a product of this many multiplications on the calling thread. Its own threads spin
+# between products, and would take the cores from the scan.
+_SMALL_PRODUCT = 1 << 18
+_LEAST_TILE = 16  # rows; a product of fewer is slow
+_MAX_THREADS = 4  # one reads at a time, which is a third of the work
+_BYTES_PER_PLACE = 32 * _MAX_THREADS  # of a result, while it is made and sorted
 
 
 class Request(NamedTuple):
@@ -99,87 +103,115 @@ class _Best(NamedTuple):
     counts: Ints
 
 
-class _Search(NamedTuple):
-    request: Request
-    lengths: Floats  # of the queries, as float64
-    rough_queries: Floats
-    best: _Best
-
-    @classmethod
-    def of(cls, request: Request) -> Self:
-        queries, shape = request.queries, (len(request.queries), request.k)
-        lengths, scores = _lengths(queries), np.full(shape, -np.inf, queries.dtype)
-        best = _Best(np.full(shape, -1), scores, np.zeros(len(queries), np.int64))
-        return cls(request, lengths, _unit(queries, lengths) if request.cosine else queries, best)
-
-    def add(self, block: "_Block") -> None:
-        request, limits = self.request, np.finfo(block.vectors.dtype)
-        rough_rows = block.units if request.cosine else block.vectors
-        with np.errstate(all="ignore"):
-            sizes = self.lengths * block.lengths.max()
-            # Neither a rough score nor any sum on the way to it is larger than this.
-            bounds = np.where(sizes < limits.max / 2, 1.0 if request.cosine else sizes, np.inf)
-            # A framework may have had small values flushed to zero, before or after a product.
-            flushed = limits.tiny * (
-                1 + (0 if request.cosine else self.lengths + block.lengths.max())
-            )
-            margins = (block.vectors.shape[1] + 4) * (limits.eps * bounds + flushed)
-            for first in range(0, len(margins), _QUERIES_PER_BLOCK):
-                queries = self.rough_queries[first : first + _QUERIES_PER_BLOCK]
-                size = _SCORES_PER_BLOCK // len(queries)
-                for start in range(0, len(rough_rows), size):
-                    rough = queries @ rough_rows[start : start + size].T
-                    given = request[:4], request.cosine, self.lengths, margins
-                    _select(*given, block[:3], rough, first, start, self.best)
-
-
 class _Block(NamedTuple):
     ids: Ints
     vectors: Floats
-    lengths: Floats
-    units: Floats  # only for the cosine
+    lengths: Floats  # as float64
 
 
-def search(request: Request, scan: pa.RecordBatchReader, peers: Coordinator) -> tuple[Ints, Floats]:
+class _Search:
+    """One thread's part in answering one shard's queries."""
+
+    def __init__(self, request: Request) -> None:
+        queries, shape = request.queries, (len(request.queries), request.k)
+        scores, counts = np.full(shape, -np.inf, queries.dtype), np.zeros(len(queries), np.int64)
+        self.best = _Best(np.full(shape, -1), scores, counts)
+        self._request, self._lengths = request, _lengths(queries)
+        rough = _unit(queries, self._lengths) if request.cosine else queries
+        size = max(64, _SMALL_PRODUCT // _LEAST_TILE // queries.shape[1])
+        self._columns = {
+            at: _transposed(rough[at : at + size]) for at in range(0, len(rough), size)
+        }
+        self._room = on_a_line((_SCORES_PER_BLOCK,), queries.dtype)
+
+    def add(self, block: _Block) -> None:
+        request = self._request
+        with np.errstate(all="ignore"):
+            given = request[:4], request.cosine, self._lengths, self._margins(block), block
+            rows = _unit(block.vectors, block.lengths) if request.cosine else block.vectors
+            for first, columns in self._columns.items():
+                size, bars = _SCORES_PER_BLOCK // columns.shape[1], np.empty_like(columns[0])
+                for start in range(0, len(rows), size):
+                    rough = _product(rows[start : start + size], columns, self._room)
+                    _select(*given, rough, bars, first, start, self.best)
+
+    def _margins(self, block: _Block) -> Floats:
+        """For each query, the most that a rough score can be below the exact one."""
+        limits, longest = np.finfo(block.vectors.dtype), block.lengths.max()
+        sizes = self._lengths * longest  # no sum on the way to a score is larger
+        # A framework may have had small values flushed to zero, before or after a product.
+        errors = limits.eps * sizes + limits.tiny * (1 + self._lengths + longest)
+        errors = np.where(sizes < limits.max / 2, errors, np.inf)
+        if self._request.cosine:
+            errors = np.where(np.isfinite(sizes), limits.eps, errors)
+        margins: Floats = (block.vectors.shape[1] + 4) * errors
+        return margins
+
+
+def search(
+    request: Request, scan: pa.RecordBatchReader, peers: Coordinator, threads: int
+) -> tuple[Ints, Floats]:
     """Each shard searches its own rows for the queries of all, and each sorts its own results."""
-    k, dtype = request.k, request.queries.dtype
+    k, dtype, requests = request.k, request.queries.dtype, []
     peers.require_same({"k": k, "cosine": request.cosine})
-    searches = []
     for queries, *lists in peers.exchange([request[:4]] * peers.shard.world_size):
+        excluded, offsets, by_all = (array.view(np.int64).copy() for array in lists)
         values = queries.view(dtype).reshape(-1, request.queries.shape[1]).copy()
-        arrays = (array.view(np.int64).copy() for array in lists)
-        searches.append(_Search.of(Request(values, *arrays, *request[4:])))  # type: ignore[call-arg, arg-type]
-    for block in _blocks(scan, cosine=request.cosine):
-        for each in searches:
-            each.add(block)
-    replies = peers.exchange([each.best for each in searches])
-    ids = np.hstack([reply[0].view(np.int64).reshape(-1, k) for reply in replies])
-    scores = np.hstack([reply[1].view(dtype).reshape(-1, k) for reply in replies])
-    empty = np.hstack([np.arange(k) >= reply[2].view(np.int64)[:, None] for reply in replies])
+        requests.append(Request(values, excluded, offsets, by_all, k, request.cosine, ()))
+    by_thread = _scanned(requests, scan, min(threads, _MAX_THREADS))
+    parts = [[a for search in each for a in search.best] for each in zip(*by_thread, strict=True)]
+    arrays = [array for reply in peers.exchange(parts) for array in reply]
+    ids = np.hstack([part.view(np.int64).reshape(-1, k) for part in arrays[::3]])
+    scores = np.hstack([part.view(dtype).reshape(-1, k) for part in arrays[1::3]])
+    empty = np.hstack([np.arange(k) >= part.view(np.int64)[:, None] for part in arrays[2::3]])
     order = np.lexsort((ids, -scores, empty))[:, :k]
     ids, scores = np.take_along_axis(ids, order, 1), np.take_along_axis(scores, order, 1)
     return ids.reshape(*request.shape, k), scores.reshape(*request.shape, k)
 
 
-def _blocks(scan: pa.RecordBatchReader, *, cosine: bool) -> Iterator[_Block]:
-    """Each is read while the one before is searched."""
+def _scanned(
+    requests: list[Request], scan: pa.RecordBatchReader, threads: int
+) -> list[list[_Search]]:
+    """The threads take turns at reading a block, and each searches those that it has read."""
+    batches, reading, stopped = iter(scan), threading.Lock(), False
 
-    def read() -> _Block | None:
-        if (batch := next(batches, None)) is None:
-            return None
-        vectors = values_of(batch["vector"])
-        lengths = _lengths(vectors)
-        units = _unit(vectors, lengths) if cosine else vectors
-        return _Block(values_of(batch["id"]), vectors, lengths, units)
+    def work() -> list[_Search]:
+        nonlocal stopped
+        searches = [*map(_Search, requests)]
+        try:
+            while True:
+                with reading:
+                    if stopped or (batch := next(batches, None)) is None:
+                        return searches
+                vectors = values_of(batch["vector"])
+                block = _Block(values_of(batch["id"]), vectors, _lengths(vectors))
+                for each in searches:
+                    each.add(block)
+        finally:
+            stopped = True
 
-    batches = iter(scan)
-    coming = Background(read)
+    helpers = [Background(work) for _ in range(threads - 1)]
     try:
-        while block := coming.result():
-            coming = Background(read)
-            yield block
+        return [work(), *(helper.result() for helper in helpers)]
     finally:
-        coming.wait()
+        for helper in helpers:
+            helper.wait()
+
+
+def _product(rows: Floats, columns: Floats, room: Floats) -> Floats:
+    (dim, queries), tile = columns.shape, max(_LEAST_TILE, _SMALL_PRODUCT // columns.size)
+    product, whole = room[: len(rows) * queries].reshape(-1, queries), len(rows) // tile * tile
+    tiles = product[:whole].reshape(-1, tile, queries)
+    np.matmul(rows[:whole].reshape(-1, tile, dim), columns, out=tiles)
+    if whole < len(rows):
+        np.matmul(rows[whole:], columns, out=product[whole:])
+    return product
+
+
+def _transposed(queries: Floats) -> Floats:
+    columns = on_a_line(queries.T.shape, queries.dtype)
+    columns[:] = queries.T
+    return columns
 
 
 def _lengths(vectors: Floats) -> Floats:
@@ -256,33 +288,38 @@ def _select(
     cosine: bool,
     query_lengths: Floats,
     margins: Floats,
-    block: Any,
+    block: _Block,
     rough: Floats,
+    bars: Floats,
     first_query: int,
     first_row: int,
     best: _Best,
 ) -> None:
+    """`rough` has a line for each of some rows. A score below its query's bar cannot matter."""
     queries, excluded, offsets, excluded_by_all = request
-    row_ids, vectors, lengths = block
-    for query in range(first_query, first_query + len(rough)):
-        ids, scores, line = best.ids[query], best.scores[query], rough[query - first_query]
-        for start in range(0, len(line), _STRIDE):
-            full, part = best.counts[query] == len(ids), line[start : start + _STRIDE]
-            bar = rough.dtype.type(scores[0] - margins[query] if full else -np.inf)
-            below = 0
-            for i in range(len(part)):
-                below += part[i] < bar
-            for i in range(len(part) if below < len(part) else 0):
-                row = first_row + start + i
-                if part[i] < bar or _has(excluded_by_all, row_ids[row]):
-                    continue
-                if _has(excluded[offsets[query] : offsets[query + 1]], row_ids[row]):
-                    continue
-                score = _dot(queries[query], vectors[row])
-                if cosine and score:
-                    score /= query_lengths[query] * lengths[row]
-                score = -np.inf if np.isnan(score) else score  # float64 values may overflow
-                count = _offer(
-                    ids, scores, best.counts[query], row_ids[row], rough.dtype.type(score)
-                )
-                best.counts[query] = count
+    for i in range(len(bars)):
+        bars[i] = _bar(best, margins, first_query + i)
+    for row in range(first_row, first_row + len(rough)):
+        line, row_id, all_below = rough[row - first_row], block.ids[row], True
+        for i in range(len(bars)):
+            all_below &= line[i] < bars[i]
+        if all_below or _has(excluded_by_all, row_id):
+            continue
+        for i in range(len(bars)):
+            query = first_query + i
+            if line[i] < bars[i] or _has(excluded[offsets[query] : offsets[query + 1]], row_id):
+                continue
+            score = _dot(queries[query], block.vectors[row])
+            if cosine and score:
+                score /= query_lengths[query] * block.lengths[row]
+            # The products of float64 values may overflow both ways.
+            score = rough.dtype.type(-np.inf if np.isnan(score) else score)
+            count = best.counts[query]
+            best.counts[query] = _offer(best.ids[query], best.scores[query], count, row_id, score)
+            bars[i] = _bar(best, margins, query)
+
+
+@inline
+def _bar(best: _Best, margins: Floats, query: int) -> Any:
+    is_full = best.counts[query] == best.ids.shape[1]
+    return best.scores[query, 0] - margins[query] if is_full else -np.inf

@@ -355,7 +355,7 @@ class TableHandle:
                 settings = table.state.settings
                 request = nearest.Request.checked(queries, k, metric, exclude, settings)
                 scan = self._scan_of(table, ["id", "vector"])
-            return nearest.search(request, scan, self._coordinator)
+            return nearest.search(request, scan, self._coordinator, table.runtime.resources.threads)
 
     def sampler(self, *, power: float = 0.75, pool: int = 1_000_000, seed: int = 0) -> Sampler:
         """Scan the table, and give a `Sampler` that draws its ids, as negatives for example.

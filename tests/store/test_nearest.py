@@ -56,16 +56,16 @@ def test_scores_at_the_ends_of_float32_keep_their_order_by_the_cosine(store, sca
     assert table.top_k(QUERIES * scale, 5, metric="cosine")[0].tolist() == expected.tolist()
 
 
-def test_the_capacity_and_the_blocks_change_no_bit(monkeypatch):
-    def found(capacity):
-        with es.Store() as store:
-            return filled(store, capacity=capacity).top_k(QUERIES, 100, metric="cosine")
+def test_the_capacity_the_threads_and_the_blocks_change_no_bit(monkeypatch):
+    def found(capacity, threads):
+        with es.Store(threads=threads) as store:
+            return filled(store, capacity=capacity).top_k(VECTORS[:70], 100, metric="cosine")
 
-    expected = found(None)
+    expected = found(None, 1)
     monkeypatch.setattr("emberstore.format.streams._MAX_CHUNK_RECORDS", 333)
-    monkeypatch.setattr(nearest, "_SCORES_PER_BLOCK", 150)
-    monkeypatch.setattr(nearest, "_QUERIES_PER_BLOCK", 3)
-    np.testing.assert_equal(found(3), expected)
+    monkeypatch.setattr(nearest, "_SCORES_PER_BLOCK", 1500)
+    monkeypatch.setattr(nearest, "_SMALL_PRODUCT", 1)
+    np.testing.assert_equal(found(3, 4), expected)
 
 
 def test_ties_go_by_id_and_places_that_no_row_fills_are_marked(store):
