@@ -126,6 +126,21 @@ def test_training_goes_on_after_a_load_as_if_unbroken(sess, start, tmp_path, opt
     assert (table.table.max_cold_secs, table.table.capacity) == (5, 3)
 
 
+def test_a_narrow_table_of_the_store_trains_saves_and_serves(sess, start, path, tmp_path):
+    store = start(path=path)
+    store.table("t", 4, dtype="float16")
+    saver = mxrec.EmbeddingTableSaver([table := filled()])
+    sess.run(train_op_of(table))
+    saver.save(sess, tmp_path, 0)
+    saver.load(sess, tmp_path, 0)
+    assert (table.table.precision, table.table.updates) == ("float16", 1)
+    trained = matrix(table)
+    store.restore(tmp_path / "sparse-0", dtype="int8")
+    store.commit()
+    start(path=path, read_only=True)
+    assert_allclose(read(sess, table_of(), range(10)), trained, atol=0.01)
+
+
 def test_a_table_saved_before_any_step_trains_after_its_load(sess, tmp_path):
     table = filled()
     saver, train_op = mxrec.EmbeddingTableSaver([table]), train_op_of(table)

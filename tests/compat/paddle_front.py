@@ -292,6 +292,13 @@ def test_a_refused_call_makes_no_table(run, store, options, cause):
     assert not store.tables
 
 
+def test_a_narrow_table_of_the_store_is_read_and_trained_as_float32(run, store):
+    store.table("t", 4, dtype="float16").assign([1], [[1, 2, 3, 4]])
+    run(embedding(), [1], steps=1)
+    assert run(embedding(), [1]).tolist() == [[0.5, 1.5, 2.5, 3.5]]
+    assert store["t"].precision == "float16"
+
+
 def test_other_mistakes(run, tmp_path):
     run(embedding(entry=CountFilterEntry(2)), [1])
     for options in ({"size": [10, 5]}, {"dtype": "float64"}, {"entry": CountFilterEntry(3)}):

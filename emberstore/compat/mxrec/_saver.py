@@ -63,7 +63,7 @@ class EmbeddingTableSaver:
             if table.name not in saved:
                 raise ValueError(f"{folder} has no table {table.name!r}, only {list(saved)}")
             settings = saved[table.name].info.settings
-            if settings.dim != table.dim or settings.dtype != "float32":
+            if settings.dim != table.dim or settings.layout.wide.dtype != "float32":
                 raise ValueError(
                     f"table {table.name!r} has dimension {table.dim} and float32, but in {folder} "
                     f"it has {settings.dim} and {settings.dtype}"

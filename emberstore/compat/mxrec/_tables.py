@@ -38,7 +38,10 @@ class BaseEmbeddingTable:
         return self._runtime.store[self.name]
 
     def _declare(self) -> None:
-        self._runtime.store.table(self.name, **self._settings)
+        store, settings = self._runtime.store, dict(self._settings)
+        if self.name in store and self.table.dtype == settings["dtype"]:
+            del settings["dtype"]  # It may be stored in a narrower type.
+        store.table(self.name, **settings)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}, dim {self.dim}>"

@@ -87,6 +87,8 @@ class Runtime:
     def _declare(self, spec: TableSpec) -> _Declared:
         store, name, is_new = self.store, spec.name, spec.name not in self.store
         settings: dict[str, Any] = {"dim": spec.dim, "dtype": spec.dtype}
+        if not is_new and store[name].dtype == spec.dtype:  # It may be stored in a narrower type.
+            del settings["dtype"]
         settings["capacity"] = self.capacity if spec.spills else None
         start = _initializers.translate(spec.initializer, spec.rows, spec.dim)
         if not store.read_only:
