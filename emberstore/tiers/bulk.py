@@ -7,6 +7,7 @@ import numpy as np
 
 from emberstore._base.record import (
     HEADER,
+    Bools,
     Chunk,
     Ints,
     Records,
@@ -89,8 +90,10 @@ def try_transform(table: Residency, rule: Prepared, meter: Meter) -> Iterator[Ch
                 f"{rule.name} must return nothing or es.DELETE, but returned {answers[odd][0]} for "
                 f"id {after['id'][odd][0]}; nothing was changed"
             )
-        differs = (as_matrix(after, "int64") != as_matrix(before, "int64")).any(axis=1)
-        changed = layout.converted(select(after, differs & ~doomed), layout.wide)
+        written = _differs(after, before) & ~doomed
+        changed = layout.converted(select(after, written), layout.wide)
+        if layout != layout.wide:  # rounding may have undone the change
+            changed = select(changed, _differs(changed, select(stored, written)))
         yield Chunk(changed, headers_of(select(before, doomed)))
 
 
@@ -103,6 +106,11 @@ def apply_transform(table: Residency, outcome: Residency) -> Transformed:
             if len(rows):
                 table.put_rows(joined([rows]), Chunk(rows, nothing))
     return Transformed(outcome.state.rows, outcome.state.waiting)
+
+
+def _differs(ours: Records, theirs: Records) -> Bools:
+    differs: Bools = (as_matrix(ours, "int64") != as_matrix(theirs, "int64")).any(axis=1)
+    return differs
 
 
 def _records(table: Residency) -> Iterator[Chunk]:

@@ -134,6 +134,20 @@ def test_transform_rounds_to_the_nearest(store, dtype):
     np.testing.assert_array_equal(table.lookup(IDS), nearest(values / np.float32(3), dtype))
 
 
+@pytest.mark.parametrize("dtype", [*HALVES, "int8", "int4"])
+def test_a_transform_that_rounding_undoes_changes_no_row(store, dtype):
+    def nudge(vector):
+        vector[1] += 1e-5
+
+    table = store.table("t", 3, dtype=dtype)
+    table.assign([1, 2], [[0, 1, 15], [0, 0, 1e-4]])
+    assert table.transform(nudge).changed == 1
+    table.delete([2])
+    token = table.state_token
+    assert table.transform(nudge).changed == 0
+    assert table.state_token == token
+
+
 def test_whatever_overflows_is_refused_and_changes_nothing(store, tmp_path):
     def grow(vector):
         vector[0] *= 2
