@@ -3,6 +3,7 @@
 Scans, snapshots, restores, imports and exports all move rows in this one form.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -67,6 +68,15 @@ def counted(chunks: Iterable[Chunk], info: TableInfo) -> Iterator[Chunk]:
         rows, waiting = rows + len(chunk.rows), waiting + len(chunk.counters)
         yield chunk
     check_counts(info, rows, waiting)
+
+
+@contextlib.contextmanager
+def about_table(name: str) -> Iterator[None]:
+    """Name the table in a refusal, for a call that converts several."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"table {name!r}: {error}") from None
 
 
 def check_counts(info: TableInfo, rows: int, waiting: int) -> None:

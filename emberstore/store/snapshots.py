@@ -18,7 +18,7 @@ from emberstore.format.snapshot.chain import Chain, base_of
 from emberstore.format.snapshot.history import History
 from emberstore.format.snapshot.manifest import Form, Manifest, SavedTable
 from emberstore.format.snapshot.reader import Snapshot
-from emberstore.format.streams import Meter, Progress, TableInfo, check_counts
+from emberstore.format.streams import Meter, Progress, TableInfo, about_table, check_counts
 from emberstore.store import upkeep
 from emberstore.store.coordinator import Coordinator, all_shared_settings
 from emberstore.store.session import Session
@@ -191,9 +191,9 @@ def restore(session: Session, coordinator: Coordinator, request: RestoreRequest)
         extra = chain.snapshots[0].extra() if everything else None
         histories = []
         for info in (manifest.tables[name].info for name in names if name in manifest.tables):
-            info = dataclasses.replace(
-                info, settings=info.settings.in_precision(dtype, state_dtype)
-            )
+            with about_table(info.name):
+                settings = info.settings.in_precision(dtype, state_dtype)
+            info = dataclasses.replace(info, settings=settings)
             held = None if info.name in swept else _held(engine, info, manifest.form.chain)
             histories.append(chain.history(info.name, held, coordinator.shard)._replace(info=info))
         meter = Meter(progress, [], sum(history.size for history in histories))

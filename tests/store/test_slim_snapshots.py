@@ -163,6 +163,16 @@ def test_a_value_that_overflows_fails_the_snapshot_and_keeps_the_base(
     assert saved(tmp_path / "2")["id"].to_pylist() == [3]
 
 
+def test_a_restore_that_cannot_convert_names_the_table(store, table, tmp_path):
+    store.table("wide", 2, dtype="float64").assign([3], [[1e6, 0]])
+    store.snapshot(tmp_path / "1")
+    with pytest.raises(ValueError, match=r"table 'wide': the vector of id 3 .* overflows float16"):
+        store.restore(tmp_path / "1", dtype="float16")
+    with pytest.raises(ValueError, match="table 'wide': state_dtype bfloat16 does not go with"):
+        store.restore(tmp_path / "1", state_dtype="bfloat16")
+    assert (table.precision, table.state_dtype) == ("float32", "float32")
+
+
 def test_a_table_is_no_replica_of_a_snapshot_that_holds_less(store, table, tmp_path):
     store.snapshot(tmp_path / "1", dtype="float16")
     expected = as_assigned(table, "float16")

@@ -9,7 +9,7 @@ from emberstore._base.record import Records, select
 from emberstore.errors import CorruptionError
 from emberstore.format.shards import WHOLE, Shard
 from emberstore.format.snapshot.reader import Snapshot
-from emberstore.format.streams import Changes, Meter, TableInfo, overlay_changes
+from emberstore.format.streams import Changes, Meter, TableInfo, about_table, overlay_changes
 
 # Within a delta, a record wins over a deletion: its id was deleted and came back.
 _KINDS = ("rows", "counters", "deleted")
@@ -40,7 +40,9 @@ class History(NamedTuple):
                 own = records
                 if self.shard != WHOLE:
                     own = select(records, self.shard.owns(records["id"]))
-                yield (layout.converted(own, saved) if kind == "rows" else own,)
+                with about_table(self.info.name):
+                    own = layout.converted(own, saved) if kind == "rows" else own
+                yield (own,)
                 meter.add(len(records))
 
         layers = [layer(*source, kind) for source in self._sources() for kind in _KINDS]

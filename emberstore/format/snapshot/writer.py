@@ -28,7 +28,7 @@ from emberstore.format.snapshot.manifest import (
     SavedTable,
     schema_of,
 )
-from emberstore.format.streams import ID, TableStream
+from emberstore.format.streams import ID, TableStream, about_table
 
 FILE_BYTES = 32 << 20
 DELTA_FILE_BYTES = 4 << 20  # reading a chain holds one file of each delta in memory
@@ -161,10 +161,8 @@ def _in_form(table: TableStream, form: Form) -> TableStream:
     source, settings = table.info.settings.layout, form.settings_for(table.info.settings)
 
     def converted(chunk: Chunk) -> Chunk:
-        try:
+        with about_table(table.info.name):
             rows = settings.layout.converted(chunk.rows, source)
-        except ValueError as error:
-            raise ValueError(f"table {table.info.name!r}: {error}") from None
         return Chunk(rows, chunk.counters if form.with_state else chunk.counters[:0])
 
     waiting = table.info.waiting if form.with_state else 0
