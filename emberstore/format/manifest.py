@@ -46,6 +46,11 @@ class TrackedBase:
     snapshot_revision: int  # while `revision` equals this, the table is that snapshot's replica
     noted: int  # writes since then whose ids are noted in the disk tier; -1 unless all are
     deletions_left: int  # how many more are noted for it, once another chain has a later base
+    converted: bool = False  # the table was restored from it in other types, so any row may differ
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        return cls(**_checked(cls, {"converted": False} | data))
 
     @property
     def tracks_changes(self) -> bool:
@@ -120,7 +125,7 @@ class TableState:
     def from_data(cls, data: dict[str, Any]) -> Self:
         # Release 0.1.0 notes no ids, and leaves these keys out of the commits that it makes.
         data = {"noted": -1, "deletions_left": data["rows"], "bases": []} | data
-        state, full = cls(**_checked(cls, data)), TrackedBase(**_checked(TrackedBase, data))
+        state, full = cls(**_checked(cls, data)), TrackedBase.from_data(data)
         if full.snapshot_id is not None:
             state.bases[FULL] = full
         return state
@@ -238,9 +243,7 @@ _CHECKS: dict[str, Check] = {
     **dict.fromkeys(("snapshot_revision", "token_revision", "oldest_seen"), checks.integer),
     **dict.fromkeys(("change", "words_change"), partial(checks.integer, low=0, high=_MAX_CHANGE)),
     "bases": lambda _, bases: {
-        checks.integer("chain", base["chain"], SLIM, CHAINS[-1]): TrackedBase(
-            **_checked(TrackedBase, base)
-        )
+        checks.integer("chain", base["chain"], SLIM, CHAINS[-1]): TrackedBase.from_data(base)
         for base in bases
     },
     "deletions_left": _count,
@@ -251,7 +254,7 @@ _CHECKS: dict[str, Check] = {
     "world_size": partial(checks.integer, low=1, high=MAX_SHARDS),
     "step": _optional(checks.integer),
     "time": checks.integer,
-    "changed": checks.flag,
+    **dict.fromkeys(("changed", "converted"), checks.flag),
     "settings": lambda _, settings: TableSettings.from_data(settings),
     "tables": lambda _, tables: tuple(map(TableState.from_data, tables)),
     "files": lambda _, files: tuple(map(_checkpoint_file, files)),

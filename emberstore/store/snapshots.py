@@ -269,7 +269,8 @@ def _tracked_since(base: Snapshot, states: list[TableState], store_id: str) -> s
         state.name
         for state in tracked
         if state.bases[form.chain].tracks_changes
-        # A restore may have changed the table's precision.
+        and not state.bases[form.chain].converted
+        # A commit of release 0.1.0 forgets that a restore changed the table's precision.
         and form.settings_for(state.settings).layout
         == saved_tables[state.name].info.settings.layout
     }
@@ -308,14 +309,15 @@ def _load(
 ) -> TableInfo:
     """A table that is already here keeps its capacity, and its identity for those who hold it."""
     info = history.info
+    # The rows are loaded with change number 0.
+    base = TrackedBase(manifest.id, 0, 0, 0, info.rows + info.waiting, _converted(info, manifest))
     state = TableState(
         info.name,
         _settings(info, present),
         present.state.table_id if present else new_id(),
         updates=info.updates,
         last_token=info.token,
-        # The rows are loaded with change number 0.
-        bases={manifest.form.chain: TrackedBase(manifest.id, 0, 0, 0, info.rows + info.waiting)},
+        bases={manifest.form.chain: base},
     )
     chunks = (changes.chunk for changes in history.changes(meter))
     staging.add(state).residency.load(chunks, history.words())
@@ -336,7 +338,13 @@ def _apply_deltas(
     if history.snapshots:
         table.residency.apply_delta(history.changes(Meter(None, [])), history.words(), info)
     table.configure(_settings(info, table))
-    table.residency.start_tracking(manifest.form.chain, manifest.id)
+    table.residency.start_tracking(
+        manifest.form.chain, manifest.id, converted=_converted(info, manifest)
+    )
+
+
+def _converted(info: TableInfo, manifest: Manifest) -> bool:
+    return info.settings.layout != manifest.tables[info.name].info.settings.layout
 
 
 def _settings(info: TableInfo, present: TieredTable | None) -> TableSettings:

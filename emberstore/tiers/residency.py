@@ -399,12 +399,12 @@ class Residency:
         """Stamp later changes with a higher number than all earlier ones."""
         self.state.change += 1
 
-    def start_tracking(self, chain: int, snapshot_id: str) -> None:
+    def start_tracking(self, chain: int, snapshot_id: str, *, converted: bool) -> None:
         """Count changes only from this snapshot, which holds the table as it is now."""
         state = self.state
         for former in state.bases:
             self.disk.freeze().forget_notes(former)
-        state.bases = {chain: state.new_base(snapshot_id)}
+        state.bases = {chain: dataclasses.replace(state.new_base(snapshot_id), converted=converted)}
         self.end_period()
 
     def add_pending_base(self, chain: int, base: TrackedBase, view: DiskView) -> PendingBase:

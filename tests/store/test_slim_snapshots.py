@@ -196,6 +196,23 @@ def test_a_restore_converts_vectors_and_state_and_training_goes_on(store, table,
         assert (table.precision, vectors(table)) == ("float16", vectors(narrow))
 
 
+@pytest.mark.parametrize("with_state", [True, False])
+@pytest.mark.parametrize("links", [1, 2])
+def test_a_table_that_was_restored_in_another_type_is_written_whole(
+    store, table, tmp_path, with_state, links
+):
+    how = {"with_state": with_state, "dtype": "float16"}
+    with es.Store(tmp_path / "relay") as relay:
+        for number in range(links):  # the second is applied in place
+            base = tmp_path / "0" if number else None
+            store.snapshot(last := tmp_path / str(number), base=base, **how)
+            relay.restore(last, dtype="bfloat16")
+    with es.Store(tmp_path / "relay") as relay, es.Store() as other:
+        relay.snapshot(tmp_path / "next", base=last, **how)
+        other.restore(tmp_path / "next")
+        assert vectors(other["t"]) == as_assigned(relay["t"], "float16")
+
+
 def test_a_server_may_convert_each_link_itself(store, table, tmp_path):
     with es.Store() as server:
         for number in range(2):
