@@ -163,6 +163,16 @@ def test_a_value_that_overflows_fails_the_snapshot_and_keeps_the_base(
     assert saved(tmp_path / "2")["id"].to_pylist() == [3]
 
 
+def test_a_restore_that_cannot_convert_names_the_table(store, table, tmp_path):
+    store.table("wide", 2, dtype="float64").assign([3], [[1e6, 0]])
+    store.snapshot(tmp_path / "1")
+    with pytest.raises(ValueError, match=r"table 'wide': the vector of id 3 .* overflows float16"):
+        store.restore(tmp_path / "1", dtype="float16")
+    with pytest.raises(ValueError, match="table 'wide': state_dtype bfloat16 does not go with"):
+        store.restore(tmp_path / "1", state_dtype="bfloat16")
+    assert (table.precision, table.state_dtype) == ("float32", "float32")
+
+
 def test_a_table_is_no_replica_of_a_snapshot_that_holds_less(store, table, tmp_path):
     store.snapshot(tmp_path / "1", dtype="float16")
     expected = as_assigned(table, "float16")
@@ -184,6 +194,23 @@ def test_a_restore_converts_vectors_and_state_and_training_goes_on(store, table,
         other.snapshot(tmp_path / "2", base=tmp_path / "1")
         store.restore(tmp_path / "2")
         assert (table.precision, vectors(table)) == ("float16", vectors(narrow))
+
+
+@pytest.mark.parametrize("with_state", [True, False])
+@pytest.mark.parametrize("links", [1, 2])
+def test_a_table_that_was_restored_in_another_type_is_written_whole(
+    store, table, tmp_path, with_state, links
+):
+    how = {"with_state": with_state, "dtype": "float16"}
+    with es.Store(tmp_path / "relay") as relay:
+        for number in range(links):  # the second is applied in place
+            base = tmp_path / "0" if number else None
+            store.snapshot(last := tmp_path / str(number), base=base, **how)
+            relay.restore(last, dtype="bfloat16")
+    with es.Store(tmp_path / "relay") as relay, es.Store() as other:
+        relay.snapshot(tmp_path / "next", base=last, **how)
+        other.restore(tmp_path / "next")
+        assert vectors(other["t"]) == as_assigned(relay["t"], "float16")
 
 
 def test_a_server_may_convert_each_link_itself(store, table, tmp_path):
