@@ -471,7 +471,7 @@ class Store:
     def _repr_html_(self) -> str | None:
         """In a notebook. None shows the plain form, which a store that is out of use has."""
         with contextlib.suppress(EmberstoreError), self._session.whole() as engine:
-            return notebook.store_html(repr(self).strip("<>"), engine)
+            return notebook.store_html(repr(self)[1:-1], engine)
         return None
 
     def __reduce__(self) -> Any:

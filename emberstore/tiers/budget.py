@@ -103,7 +103,7 @@ class Budget:
                     self._start_measuring(claims)
             free = (self.pool_bytes - sum(each.size_bytes for each in claims)) // size
             claim.held = max(claim.held, min(claim.limit, claim.held + free))
-            claim.refused_at = changes if claim.held < slots else -1
+            claim.refused_at = changes if min(claim.held, claim.limit) < slots else -1
 
     def give_back(self, claim: Claim, held: int) -> None:
         """Note that an arena now has memory for only so many slots."""

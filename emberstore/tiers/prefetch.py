@@ -240,7 +240,9 @@ class Prefetcher:
         fetch = self._next_fetch()
         if not (fetch and fetch.read and (fetch.found or fetch.read.ready)):
             return False
-        rows, size = self._rows, len(fetch.ids)
+        rows, size, near = self._rows, len(fetch.ids), self.announcements.near
+        if self.announcements.waiting and near and fetch.announcement == near[-1].number:
+            return False  # its lookup's misses will tell how far the lookups have come
         if rows.size + size <= rows.capacity:
             return True
         if fetch.announcement > self.announcements.passed + 1:

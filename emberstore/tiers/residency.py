@@ -502,11 +502,12 @@ class Residency:
 
     def _ask_for(self, arena: Arena, size: int) -> None:
         """Under a budget, raise the capacity toward this size if there is memory for that."""
-        if size > arena.capacity and (budget := self._budget):
+        if budget := self._budget:
             claim = self.claims[arena]
-            if claim.refused_at != budget.changes:
-                budget.grow(claim, size)
-            arena.capacity = max(1, claim.held)
+            if size > claim.limit or size > arena.capacity:
+                if claim.refused_at != budget.changes:
+                    budget.grow(claim, size)
+                arena.capacity = max(1, claim.held)
 
     def _shed(self, arena: Arena, in_use: Ints) -> None:
         """Give the budget some of what this arena owes, once the system has that memory back."""

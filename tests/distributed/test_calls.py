@@ -65,6 +65,30 @@ def close(found, expected):
     np.testing.assert_allclose(found, expected, 1e-4, 1e-5)
 
 
+@on_ranks(2)
+def test_each_rank_has_its_own_budget_and_looks_ahead(group, folder):
+    rng, pool_bytes = np.random.default_rng(0), 20_000 * (1 + group.rank())
+    options = {"memory": 2**20 + pool_bytes, "disk_buffer": 2**20, "clock": Clock()}
+    with ShardedStore(folder, group, **options) as store, es.Store(clock=Clock()) as single:
+        for each, name in itertools.product((store, single), "ab"):
+            each.table(name, 8, optimizer=es.optim.SGD(1))
+        with pytest.raises(ValueError, match="raise memory"):
+            store.table("c", 8, capacity="30KB")  # only rank 1 has room for it
+        assert "c" not in store
+        batches = rng.integers(0, 2000, (60, 2, 100))
+        for ids in es.prefetched(batches, lambda ids: (store["a"], ids[group.rank()]), 20):
+            mine, ones = ids[group.rank()], np.ones((2, 100, 8))
+            for name in "ab":
+                close(store[name].lookup(mine), single[name].lookup(ids)[group.rank()])
+                store[name].update(mine, ones[0])
+                single[name].update(ids, ones)
+        stats = [table.stats() for table in store.tables.values()]
+        assert 0.8 * pool_bytes < sum(each.share_bytes for each in stats) <= pool_bytes
+        assert stats[0].prefetched > 0.9 * stats[0].disk_reads > 0
+        for name in "ab":
+            assert_same_table(store[name], single[name])
+
+
 @on_ranks(1, 2, 4)
 def test_the_same_global_batches_give_what_a_single_store_has(group, folder):
     rng, clock = np.random.default_rng(0), Clock()

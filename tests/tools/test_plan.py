@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import emberstore as es
 from benchmarks import traces
+from benchmarks.budget import Tables
 from benchmarks.workload import Workload
 from emberstore import tools
 from emberstore.format.traces import TraceOptions, TraceReader
@@ -231,3 +232,78 @@ def test_a_plot(tmp_path):
     assert f"at {plan.row_bytes} bytes a row" in plot.read_text()
     with pytest.raises(FileExistsError):
         tools.plan(path, plot=plot)
+
+
+@pytest.mark.parametrize(
+    ("shape", "row_bytes"),
+    [
+        ({"dtype": "float16"}, 50 + 128 + 256),
+        ({"dtype": "bfloat16", "state_dtype": "bfloat16"}, 50 + 128 + 128),
+        ({"dtype": "int8"}, 50 + 72),
+        ({"dtype": "int4"}, 50 + 40),
+    ],
+)
+def test_narrow_rows(shape, row_bytes, tmp_path):
+    plan = tools.plan(saved(tmp_path / "trace", np.arange(9)), capacities="1MiB", **shape)
+    optimizer = None if "int" in shape["dtype"] else es.optim.Adagrad()
+    with es.Store() as store:
+        stats = store.table("t", 64, capacity="1MiB", optimizer=optimizer, **shape).stats()
+    assert (plan.row_bytes, plan.capacities[0].rows) == (row_bytes, stats.capacity_rows)
+    assert plan.state_dtype == (optimizer and shape.get("state_dtype", "float32"))
+
+
+@pytest.mark.parametrize("batch", [1, 3, 64])
+def test_batches_by_column_are_the_same_batches(batch, tmp_path):
+    columns = {
+        "a": [n if n % 3 else None for n in range(50)],
+        "b": [[n] * (n % 4) for n in range(50)],
+    }
+    pq.write_table(pa.table(columns), path := tmp_path / "trace", row_group_size=7)
+    reader = TraceReader(path, TraceOptions(("a", "b"), batch, True, "auto", None, None, True, 0))
+    assert [
+        [ids.tolist() for ids in each] for each in reader.batches_by_column(lambda *_: None)
+    ] == [
+        [
+            [n for n in columns["a"][start : start + batch] if n is not None],
+            [n for bag in columns["b"][start : start + batch] for n in bag],
+        ]
+        for start in range(0, 50, batch)
+    ]
+
+
+def test_a_budget_is_predicted_for_a_table_for_each_column(tmp_path):
+    steps = list(Tables(count=4, largest=20_000, batch=256).steps(150))
+    names, memory = "abcd", {"memory": "2MiB", "disk_buffer": "1MiB"}
+    path = saved(tmp_path / "trace", dict(zip(names, np.concatenate(steps, axis=1), strict=True)))
+    plan = tools.plan(path, columns=[*names], batch=256, **memory)
+    with es.Store(**memory) as store:
+        tables = [store.table(name, 64, optimizer=es.optim.Adagrad()) for name in names]
+        for step in steps:
+            stats = [trained(table, [ids]) for table, ids in zip(tables, step, strict=True)]
+    (budget,), (merged,) = plan.budgets, plan.capacities
+    assert budget.rows == merged.rows == 2**20 // 562
+    assert budget.rereads == pytest.approx(sum(each.disk_reads for each in stats), rel=0.1)
+    assert [(t.column, t.distinct_ids) for t in budget.tables] == [
+        (name, each.rows) for name, each in zip(names, stats, strict=True)
+    ]
+    for table, each in zip(budget.tables, stats, strict=True):
+        assert table.rows == pytest.approx(each.cached_rows, abs=0.2 * budget.rows)
+        assert table.hit_rate == pytest.approx(each.hit_rate, abs=0.05)
+
+
+def test_the_command_shows_each_share(tmp_path, capsys):
+    path = saved(tmp_path / "log.csv", "user,item\n" + "1,1\n1,2\n1,3\n" * 2)
+    line = ["plan", str(path), "--columns", "user", "--columns", "item", "--batch", "3"]
+    assert main([*line, "--memory", "8MiB", "--dtype", "float16", "--state-dtype", "bfloat16"]) == 0
+    out = capsys.readouterr().out
+    assert "306 bytes a cached row: dim 64, float16, Adagrad with bfloat16 state" in out
+    assert "memory 8.0 MiB: 2.0 MiB of disk_buffer, and 20,560 rows for 2 tables" in out
+    assert out.splitlines()[-2].split() == ["item", "3", "3", "918", "B", "50.0%", "0"]
+    assert main([*line, "--memory", "8MiB", "--memory", "1TiB", "--shared-ids", "--json"]) == 0
+    budgets = json.loads(capsys.readouterr().out)["budgets"]
+    assert [[(t["column"], t["rows"]) for t in b["tables"]] for b in budgets] == [
+        [("user+item", 3)]
+    ] * 2
+    for flags, cause in (("--memory 1KiB", "memory must be"), ("--disk-buffer 1MiB", "part of")):
+        assert main([*line, *flags.split()]) == 1
+        assert cause in capsys.readouterr().err
