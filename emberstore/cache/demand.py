@@ -27,7 +27,7 @@ _MIN_SAVING, _MIN_ADVANTAGE = 0.005, 1.25
 _SMALL_CHANGE = 1 / 256  # of the memory: such a gain need not wait for a larger reason to move
 
 
-class Evidence(NamedTuple):
+class Returns(NamedTuple):
     """Uses that would be hits."""
 
     by_size: Floats  # in a cache that reaches each bin of `_EDGES`
@@ -43,9 +43,9 @@ class Demand:
         self._depth = min(_SAMPLES, most_records) + 1
         self._stack: Ints = np.empty(0, np.int64)  # the last used comes last
         self.log = UseLog(self._rate, _SAMPLES)
-        self.evidence = Evidence(np.zeros(len(_EDGES) - 1), 0.0)
+        self.evidence = Returns(np.zeros(len(_EDGES) - 1), 0.0)
 
-    def digest(self, records: int) -> Evidence:
+    def digest(self, records: int) -> Returns:
         """Empty the log of an arena whose table has this many records, for `add`."""
         log, self.log = self.log, UseLog(self._rate, _SAMPLES)
         batch = Batch.of(np.concatenate([self._stack, *log.sampled]))
@@ -61,18 +61,18 @@ class Demand:
             by_size[_bins_of(log.largest_batch)] += log.trained
         well_sampled = records * self._rate >= _FEW_SAMPLES
         unexplained = (len(depths) - len(returns)) / self._rate if well_sampled else log.uses
-        return Evidence(by_size, max(0, unexplained - log.created))
+        return Returns(by_size, max(0, unexplained - log.created))
 
-    def add(self, more: Evidence) -> None:
+    def add(self, more: Returns) -> None:
         by_size, if_whole = self.evidence
-        self.evidence = Evidence(by_size + more.by_size, if_whole + more.if_whole)
+        self.evidence = Returns(by_size + more.by_size, if_whole + more.if_whole)
 
     def fade(self, kept: float) -> None:
-        self.evidence = Evidence(kept * self.evidence.by_size, kept * self.evidence.if_whole)
+        self.evidence = Returns(kept * self.evidence.by_size, kept * self.evidence.if_whole)
 
 
 class Applicant(NamedTuple):
-    evidence: Evidence
+    evidence: Returns
     slot_bytes: int
     need: int  # slots beyond these would stay empty
     slots: int  # those that it has now

@@ -114,9 +114,11 @@ def _sample(ids: Ints, below: int, sample: Ints) -> int:
 
 @kernel
 def _warm(arena: Words, slots: Ints, now: int) -> None:
-    for slot in slots:
-        if slot >= 0:
-            add_use(header(arena, slot), now)
+    for i in range(len(slots)):
+        if i + AHEAD < len(slots) and slots[i + AHEAD] >= 0:
+            prefetch(address(arena, slots[i + AHEAD]))
+        if slots[i] >= 0:
+            add_use(header(arena, slots[i]), now)
 
 
 @kernel

@@ -11,7 +11,7 @@ from emberstore._base.record import Records
 from emberstore.format.manifest import TableState
 from emberstore.store.coordinator import Coordinator
 from emberstore.store.session import Session
-from emberstore.tiers.engine import Engine, claims_of
+from emberstore.tiers.engine import Engine, quotas_of
 from emberstore.tiers.residency import NO_SLOTS, Residency, carried_over
 from emberstore.tiers.store_folder import StoreFolder
 from emberstore.tiers.table import TieredTable
@@ -72,9 +72,9 @@ def _switch(session: Session, coordinator: Coordinator, successor: Engine, *, wa
         warmed = pairs if warm and not former.engine.health.fault else []
         # Unless one grew from the other, a rollback may lie between them and revisions may repeat.
         is_child = successor.origin.parent == former.engine.origin.number
-        claims = zip(*(claims_of(pair[i] for pair in warmed) for i in (0, 1)), strict=True)
+        quotas = zip(*(quotas_of(pair[i] for pair in warmed) for i in (0, 1)), strict=True)
         budget = successor.resources.budget
-        with budget.doubling(claims) if budget else contextlib.nullcontext():
+        with budget.doubling(quotas) if budget else contextlib.nullcontext():
             for old, new in warmed:
                 with session.locks.store:
                     lock = session.locks.of_table(old.state.name)
@@ -89,7 +89,7 @@ def _switch(session: Session, coordinator: Coordinator, successor: Engine, *, wa
                 with session.locks.newest:
                     session.newest = lease
                 if budget:
-                    budget.retire(claims_of(former.engine.tables.values()))
+                    budget.retire(quotas_of(former.engine.tables.values()))
                     successor.join_budget()
     finally:
         if session.newest is not lease:
@@ -97,7 +97,7 @@ def _switch(session: Session, coordinator: Coordinator, successor: Engine, *, wa
 
 
 def _keep_capacity(old: TieredTable, new: TieredTable) -> None:
-    if new.residency.claims or new.state.settings.capacity != old.state.settings.capacity:
+    if new.residency.quotas or new.state.settings.capacity != old.state.settings.capacity:
         new.configure(carried_over(new.state.settings, old.state.settings))
 
 

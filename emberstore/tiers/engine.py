@@ -14,7 +14,7 @@ from emberstore._base import interrupts
 from emberstore._base.files import remove_tree, storage_errors
 from emberstore.errors import CorruptionError, StorageError
 from emberstore.format.manifest import Commit, Head, TableState
-from emberstore.tiers.budget import Claim
+from emberstore.tiers.budget import Quota
 from emberstore.tiers.disk import Checkpoint, DiskTier
 from emberstore.tiers.residency import carried_over
 from emberstore.tiers.runtime import Health, Resources, Runtime
@@ -64,8 +64,8 @@ class Staging:
             for name in self._live.keys() & set(dropping):
                 del self._live[name]
             if budget := self._runtime.resources.budget:
-                budget.leave(claims_of(replaced))
-                budget.join(claims_of(self._tables.values()))
+                budget.leave(quotas_of(replaced))
+                budget.join(quotas_of(self._tables.values()))
 
     def close(self) -> None:
         # If this fails, the next open drops any family that no table names.
@@ -226,7 +226,7 @@ class Engine:
     def join_budget(self) -> None:
         """Let the tables draw on the memory budget, if any, as the store's present ones."""
         if budget := self.resources.budget:
-            budget.join(claims_of(self.tables.values()))
+            budget.join(quotas_of(self.tables.values()))
 
     def check(self) -> None:
         """Assert the invariants of every table, and that the disk tier holds no other table."""
@@ -275,7 +275,7 @@ class Engine:
 
     def _leave_budget(self) -> None:
         if budget := self.resources.budget:
-            budget.leave(claims_of(self.tables.values()))
+            budget.leave(quotas_of(self.tables.values()))
 
     def _remove_unused(self) -> None:
         if not self.folder.read_only:
@@ -286,8 +286,8 @@ class Engine:
         return now != {state.name: describe(state) for state in self.origin.tables}
 
 
-def claims_of(tables: Iterable[TieredTable]) -> list[Claim]:
-    return [claim for table in tables for claim in table.residency.claims.values()]
+def quotas_of(tables: Iterable[TieredTable]) -> list[Quota]:
+    return [quota for table in tables for quota in table.residency.quotas.values()]
 
 
 def _visible_part(state: TableState) -> object:

@@ -134,7 +134,7 @@ class _Fetch:
     announcement: int
     ids: Ints
     read: Job[Chunk] | None = None  # None while it waits for memory
-    found: Chunk | None = None  # once a caller has finished the read
+    found: Chunk | None = None  # once the read is finished
 
 
 @dataclass
@@ -240,10 +240,11 @@ class Prefetcher:
         fetch = self._next_fetch()
         if not (fetch and fetch.read and (fetch.found or fetch.read.ready)):
             return False
-        rows, size, near = self._rows, len(fetch.ids), self.announcements.near
+        fetch.found = self._finish(fetch)
+        rows, size, near = self._rows, len(fetch.found.rows), self.announcements.near
         if self.announcements.waiting and near and fetch.announcement == near[-1].number:
             return False  # its lookup's misses will tell how far the lookups have come
-        if rows.size + size <= rows.capacity:
+        if not size or rows.size + size <= rows.capacity:
             return True
         if fetch.announcement > self.announcements.passed + 1:
             return False

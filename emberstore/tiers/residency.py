@@ -7,7 +7,7 @@ It keeps these invariants between calls, and `Residency.check` asserts them:
    cache if it is cached, and then in one of the two arenas only. Otherwise it is in the disk tier.
 2. A cached record that is not dirty equals the one in the disk tier, but for its heat.
 3. Each arena is within its capacity. Counters have their own, so they never displace a row. Under a
-   memory budget a capacity is what the arena's claim holds, or one record if that is nothing.
+   memory budget a capacity is what the arena's quota holds, or one record if that is nothing.
 4. A prefetched record lands only if its id was neither written nor cached since it was announced.
 5. `rows`, `waiting` and `words` count the current rows, counters and words of all tiers.
 6. No record was last seen before `oldest_seen`, unless the pending sweep dooms it, and none is
@@ -40,10 +40,10 @@ from emberstore._base.record import (
 from emberstore.cache import kernels, parallel, policy
 from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
 from emberstore.format.layout import headers_of
-from emberstore.format.manifest import Base, TableState
+from emberstore.format.manifest import TableState, TrackedBase
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Changes, TableInfo, counted
-from emberstore.tiers.budget import Claim
+from emberstore.tiers.budget import Quota
 from emberstore.tiers.disk import DiskTable, DiskTier, DiskView
 from emberstore.tiers.prefetch import Landing, Prefetcher
 from emberstore.tiers.runtime import Runtime
@@ -87,7 +87,7 @@ class PendingBase:
     """A snapshot that is being written, and what the table's state will say if it succeeds."""
 
     chain: int
-    base: Base
+    base: TrackedBase
     view: DiskView
 
 
@@ -128,12 +128,12 @@ class Residency:
         self.disk = DiskTable(disk, state)  # others only read from it
         self.prefetcher = Prefetcher(state.family, self.arenas, self.disk, runtime, disk.path)
         self._budget = budget = runtime.resources.budget
-        self.claims: dict[Arena, Claim] = {}  # empty without a budget
+        self.quotas: dict[Arena, Quota] = {}  # empty without a budget
         if budget:
             counts = (lambda: state.rows), (lambda: state.waiting)
             for arena, count in zip(self.arenas, counts, strict=True):
                 size = slot_bytes(arena.dtype.itemsize)
-                self.claims[arena] = Claim(size, count, budget.pool_bytes)
+                self.quotas[arena] = Quota(size, count, budget.pool_bytes)
         self.configure(state.settings)
 
     @property
@@ -148,10 +148,10 @@ class Residency:
     @property
     def owes(self) -> bool:
         """Whether the budget wants memory back, which each `trim` gives a part of."""
-        return any(claim.held > claim.limit for claim in self.claims.values())
+        return any(quota.held > quota.limit for quota in self.quotas.values())
 
     @property
-    def _tracking(self) -> list[tuple[int, Base]]:
+    def _tracking(self) -> list[tuple[int, TrackedBase]]:
         """The bases, present and pending, that a delta could follow, each with its chain."""
         bases = [*self.state.bases.items(), *((p.chain, p.base) for p in self._pending)]
         return [(chain, base) for chain, base in bases if base.tracks_changes]
@@ -172,7 +172,7 @@ class Residency:
         capacity = min(capacity_rows(settings) or MAX_RECORDS, MAX_RECORDS)
         if budget := self._budget:
             is_fixed = self.state.table_id in budget.fixed_tables
-            budget.fix(self.claims[self.rows], capacity if is_fixed else None)
+            budget.fix(self.quotas[self.rows], capacity if is_fixed else None)
         elif capacity != self.rows.capacity:
             self.rows.capacity, self.rows.forecast = capacity, None
             self.counters.capacity = min(capacity, MAX_CACHED_COUNTERS)
@@ -210,7 +210,7 @@ class Residency:
     def announce(self, ids: Ints, work_ahead: Callable[[], None]) -> None:
         """This needs no lock. It does nothing while no row is on disk or about to go there."""
         fits = self.rows.size + len(ids) <= self.rows.capacity
-        if self._budget and self.claims[self.rows].fixed is None:
+        if self._budget and self.quotas[self.rows].fixed is None:
             fits |= not self._budget.contended
         if len(ids) and not (self.all_cached and fits):
             self.prefetcher.announce(ids, work_ahead)
@@ -240,7 +240,7 @@ class Residency:
         for arena, spared in ((self.rows, in_use), (self.counters, NO_SLOTS)):
             if self._budget:
                 self._ask_for(arena, arena.size)
-                if self.claims[arena].held > self.claims[arena].limit:
+                if self.quotas[arena].held > self.quotas[arena].limit:
                     self._shed(arena, spared)
                     continue
             if arena.size > arena.capacity:
@@ -300,11 +300,20 @@ class Residency:
         return kernels.Moment(now, state.change, self._newest_base, int(state.heat_clock))
 
     def mark_used(self, arena: Arena, slots: Ints, sightings: Ints, now: int) -> None:
+        parallel.for_slices(self.runtime.workers, self.marker(arena, slots, sightings, now), slots)
+
+    def marker(
+        self, arena: Arena, slots: Ints, sightings: Ints, now: int
+    ) -> Callable[[slice], None]:
+        """`mark_used`, for slices of the slots on any thread. The caller has to cover them all."""
         if arena.keepers:
             arena.before_change(slots)
         if self._budget and self._budget.contended and arena is self.rows and len(sightings):
-            self.claims[arena].demand.log.trained += len(slots)
-        parallel.mark_used(self.runtime.workers, arena, slots, sightings, self.moment(now))
+            self.quotas[arena].demand.log.trained += len(slots)
+        moment = self.moment(now)
+        return lambda some: kernels.mark_used(
+            arena.words, arena.dirty, slots[some], sightings[some], moment
+        )
 
     def add_rows(self, rows: Records, counter_slots: Ints, now: int) -> Ints:
         """Cache new rows in place of their counters, if they had any. Returns their slots."""
@@ -439,7 +448,7 @@ class Residency:
         state.bases = {chain: state.new_base(snapshot_id)}
         self.end_period()
 
-    def add_pending_base(self, chain: int, base: Base, view: DiskView) -> PendingBase:
+    def add_pending_base(self, chain: int, base: TrackedBase, view: DiskView) -> PendingBase:
         """Count changes from this snapshot too, which will hold the table as it is now."""
         self._pending.append(pending := PendingBase(chain, base, view))
         self.end_period()
@@ -469,8 +478,8 @@ class Residency:
             clean = select(records, ~arena.dirty[: arena.size])
             assert _but_for_heat(clean) <= _but_for_heat(stored), "a clean record is not on disk"
             assert arena.size <= arena.capacity, "an arena is over its capacity"
-            if claim := self.claims.get(arena):
-                assert arena.capacity <= max(1, claim.held), "an arena has more than its share"
+            if quota := self.quotas.get(arena):
+                assert arena.capacity <= max(1, quota.held), "an arena has more than its share"
         self.prefetcher.check(on_disk.ids, cached.ids)
         counts = len(current.rows), len(current.counters), sum(map(len, self.disk.words()))
         assert counts == (state.rows, state.waiting, state.words), "a count is wrong"
@@ -503,36 +512,36 @@ class Residency:
     def _ask_for(self, arena: Arena, size: int) -> None:
         """Under a budget, raise the capacity toward this size if there is memory for that."""
         if budget := self._budget:
-            claim = self.claims[arena]
-            if size > claim.limit or size > arena.capacity:
-                if claim.refused_at != budget.changes:
-                    budget.grow(claim, size)
-                arena.capacity = max(1, claim.held)
+            quota = self.quotas[arena]
+            if size > quota.limit or size > arena.capacity:
+                if quota.refused_at != budget.changes:
+                    budget.grow(quota, size)
+                arena.capacity = max(1, quota.held)
 
     def _shed(self, arena: Arena, in_use: Ints) -> None:
         """Give the budget some of what this arena owes, once the system has that memory back."""
         assert self._budget is not None
-        claim = self.claims[arena]
-        limit, step = claim.limit, max(1, _SHED_BYTES // claim.slot_bytes)
-        held = min(claim.held, max(limit, min(claim.held, arena.size) - step))
+        quota = self.quotas[arena]
+        limit, step = quota.limit, max(1, _SHED_BYTES // quota.slot_bytes)
+        held = min(quota.held, max(limit, min(quota.held, arena.size) - step))
         with interrupts.deferred:
             arena.capacity = max(1, held)
             if arena.size > arena.capacity:
                 self.demote(arena, self._victims(arena, arena.size - arena.capacity, in_use))
             arena.release_all_spare(index_too=held == limit)
-            self._budget.give_back(claim, held)
+            self._budget.give_back(quota, held)
 
     def _log_uses(self, arena: Arena, distinct: Ints, *, created: bool = False) -> None:
         """Tell a contended budget what this arena is used for."""
         budget = self._budget
-        if budget and budget.contended and (claim := self.claims[arena]).fixed is None:
-            log = claim.demand.log
+        if budget and budget.contended and (quota := self.quotas[arena]).fixed is None:
+            log = quota.demand.log
             is_full = log.add(np.ascontiguousarray(distinct))
             log.created += created * len(distinct)
             budget.uses_to_review -= len(distinct)
-            is_due = is_full or claim.heard_at != budget.roll_calls or budget.uses_to_review <= 0
+            is_due = is_full or quota.heard_at != budget.roll_calls or budget.uses_to_review <= 0
             if is_due and not created:  # records are made where nothing may fail
-                budget.hear(claim)
+                budget.hear(quota)
 
     def _victims(self, arena: Arena, count: int, in_use: Ints) -> Ints:
         outlook = self.prefetcher.announcements.horizon.outlook
@@ -599,7 +608,7 @@ class Residency:
                 self._note_changes(bases, ids, records["stamp"][positions] >> 1)
             self.disk.write(ids, records, positions)
 
-    def _note_changes(self, bases: list[tuple[int, Base]], ids: Ints, changes: Ints) -> None:
+    def _note_changes(self, bases: list[tuple[int, TrackedBase]], ids: Ints, changes: Ints) -> None:
         wanted = {chain: np.zeros(len(ids), np.bool_) for chain, _ in bases}
         limit = max((self.state.rows + self.state.waiting) // _RECORDS_PER_NOTE, _MIN_NOTES)
         for chain, base in bases:

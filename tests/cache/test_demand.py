@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from emberstore.cache.demand import _EDGES, Applicant, Demand, Evidence, divide
+from emberstore.cache.demand import _EDGES, Applicant, Demand, Returns, divide
 
 
 def lru_hits(batches, capacity):
@@ -49,7 +49,7 @@ def test_a_sample_comes_close():
 def applicant(hits, slot_bytes=1, slots=0, if_whole=0.0):
     """The first bins are one slot wide, so `hits` are those of each further slot."""
     by_size = np.pad(np.array(hits, float), (0, len(_EDGES) - 1 - len(hits)))
-    return Applicant(Evidence(by_size, if_whole), slot_bytes, len(hits), slots)
+    return Applicant(Returns(by_size, if_whole), slot_bytes, len(hits), slots)
 
 
 def hull(hits, slots):

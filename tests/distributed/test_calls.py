@@ -67,15 +67,16 @@ def close(found, expected):
 
 @on_ranks(2)
 def test_each_rank_has_its_own_budget_and_looks_ahead(group, folder):
-    rng, pool_bytes = np.random.default_rng(0), 20_000 * (1 + group.rank())
+    rng, pool_bytes = np.random.default_rng(0), 60_000 * (1 + group.rank())
     options = {"memory": 2**20 + pool_bytes, "disk_buffer": 2**20, "clock": Clock()}
     with ShardedStore(folder, group, **options) as store, es.Store(clock=Clock()) as single:
         for each, name in itertools.product((store, single), "ab"):
-            each.table(name, 8, optimizer=es.optim.SGD(1))
+            each.table(name, 8, optimizer=es.optim.SGD(1)).lookup(range(4000))
         with pytest.raises(ValueError, match="raise memory"):
-            store.table("c", 8, capacity="30KB")  # only rank 1 has room for it
+            store.table("c", 8, capacity="90KB")  # only rank 1 has room for it
         assert "c" not in store
-        batches = rng.integers(0, 2000, (60, 2, 100))
+        before = store["a"].stats().disk_reads
+        batches = rng.integers(0, 4000, (60, 2, 100))
         for ids in es.prefetched(batches, lambda ids: (store["a"], ids[group.rank()]), 20):
             mine, ones = ids[group.rank()], np.ones((2, 100, 8))
             for name in "ab":
@@ -84,7 +85,7 @@ def test_each_rank_has_its_own_budget_and_looks_ahead(group, folder):
                 single[name].update(ids, ones)
         stats = [table.stats() for table in store.tables.values()]
         assert 0.8 * pool_bytes < sum(each.share_bytes for each in stats) <= pool_bytes
-        assert stats[0].prefetched > 0.9 * stats[0].disk_reads > 0
+        assert stats[0].prefetched > 0.9 * (stats[0].disk_reads - before) > 0
         for name in "ab":
             assert_same_table(store[name], single[name])
 

@@ -436,8 +436,8 @@ class StoreAgainstDicts(RuleBasedStateMachine):
 def test_the_store_is_a_dict(monkeypatch, caplog, examples):
     background, gates = Background(monkeypatch), Gates(monkeypatch)
     monkeypatch.setattr("emberstore.tiers.prefetch._PERIOD_CALLS", 2)
-    monkeypatch.setattr("emberstore.tiers.budget._MIN_USES_PER_CLAIM", 4)
-    monkeypatch.setattr("emberstore.tiers.budget._MIN_QUIET_USES_PER_CLAIM", 16)
+    monkeypatch.setattr("emberstore.tiers.budget._MIN_USES_PER_QUOTA", 4)
+    monkeypatch.setattr("emberstore.tiers.budget._MIN_QUIET_USES_PER_QUOTA", 16)
     monkeypatch.setattr("emberstore.tiers.residency._SHED_BYTES", 200)
     monkeypatch.setattr("emberstore.tiers.announcements._MAX_IDS", 16)
     in_small_slices(monkeypatch)
