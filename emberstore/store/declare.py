@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -140,18 +139,33 @@ def _load_with_fresh_state(empty: TieredTable, source: TieredTable) -> None:
     empty.residency.load(map(with_fresh_state, stream.chunks), stream.words)
 
 
-def warn_of_capacities(tables: Iterable[TieredTable]) -> bool:
-    """Warn if caches that each fit the machine do not fit it together. Returns whether it did."""
-    sizes, available = [_full_bytes(t.state.settings) for t in tables], machine.memory_bytes()
-    if exceed := sum(sizes) > available >= max(sizes, default=0):
-        warnings.warn(
-            f"the capacities of {len(sizes)} tables would take {sum(sizes) / 2**30:.1f} GiB when "
-            f"full, but this machine has {available / 2**30:.1f} GiB of memory for this process. "
-            'Give them one budget, as in Store(path, memory="8GiB"), or lower capacities; a '
-            'table has "1GiB" by default',
-            stacklevel=4,
-        )
-    return exceed
+class CapacityWatch:
+    """Warns once if caches that each fit the machine do not fit it together.
+
+    Only the tables that a program asks for count, since it may be about to lower the others'.
+    """
+
+    def __init__(self) -> None:
+        self._sizes: dict[str, int] = {}
+        self._seen: dict[str, TableSettings] = {}  # so that `store[name]` in a loop stays cheap
+        self._warned = False
+
+    def note(self, engine: Engine, name: str) -> None:
+        settings = engine.tables[name].state.settings
+        if self._warned or engine.resources.budget or self._seen.get(name) is settings:
+            return
+        self._seen[name], size = settings, _full_bytes(settings)
+        self._sizes = {n: s for n, s in self._sizes.items() if n in engine.tables} | {name: size}
+        sizes, available = self._sizes.values(), machine.memory_bytes()
+        if sum(sizes) > available >= max(sizes):
+            self._warned = True
+            warnings.warn(
+                f"the capacities of {len(sizes)} tables would take {sum(sizes) / 2**30:.1f} GiB "
+                f"when full, but this machine has {available / 2**30:.1f} GiB of memory for this "
+                'process. Give them one budget, as in Store(path, memory="8GiB"), or lower '
+                'capacities; a table has "1GiB" by default',
+                stacklevel=4,
+            )
 
 
 def _full_bytes(settings: TableSettings) -> int:

@@ -28,7 +28,7 @@ from emberstore.optim import Optimizer
 from emberstore.store import commits, multi_table, notebook, refresh, snapshots, upkeep
 from emberstore.store.config import read_config
 from emberstore.store.coordinator import Coordinator
-from emberstore.store.declare import declare, declaring, warn_of_capacities
+from emberstore.store.declare import CapacityWatch, declare, declaring
 from emberstore.store.session import Session
 from emberstore.store.table import TableHandle
 from emberstore.store.tasks import Awaited, Kind, Task
@@ -99,8 +99,7 @@ class Store:
                 f"{available / 2**30:.1f} GiB for this process",
                 stacklevel=2,
             )
-        self._watches_capacities = memory is None
-        self._capacities: dict[str, object] = {}  # of the tables that were asked for
+        self._capacity_watch = CapacityWatch()
         at = None if at is None else checks.name("at", at)
         if not callable(clock):
             raise TypeError(
@@ -527,12 +526,9 @@ class Store:
         return future
 
     def _hand_out(self, engine: Engine, name: str) -> Table:
-        """Only the tables that were asked for count toward the warning, which is given once."""
-        table, capacity = self._handle(engine, name), engine.tables[name].state.settings.capacity
-        if self._watches_capacities and self._capacities.get(name, ()) != capacity:
-            self._capacities[name] = capacity
-            asked_for = [engine.tables[n] for n in self._capacities.copy() if n in engine.tables]
-            self._watches_capacities = not warn_of_capacities(asked_for)
+        """A table that the user asked for by name."""
+        table = self._handle(engine, name)
+        self._capacity_watch.note(engine, name)
         return table
 
     def _handle(self, engine: Engine, name: str) -> Table:

@@ -14,6 +14,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
+from emberstore._base import interrupts
 from emberstore.cache import demand
 from emberstore.cache.arena import MAX_RECORDS
 
@@ -115,7 +116,7 @@ class Budget:
         """Read a quota's log, and hold a review if one is due."""
         starved = quota.demand.log.largest_batch > quota.limit
         evidence = quota.demand.digest(quota.records())
-        with self._lock:
+        with interrupts.deferred, self._lock:
             quota.demand.add(evidence)
             quota.heard_at = self.roll_calls
             is_due = self.uses_to_review <= 0 or (starved and not self._collecting)
@@ -165,7 +166,7 @@ class Budget:
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
-        with self._lock:
+        with interrupts.deferred, self._lock:
             self.changes += 1
             yield
         self._call_in_debts()
