@@ -72,8 +72,9 @@ def test_each_rank_has_its_own_budget_and_looks_ahead(group, folder):
     with ShardedStore(folder, group, **options) as store, es.Store(clock=Clock()) as single:
         for each, name in itertools.product((store, single), "ab"):
             each.table(name, 8, optimizer=es.optim.SGD(1)).lookup(range(4000))
+        store.table("a", capacity=500)
         with pytest.raises(ValueError, match="raise memory"):
-            store.table("c", 8, capacity="90KB")  # only rank 1 has room for it
+            store.table("c", 8, capacity="50KB")  # only rank 1 has room for it
         assert "c" not in store
         before = store["a"].stats().disk_reads
         batches = rng.integers(0, 4000, (60, 2, 100))

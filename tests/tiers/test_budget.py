@@ -108,7 +108,8 @@ def test_an_idle_table_gives_way_and_gets_its_memory_back(background):
     with es.Store(**room_for(2000)) as store:
         a, b = store.table("a", 2), store.table("b", 2)
         for busy, idle in ((a, b), (b, a), (a, b)):
-            use({busy: 1800}, 250, background.settle)
+            use({busy: 1800}, 150, background.settle)
+            busy.lookup(IDS[:1800])
             assert use({busy: 1800}, 20, background.settle) == 0
             assert cached(store)[idle.name] <= 200
             assert idle.stats().reserved_bytes <= 2 * 4096
