@@ -71,7 +71,7 @@ def test_each_rank_has_its_own_budget_and_looks_ahead(group, folder):
     options = {"memory": 2**20 + pool_bytes, "disk_buffer": 2**20, "clock": Clock()}
     with ShardedStore(folder, group, **options) as store, es.Store(clock=Clock()) as single:
         for each, name in itertools.product((store, single), "ab"):
-            each.table(name, 8, optimizer=es.optim.SGD(1)).lookup(range(4000))
+            each.table(name, 8, optimizer=es.optim.SGD(1)).assign(range(4000), np.ones((4000, 8)))
         store.table("a", capacity=500)
         with pytest.raises(ValueError, match="raise memory"):
             store.table("c", 8, capacity="50KB")  # only rank 1 has room for it

@@ -3,6 +3,7 @@
 import logging
 import threading
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import emberstore as es
 from benchmarks.budget import Tables, contest
 from tests.support import Background, Clock, contents, run_python, vectors_for
+from tests.test_structure import files_crossed
 
 MIB = 2**20
 ROW_BYTES = 58  # at dim 2 with no state: a header, the vector, the index and the marks
@@ -394,3 +396,16 @@ def test_capacities_that_together_exceed_the_machine_warn_once(path, small_machi
 def test_a_budget_beyond_the_machine_warns(small_machine):
     with pytest.warns(UserWarning, match=r"memory is 3\.0 GiB, but this machine has 2\.5 GiB"):
         es.Store(memory="3GiB").close()
+
+
+def test_between_reviews_a_miss_crosses_no_more_files(path):
+    def crossed(capacity, **options):
+        with es.Store(path, **options) as store:
+            table = store.table("t", 2, **capacity)
+            for ids in np.split(IDS, 200) * 2:
+                table.lookup(ids)
+            store.commit()
+            calls = [files_crossed(partial(table.lookup, ids)) for ids in np.split(IDS[:200], 10)]
+        return set.intersection(*calls)
+
+    assert crossed({"capacity": 20}) == crossed({}, **room_for(20))
