@@ -213,7 +213,11 @@ class Prefetcher:
         tickets = self._in_flight.tickets(ids)
         numbers, counts = np.unique(tickets[tickets > 0], return_counts=True)
         wanted, landings = dict(zip(numbers.tolist(), counts.tolist(), strict=True)), []
-        for fetch in [fetch for fetch in self._fetches if fetch.ticket in wanted]:
+        fetches = [fetch for fetch in self._fetches if fetch.ticket in wanted]
+        if len(fetches) < len(wanted):  # Ctrl-C has lost a fetch, and left its tickets
+            lost = wanted.keys() - {fetch.ticket for fetch in fetches}
+            self._in_flight.forget(ids[np.isin(tickets, [*lost])])
+        for fetch in fetches:
             if 2 * wanted[fetch.ticket] > len(ids):
                 self._served_by = fetch.announcement
             if fetch.read is None:

@@ -467,3 +467,17 @@ def test_prefetched_refuses_bad_arguments():
         es.prefetched([], "ids")
     with pytest.raises(TypeError, match="ids_of must return"):
         next(es.prefetched([np.arange(3)], lambda batch: batch))
+
+
+def test_ctrl_c_while_a_read_is_collected_leaves_no_ticket_behind(table, background, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    table.prefetch([1, 2])
+    background.turn()
+    with monkeypatch.context() as patch:
+        patch.setattr("emberstore.tiers.prefetch.Prefetcher._finish", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            table.lookup([1, 2])
+    assert (table.lookup([1, 2]) == vectors_for([1, 2], 2)).all()
+    table.store._session.engine().check()
