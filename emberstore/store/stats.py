@@ -62,10 +62,10 @@ class TableStats:
     @classmethod
     def _of(cls, table: Residency) -> Self:
         state, capacity, share = table.state, capacity_rows(table.state.settings), None
-        if claim := table.claims.get(table.rows):
-            slots = claim.limit if claim.fixed else claim.held  # a capacity is set aside whole
+        if quota := table.quotas.get(table.rows):
+            slots = quota.limit if quota.fixed else quota.held  # a capacity is set aside whole
             capacity = max(1, slots)
-            share = slots * claim.slot_bytes + table.claims[table.counters].size_bytes
+            share = slots * quota.slot_bytes + table.quotas[table.counters].size_bytes
         return cls(
             rows=state.rows,
             cached_rows=table.rows.size,

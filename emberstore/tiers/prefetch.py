@@ -134,7 +134,7 @@ class _Fetch:
     announcement: int
     ids: Ints
     read: Job[Chunk] | None = None  # None while it waits for memory
-    found: Chunk | None = None  # once a caller has finished the read
+    found: Chunk | None = None  # once the read is finished
 
 
 @dataclass
@@ -213,7 +213,11 @@ class Prefetcher:
         tickets = self._in_flight.tickets(ids)
         numbers, counts = np.unique(tickets[tickets > 0], return_counts=True)
         wanted, landings = dict(zip(numbers.tolist(), counts.tolist(), strict=True)), []
-        for fetch in [fetch for fetch in self._fetches if fetch.ticket in wanted]:
+        fetches = [fetch for fetch in self._fetches if fetch.ticket in wanted]
+        if len(fetches) < len(wanted):  # Ctrl-C has lost a fetch, and left its tickets
+            lost = wanted.keys() - {fetch.ticket for fetch in fetches}
+            self._in_flight.forget(ids[np.isin(tickets, [*lost])])
+        for fetch in fetches:
             if 2 * wanted[fetch.ticket] > len(ids):
                 self._served_by = fetch.announcement
             if fetch.read is None:
@@ -240,8 +244,11 @@ class Prefetcher:
         fetch = self._next_fetch()
         if not (fetch and fetch.read and (fetch.found or fetch.read.ready)):
             return False
-        rows, size = self._rows, len(fetch.ids)
-        if rows.size + size <= rows.capacity:
+        fetch.found = self._finish(fetch)
+        rows, size, near = self._rows, len(fetch.found.rows), self.announcements.near
+        if self.announcements.waiting and near and fetch.announcement == near[-1].number:
+            return False  # its lookup's misses will tell how far the lookups have come
+        if not size or rows.size + size <= rows.capacity:
             return True
         if fetch.announcement > self.announcements.passed + 1:
             return False
