@@ -76,6 +76,7 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-deps torchrec==1.8.0
 	touch $@ $(VENV)/.core
 
 $(VENV)/.bench: $(VENV)/.dev
