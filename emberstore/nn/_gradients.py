@@ -16,14 +16,15 @@ class Gradient(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        arrays = (*self.request, self.values)
-        return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
+        (ids, _, offsets, weights, _, order), values = self
+        total = ids.nbytes + values.nbytes
+        for array in (offsets, weights, order):
+            total += 0 if array is None else array.nbytes
+        return total
 
 
 def joined(gradients: Sequence[Gradient], padding_id: int | None) -> Gradient:
-    """Concatenate gradients for a single update. A lone gradient is not copied."""
-    if len(gradients) == 1:
-        return gradients[0]
+    """Concatenate gradients for a single update."""
     requests = [gradient.request for gradient in gradients]
     if len({request.mode for request in requests}) > 1:
         requests = [_as_sums(request, padding_id) for request in requests]

@@ -66,7 +66,7 @@ class Link:
     """A table and its accumulated gradients. Get one from `Link.of`. It is thread-safe."""
 
     def __init__(self, table: Table) -> None:
-        self.table = table
+        self.table, self.store = table, table.store
         self.dim, self.dtype, self.read_only = table.dim, table.dtype, table.read_only
         self.limits = _LIMITS_WITHOUT_OPTIMIZER
         self.lock = threading.RLock()
@@ -157,7 +157,9 @@ class Link:
         """All the accumulated gradients, as one update."""
         with self.lock:
             parts = self._intact_parts()
-            return _gradients.joined(parts, self.table.padding_id) if parts else None
+            if len(parts) < 2:
+                return parts[0] if parts else None
+            return _gradients.joined(parts, self.table.padding_id)
 
     def summed(self) -> Gradient | None:
         """As `pending`, with a row for each distinct id. To scale or clip, change it in place."""
@@ -197,16 +199,16 @@ class Link:
         with self.lock:
             self._is_averaged = False  # Ranks must agree on this, even if one gets no gradient.
             if self._in_backward:
-                with _sharded.sharing_refusal([self.table.store]):
-                    self._require_within_limit()
+                if self._bytes > self.limits.gradient_bytes:
+                    with _sharded.sharing_refusal([self.store]):
+                        self._require_within_limit()
                 self._in_backward = False
                 self._passes += 1
                 if self._passes == self.limits.micro_batches:
                     warnings.warn(self._not_stepped(), stacklevel=2)
 
     def _require_within_limit(self) -> None:
-        if self._bytes > self.limits.gradient_bytes:
-            self.summed()
+        self.summed()
         if self._bytes > self.limits.gradient_bytes:
             raise RuntimeError(
                 f"table {self.table.name!r} holds {self._bytes:,} bytes of gradients that no "

@@ -9,6 +9,7 @@ from emberstore._base import interrupts
 from emberstore.nn import _sharded
 from emberstore.nn._gradients import Gradient
 from emberstore.nn._link import MAX_GRADIENT_MEMORY, MAX_MICRO_BATCHES, Limits, Link
+from emberstore.store.locks import holding
 
 
 class Stepper:
@@ -33,10 +34,12 @@ class Stepper:
         for link in self.links:
             link.limits = limits
         self._stores = [link.table.store for link in self.links if not link.read_only]
+        # A fixed order of locks avoids deadlock.
+        self._locks = [link.lock for link in sorted(self.links, key=id)]
 
-    def sharing_refusal(self) -> contextlib.AbstractContextManager[None]:
-        """Wrap a back end's checks just before `step`, so that all ranks raise if one does."""
-        return _sharded.sharing_refusal(self._stores)
+    def sharing_errors(self) -> contextlib.AbstractContextManager[object]:
+        """Raise inside this what a back end refuses just before `step`, and all ranks raise."""
+        return _sharded.sharing_errors(self._stores)
 
     def step(self) -> None:
         """Give each table that has gradients one summed update, which uses them up.
@@ -46,35 +49,44 @@ class Stepper:
         for link in self.links:
             link.begin_step()
         # A signal's handler that commits must find all of the stores stepped, or none.
-        with interrupts.whole_call(), contextlib.ExitStack() as locks:
-            for link in sorted(self.links, key=id):  # A fixed lock order avoids deadlock.
-                locks.enter_context(link.lock)
-            # A store with no gradients is listed too, since all ranks must make the same calls.
-            stores: dict[object, dict[Link, Gradient]] = {store: {} for store in self._stores}
-            with self.sharing_refusal():
-                for link in self.links:
-                    if gradient := link.pending():
-                        stores.setdefault(link.table.store, {})[link] = gradient
-            if len(stores) > 1:  # Each store checks only its own tables, but none may change.
-                with _sharded.sharing_errors(stores):
-                    for pending in stores.values():
-                        _require_finite(pending)
-            for store, pending in stores.items():
-                links = [link for link in self.links if link.table.store is store]
-                try:
-                    if _sharded.is_sharded(store):
-                        for link in links:
-                            link.require_table()
-                        _sharded.update(store, {k.table.name: pending.get(k) for k in links})
-                    else:
-                        links = [*pending]
-                        if pending:
-                            _update(pending)
-                except ValueError:
-                    _require_finite(pending)  # Its message suits a layer's user better.
-                    raise
-                for link in links:
-                    link.discard(stepped=True)
+        with interrupts.whole_call():
+            if len(self._locks) == 1:  # A stack of locks would slow a small step by a tenth.
+                with self._locks[0]:
+                    self._step()
+            else:
+                with holding() as take:
+                    take(self._locks)
+                    self._step()
+
+    def _step(self) -> None:
+        # A store with no gradients is listed too, since all ranks must make the same calls.
+        stores: dict[object, dict[Link, Gradient]] = {store: {} for store in self._stores}
+        try:
+            for link in self.links:
+                if gradient := link.pending():
+                    stores.setdefault(link.store, {})[link] = gradient
+        except Exception:
+            with self.sharing_errors():
+                raise
+        if len(stores) > 1:  # Each store checks only its own tables, but none may change.
+            with _sharded.sharing_errors(stores):
+                for pending in stores.values():
+                    _require_finite(pending)
+        for store, pending in stores.items():
+            links: Iterable[Link] = pending
+            try:
+                if _sharded.is_sharded(store):
+                    links = [link for link in self.links if link.store is store]
+                    for link in links:
+                        link.require_table()
+                    _sharded.update(store, {k.table.name: pending.get(k) for k in links})
+                elif pending:
+                    _update(pending)
+            except ValueError:
+                _require_finite(pending)  # Its message suits a layer's user better.
+                raise
+            for link in links:
+                link.discard(stepped=True)
 
     def skip(self) -> None:
         """Discard the gradients but count a step, as after a scaled loss has overflowed."""

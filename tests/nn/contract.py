@@ -130,7 +130,7 @@ def test_bad_arguments_are_refused(store):
     with pytest.raises(TypeError, match=r"Store\.table"):
         nn.Embedding(100)
     with pytest.raises(ValueError, match="sum, mean, sqrtn"):
-        nn.EmbeddingBag(filled(store), mode="max")
+        nn.EmbeddingBag(filled(store), mode="median")
     with pytest.raises(ValueError, match="no emberstore layer"):
         nn.TableOptimizer(fw.model(fw.dense_embedding(START)[0]))
     with pytest.raises(ValueError, match="'bare' has no optimizer"):

@@ -1,4 +1,4 @@
-"""Reads of tables as one autograd node. `_mailbox` explains the anchors that are its inputs."""
+"""Reads of tables as one autograd node. `_anchor` explains the anchors that are its inputs."""
 
 import functools
 from collections.abc import Sequence
@@ -8,91 +8,141 @@ import torch
 from torch import Tensor
 
 from emberstore._base.record import Floats
+from emberstore.nn import _maxima
 from emberstore.nn._link import Link, Use
 from emberstore.nn._reads import read_all
+from emberstore.nn.torch._anchor import AnchorWatch
 from emberstore.nn.torch._inputs import Input, to_numpy
 from emberstore.nn.torch._mailbox import Mailbox
+
+_TRAIN, _REPEAT = Use.TRAIN, Use.REPEAT
+_CPU = torch.device("cpu")
 
 
 class Read(NamedTuple):
     mailbox: Mailbox
+    watch: AnchorWatch
     anchor: Tensor
     input: Input
     use: Use
 
 
-def current_use(link: Link, *, training: bool, trainable: bool) -> Use:
-    """A read's `Use` in autograd's present state. Checkpointing reads twice, but counts once."""
+def is_recording() -> bool:
+    """Whether a backward pass may follow what is computed now."""
     # Reentrant checkpointing makes its first run inside a Function, where both kinds of gradient
     # are off. `no_grad` leaves the forward kind on.
-    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    recording = torch.is_grad_enabled() or in_function
+    return torch.is_grad_enabled() or not (
+        torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )
+
+
+def current_use(link: Link, recording: bool, training: bool, trainable: bool) -> Use:
+    """A read's `Use` in autograd's present state. Checkpointing reads twice, but counts once."""
     if recording and trainable:
         link.expect_gradient()
     use = link.use(training=training and recording, trainable=trainable)
-    in_backward = torch._C._current_graph_task_id() != -1
-    return Use.REPEAT if use is Use.TRAIN and in_backward else use
+    return _REPEAT if use is _TRAIN and torch._C._current_graph_task_id() != -1 else use
 
 
-def run(reads: Sequence[Read]) -> list[Tensor]:
-    for read in reads:
-        if read.use is Use.TRAIN:
-            read.mailbox.settle()
-    anchors = [read.anchor if read.use.learns else None for read in reads]
-    weights = [read.input.weights if torch.is_grad_enabled() else None for read in reads]
-    results = _ReadFunction.apply(reads, *anchors, *weights)  # type: ignore[no-untyped-call]
-    return list(map(_nested, results, (read.input.offsets for read in reads)))
+def run(reads: Sequence[Read]) -> Sequence[Tensor]:
+    """The result of each read, which autograd can differentiate."""
+    anchors, weights, nested = [], [], False
+    for _, _, anchor, given, use in reads:
+        if use is _TRAIN or use is _REPEAT:
+            anchors.append(anchor)
+        if given.weights is not None and given.weights.requires_grad:
+            weights.append(given.weights)
+        nested = nested or given.offsets is not None
+    if (anchors or weights) and torch.is_grad_enabled():
+        results: Sequence[Tensor] = _apply(reads, *anchors, *weights)
+    else:
+        results = forward(reads, ())[0]
+    return [*map(_nested, results, reads)] if nested else results
 
 
-def _nested(values: Tensor, offsets: Tensor | None) -> Tensor:
-    if offsets is None:
-        return values
-    return torch.nested.nested_tensor_from_jagged(values, offsets.to(values.device))
+def forward(reads: Sequence[Read], weighted: Sequence[int]) -> tuple[list[Tensor], dict[int, Any]]:
+    """The results, and by position the arrays that some need for their backward pass.
+
+    `weighted` has the positions of the reads whose weights want a gradient.
+    """
+    wanted = []
+    for mailbox, _, _, given, use in reads:
+        if use is _TRAIN:
+            mailbox.settle()
+        wanted.append((mailbox.link, given.request, use))
+    arrays, results, kept = read_all(wanted), [], {}
+    for i, (mailbox, _, anchor, given, _) in enumerate(reads):
+        array = arrays[i]
+        if given.maxima is not None:
+            array, kept[i] = _maxima.pool(given.maxima, array, mailbox.link.table.padding_id)
+        results.append(_result(array, anchor, given.device))
+    for i in weighted:
+        kept[i] = reads[i].mailbox.link.entries(reads[i].input.request)
+    return results, kept
+
+
+def send(read: Read, grad: Tensor, kept: Any) -> None:
+    """Give the table a result's gradient, which is on the CPU, when this backward pass ends."""
+    mailbox, watch, anchor, given, _ = read
+    if given.maxima is not None:
+        grad = torch.from_numpy(_maxima.spread(to_numpy(grad), kept, len(given.request.ids)))
+    mailbox.settle()
+    deliver = functools.partial(mailbox.deliver, watch, anchor, given.request, grad)
+    # DDP and FSDP put the anchor's gradient in place in callbacks of their own, so this goes last.
+    in_group = _MAY_HAVE_RANKS and torch.distributed.is_initialized()
+    _at_end_of_pass(functools.partial(_at_end_of_pass, deliver) if in_group else deliver)
+
+
+def weight_gradient(read: Read, grad: Tensor, entries: Floats) -> Tensor:
+    request, weights = read.input.request, read.input.weights
+    assert weights is not None
+    flat = read.mailbox.link.weight_grads(request, entries, to_numpy(grad))
+    return torch.from_numpy(flat).to(weights).view(weights.shape)
+
+
+def will_run(accumulator: Any) -> bool:
+    """Whether this pass accumulates into an anchor's `.grad`, which `autograd.grad` does not."""
+    try:
+        return bool(torch._C._will_engine_execute_node(accumulator))
+    except RuntimeError:  # PyTorch raises this for a leaf whose gradient `autograd.grad` returns.
+        return False
 
 
 class _ReadFunction(torch.autograd.Function):
-    """Its inputs are the reads, then each one's anchor or None, then each one's weights or None."""
+    """Its inputs are the reads, the anchors of those that learn, and the weights that do."""
 
     @staticmethod
-    def forward(ctx: Any, reads: Sequence[Read], *tensors: Tensor | None) -> tuple[Tensor, ...]:
-        arrays = read_all([(read.mailbox.link, read.input.request, read.use) for read in reads])
-        weighted = ctx.needs_input_grad[1 + len(reads) :]
-        ctx.reads = reads
-        ctx.entries = [
-            read.mailbox.link.entries(read.input.request) if needed else None
-            for read, needed in zip(reads, weighted, strict=True)
-        ]
-        results = list(map(_result, reads, arrays))
+    def forward(ctx: Any, reads: Sequence[Read], *tensors: Tensor) -> tuple[Tensor, ...]:
+        learning, weighted = [], []
+        for i, (_, _, _, given, use) in enumerate(reads):
+            if use is _TRAIN or use is _REPEAT:
+                learning.append(i)
+            if given.weights is not None and given.weights.requires_grad:
+                weighted.append(i)
+        results, kept = forward(reads, weighted)
+        ctx.plan = reads, learning, weighted, kept
         ctx.set_materialize_grads(False)  # An unused result must not step its rows.
-        ctx.mark_non_differentiable(
-            *(results[i] for i, read in enumerate(reads) if not (read.use.learns or weighted[i]))
-        )
+        if len(learning) < len(reads):
+            constant = set(range(len(reads))).difference(learning, weighted)
+            ctx.mark_non_differentiable(*(results[i] for i in constant))
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        marks: list[Tensor | None] = [None] * len(grads)
-        weight_grads: list[Tensor | None] = [None] * len(grads)
-        edges = iter(ctx.next_functions)  # one for each input that is a tensor
-        for i, (read, grad) in enumerate(zip(ctx.reads, grads, strict=True)):
-            accumulator = next(edges)[0] if read.use.learns else None
-            if grad is None:
-                continue
-            request, weights = read.input.request, read.input.weights
-            grad = grad if grad.layout is torch.strided else grad.to_dense()
-            # The copy is made in this CUDA stream, since the callback may run in another.
-            on_cpu = grad.cpu()
-            if read.use.learns and read.anchor.requires_grad and _will_run(accumulator):
-                marks[i] = read.mailbox.mark_for(read.anchor)
-                deliver = functools.partial(read.mailbox.deliver, read.anchor, request, on_cpu)
-                torch.autograd.Variable._execution_engine.queue_callback(deliver)
-            elif read.use.learns:
-                marks[i] = torch.zeros_like(read.anchor)
-            if ctx.entries[i] is not None:
-                flat = read.mailbox.link.weight_grads(request, ctx.entries[i], to_numpy(on_cpu))
-                value = torch.from_numpy(flat).to(weights).view(weights.shape)
-                weight_grads[i] = _OnceDifferentiable.apply(value, weights, grad, read.anchor)  # type: ignore[no-untyped-call]
-        return None, *marks, *weight_grads
+        reads, learning, weighted, kept = ctx.plan
+        results: list[Tensor | None] = [None]
+        for i, (accumulator, _) in zip(learning, ctx.next_functions, strict=False):
+            read, grad = reads[i], grads[i]
+            if grad is not None and read.anchor.requires_grad and will_run(accumulator):
+                send(read, _on_cpu(grad), kept.get(i))
+            results.append(None if grad is None else torch.zeros_like(read.anchor))
+        for i in weighted:
+            read, grad = reads[i], grads[i]
+            if grad is not None:
+                value = weight_gradient(read, _on_cpu(grad), kept[i])
+                grad = _OnceDifferentiable.apply(value, read.input.weights, grad, read.anchor)  # type: ignore[no-untyped-call]
+            results.append(grad)
+        return tuple(results)
 
 
 class _OnceDifferentiable(torch.autograd.Function):
@@ -110,16 +160,26 @@ class _OnceDifferentiable(torch.autograd.Function):
         )
 
 
-def _result(read: Read, array: Floats) -> Tensor:
-    result, dtype = torch.from_numpy(array), read.anchor.dtype
+# The Python around this serves only `torch.func`, which the inputs have refused already.
+_apply = super(torch.autograd.Function, _ReadFunction).apply  # type: ignore[misc]
+_at_end_of_pass = torch.autograd.Variable._execution_engine.queue_callback
+_MAY_HAVE_RANKS = torch.distributed.is_available()
+
+
+def _result(array: Floats, anchor: Tensor, device_of_ids: torch.device) -> Tensor:
+    result, dtype = torch.from_numpy(array), anchor.dtype
     # Ids may stay on the CPU, which spares a model on a GPU their trip there and back.
-    device = read.input.device if read.anchor.is_cpu else read.anchor.device
-    return result if (result.device, result.dtype) == (device, dtype) else result.to(device, dtype)
+    device = device_of_ids if anchor.is_cpu else anchor.device
+    return result if result.dtype is dtype and device == _CPU else result.to(device, dtype)
 
 
-def _will_run(accumulator: Any) -> bool:
-    """Whether this pass accumulates into an anchor's `.grad`, which `autograd.grad` does not."""
-    try:
-        return bool(torch._C._will_engine_execute_node(accumulator))
-    except RuntimeError:  # PyTorch raises this for a leaf whose gradient `autograd.grad` returns.
-        return False
+def _nested(values: Tensor, read: Read) -> Tensor:
+    if (offsets := read.input.offsets) is None:
+        return values
+    return torch.nested.nested_tensor_from_jagged(values, offsets.to(values.device))
+
+
+def _on_cpu(grad: Tensor) -> Tensor:
+    """The copy is made in this CUDA stream, since a callback may run in another."""
+    grad = grad if grad.layout is torch.strided else grad.to_dense()
+    return grad if grad.is_cpu else grad.cpu()

@@ -1,24 +1,20 @@
 """Layers over many features, whose tables may be shared or separate."""
 
-import abc
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from emberstore._base import checks
-from emberstore._base.record import Ints
-from emberstore.nn import _sharded
-from emberstore.nn.torch import _autograd, _inputs
+from emberstore.nn.torch import _features
 from emberstore.nn.torch._layers import Embedding, EmbeddingBag
 from emberstore.store.store import Table
 
 Layer = TypeVar("Layer", Embedding, EmbeddingBag)
 
 
-class _Collection(torch.nn.Module, Generic[Layer], abc.ABC):
+class _Collection(torch.nn.Module, Generic[Layer]):
     def __init__(self, tables: Mapping[str, Table], layer_for: Callable[[str], Layer]) -> None:
         super().__init__()
         if not isinstance(tables, Mapping) or not tables:
@@ -43,57 +39,62 @@ class _Collection(torch.nn.Module, Generic[Layer], abc.ABC):
     def __len__(self) -> int:
         return len(self._layer_of)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, features: Mapping[str, Any]) -> dict[str, Tensor]:
         """The vectors of each of this collection's features. Other entries are passed over."""
-        with _sharded.sharing_refusal(layer.table.store for layer in self._layer_of.values()):
-            reads = [layer._read(given) for layer, given in self._checked(features)]
-        return dict(zip(self, _autograd.run(reads), strict=True))
+        inverse = _features.inverse_indices(features)
+        try:
+            chosen = self._chosen(features)
+            if inverse is not None and (missing := [f for f in self._layer_of if f not in inverse]):
+                raise ValueError(f"the inverse_indices of features lack {missing}")
+        except (TypeError, ValueError) as error:
+            _features.refuse(error, list(self._layer_of.values()))
+        results = dict(zip(self._layer_of, _features.read(chosen), strict=True))
+        if inverse is None:
+            return results
+        return {name: _repeated(each, inverse[name]) for name, each in results.items()}
 
     def prefetch(self, features: Mapping[str, Any]) -> None:
         """A hint that these features come soon. It lets `es.prefetched` take the collection."""
-        ids: dict[Table, list[Ints]] = {}
-        for layer, given in self._checked(features):
-            ids.setdefault(layer.table, []).append(given.request.ids)
-        for table, parts in ids.items():
-            table.prefetch(np.concatenate(parts))
+        _features.prefetch(self._chosen(features))
 
-    def _checked(self, features: Any) -> list[tuple[Layer, _inputs.Input]]:
-        """Convert every feature first, so that a bad one raises before any table is read."""
-        if hasattr(features, "to_dict"):  # TorchRec's KeyedJaggedTensor
-            features = features.to_dict()
+    def _chosen(self, features: Any) -> list[_features.Feature]:
+        if not isinstance(features, dict) and hasattr(features, "to_dict"):
+            features = features.to_dict()  # TorchRec's KeyedJaggedTensor
         if not isinstance(features, Mapping):
             raise TypeError(f"features must be a dict, not {checks.show(features)}")
-        if missing := [feature for feature in self if feature not in features]:
+        if missing := [feature for feature in self._layer_of if feature not in features]:
             raise ValueError(f"features lacks {missing}; it has {checks.show(list(features))}")
-        inputs = []
-        for feature, layer in self._layer_of.items():
-            try:
-                inputs.append((layer, self._input(layer, features[feature])))
-            except (TypeError, ValueError) as error:
-                kind = TypeError if isinstance(error, TypeError) else ValueError
-                raise kind(f"feature {feature!r}: {error}") from None
-        return inputs
+        return [(name, layer, features[name]) for name, layer in self._layer_of.items()]
 
-    @abc.abstractmethod
-    def _input(self, layer: Layer, value: object) -> _inputs.Input: ...
+
+def _repeated(result: Any, samples: Tensor) -> Tensor:
+    """The bag or the sequence of each sample, given those that are distinct."""
+    samples = samples.to(result.device)
+    if not result.is_nested:
+        return torch.index_select(result, 0, samples)
+    starts, lengths = result.offsets()[samples], result.offsets().diff()[samples]
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    shifts = (starts - offsets[:-1]).repeat_interleave(lengths)
+    values = result.values()[torch.arange(len(shifts), device=shifts.device) + shifts]
+    return torch.nested.nested_tensor_from_jagged(values, offsets)
 
 
 class EmbeddingCollection(_Collection[Embedding]):
-    """An `Embedding` for each feature of `tables`, with one lookup for each table.
+    """An `Embedding` for each feature, with one lookup for all of them.
 
-    A feature's ids are a tensor, or values with lengths, which give a jagged nested tensor.
+    `tables` maps features to their tables, which they may share, and `freeze` freezes them all. A
+    feature's ids are a tensor, or values with lengths, which give a jagged nested tensor.
     """
 
     def __init__(self, tables: Mapping[str, Table], *, freeze: bool = False) -> None:
         super().__init__(tables, lambda feature: Embedding(tables[feature], freeze=freeze))
 
-    def _input(self, layer: Embedding, value: object) -> _inputs.Input:
-        return _inputs.of_ids(value) if isinstance(value, Tensor) else _inputs.of_sequences(value)
-
 
 class EmbeddingBagCollection(_Collection[EmbeddingBag]):
-    """An `EmbeddingBag` for each feature of `tables`. `mode` is one for all, or one for each.
+    """An `EmbeddingBag` for each feature, with one lookup for all of them.
+
+    `tables` maps features to their tables, which they may share. `mode` is one for all, or a dict
+    with one for each, and `freeze` freezes them all.
 
     A feature's bags are `(values, lengths)`, `(values, lengths, weights)`, TorchRec's
     `JaggedTensor`, or a tensor with a bag in each row.
@@ -113,8 +114,3 @@ class EmbeddingBagCollection(_Collection[EmbeddingBag]):
             return EmbeddingBag(tables[feature], chosen, freeze=freeze)
 
         super().__init__(tables, layer_for)
-
-    def _input(self, layer: EmbeddingBag, value: object) -> _inputs.Input:
-        if isinstance(value, Tensor):
-            return _inputs.of_bags(value, None, None, layer.mode, closed=True)
-        return _inputs.of_lengths(value, layer.mode)

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from emberstore._base import checks
 from emberstore._base.record import Ints
-from emberstore.nn._request import IdRequest
+from emberstore.nn._request import MODES, IdRequest
+
+_MODES = (*MODES, "max")
 
 
 class Input(NamedTuple):
@@ -15,11 +17,23 @@ class Input(NamedTuple):
     device: torch.device
     weights: Tensor | None = None  # the tensor that the weights' gradient goes to
     offsets: Tensor | None = None  # if the result is to be a jagged tensor
+    maxima: IdRequest | None = None  # the bags, if the request's vectors are to be pooled by "max"
+
+
+def checked_mode(mode: object) -> str:
+    if not isinstance(mode, str) or mode not in _MODES:
+        raise ValueError(f"mode must be one of {', '.join(_MODES)}, not {checks.show(mode)}")
+    return mode
 
 
 def to_numpy(tensor: Tensor) -> Any:
     """No copy is made if the tensor is on the CPU and NumPy has its dtype."""
-    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+    if tensor.dtype is torch.bfloat16:
+        tensor = tensor.float()
+    try:
+        return tensor.numpy()  # This takes half the time, but refuses some tensors.
+    except (RuntimeError, TypeError):
+        return tensor.numpy(force=True)
 
 
 def of_ids(ids: object) -> Input:
@@ -34,6 +48,8 @@ def of_ids(ids: object) -> Input:
 
 def of_bags(ids: object, offsets: object, weights: object, mode: str, *, closed: bool) -> Input:
     """`closed` says that the offsets end with the number of ids."""
+    if mode == "max":
+        return _as_maxima(of_bags(ids, offsets, weights, "sum", closed=closed))
     ids = _tensor(ids, "input")
     weights = None if weights is None else _tensor(weights, "per_sample_weights")
     if offsets is not None:
@@ -53,17 +69,27 @@ def of_bags(ids: object, offsets: object, weights: object, mode: str, *, closed:
 
 def of_lengths(jagged: Any, mode: str) -> Input:
     """Bags as values with lengths, and perhaps weights."""
-    if hasattr(jagged, "weights_or_none"):  # TorchRec's JaggedTensor
-        jagged = jagged.values(), jagged.lengths(), jagged.weights_or_none()
-    if not isinstance(jagged, tuple | list) or len(jagged) not in (2, 3):
+    if mode == "max":
+        return _as_maxima(of_lengths(jagged, "sum"))
+    if (parts := parts_of(jagged)) is None:
         raise TypeError(
             "expected a tensor, (values, lengths) or (values, lengths, weights), "
             f"not {checks.show(jagged)}"
         )
-    ids, lengths = _tensor(jagged[0], "values"), _tensor(jagged[1], "lengths")
-    weights = None if len(jagged) == 2 or jagged[2] is None else _tensor(jagged[2], "weights")
+    ids, lengths = _tensor(parts[0], "values"), _tensor(parts[1], "lengths")
+    weights = None if parts[2] is None else _tensor(parts[2], "weights")
     request = IdRequest.of_lengths(to_numpy(ids), to_numpy(lengths), _values(weights), mode)
     return Input(request, ids.device, weights)
+
+
+def parts_of(jagged: Any) -> tuple[Any, Any, Any] | None:
+    """The values, lengths and weights, unchecked. It is None for a value of another form."""
+    if isinstance(jagged, (tuple, list)):
+        if len(jagged) in (2, 3):
+            return jagged[0], jagged[1], jagged[2] if len(jagged) == 3 else None
+    elif hasattr(jagged, "weights_or_none"):  # TorchRec's JaggedTensor
+        return jagged.values(), jagged.lengths(), jagged.weights_or_none()
+    return None
 
 
 def of_sequences(jagged: object) -> Input:
@@ -78,6 +104,13 @@ def every_id(ids: object) -> Ints:
     ids = _tensor(ids, "input")
     sparse = ids.layout is not torch.strided and not ids.is_nested
     return (_of_sparse(ids, "sum") if sparse else of_ids(ids)).request.ids
+
+
+def _as_maxima(bags: Input) -> Input:
+    if bags.weights is not None:
+        raise ValueError('mode="max" takes no weights, and so no sparse matrix either')
+    ids = bags.request.ids
+    return Input(IdRequest(ids, ids.shape), bags.device, maxima=bags.request)
 
 
 def _of_nested(ids: Tensor, weights: Tensor | None, mode: str) -> Input:

@@ -1,21 +1,32 @@
 """The layers over one table."""
 
+import warnings
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from emberstore._base import checks
-from emberstore.nn import _sharded, _token
-from emberstore.nn._link import Link
-from emberstore.nn._request import checked_mode
-from emberstore.nn.torch import _autograd, _inputs
+from emberstore.nn import _sharded
+from emberstore.nn._link import Link, Use
+from emberstore.nn.torch import _autograd, _compiled, _inputs
+from emberstore.nn.torch._anchor import AnchorWatch
 from emberstore.nn.torch._mailbox import Mailbox
+from emberstore.nn.torch._state import HoldsTable
 from emberstore.store.store import Table
 
 
-class TableLayer(torch.nn.Module):
+class TableLayer(HoldsTable):
+    _pooling = "none"
+
     def __init__(self, table: Table, *, freeze: bool = False) -> None:
         super().__init__()
-        self._mailbox = Mailbox.of(Link.of(table))
+        self._mailbox, self._watch = Mailbox.of(link := Link.of(table)), AnchorWatch()
+        self._may_drift = not _sharded.is_sharded(table.store)
+        # A compiled graph reads these, and could not follow the way through the table.
+        self._handle = _compiled.handle_for(self)
+        self._dim, self._read_only = link.dim, link.read_only
         self.anchor = torch.nn.Parameter(
             torch.zeros(1, dtype=getattr(torch, table.dtype.name)),
             requires_grad=not checks.flag("freeze", freeze),
@@ -23,47 +34,100 @@ class TableLayer(torch.nn.Module):
 
     @property
     def table(self) -> Table:
+        """The table that holds this layer's rows."""
         return self._mailbox.link.table
 
     @property
     def embedding_dim(self) -> int:
-        return self._mailbox.link.dim
+        """The length of a vector."""
+        return self._dim
 
     def prefetch(self, input: Tensor) -> None:
         """A hint that this input comes soon. It lets `es.prefetched` take the layer."""
         self.table.prefetch(_inputs.every_id(input))
 
-    def get_extra_state(self) -> Tensor:
-        """The rows stay in the store, so a state dict records which state of them it goes with."""
-        return torch.from_numpy(_token.of(self.table))
-
-    def set_extra_state(self, state: Tensor) -> None:
-        workaround = "leave out the keys that end in '_extra_state' and pass strict=False"
-        _token.require(self.table, state.tolist(), workaround)
-
     def extra_repr(self) -> str:
+        """The table's name and dim, for the model's `repr`."""
         return f"{self.table.name!r}, {self.embedding_dim}"
 
-    def _read(self, given: _inputs.Input) -> _autograd.Read:
-        use = _autograd.current_use(
-            self._mailbox.link, training=self.training, trainable=self.anchor.requires_grad
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise self._has_no_weight()
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise self._has_no_weight()
+        if name == "anchor" and hasattr(value, "device_mesh"):
+            self._watch.sharded = value
+        super().__setattr__(name, value)
+
+    def _has_no_weight(self) -> AttributeError:
+        return AttributeError(
+            f"a layer over table {self.table.name!r} has no weight, since its rows are in the "
+            "store. Read rows by calling the layer with their ids, and set them with "
+            "layer.table.assign(ids, vectors). To tie two layers, make both over the same table"
         )
-        return _autograd.Read(self._mailbox, self.anchor, given, use)
+
+    def _resting_anchor(self) -> Tensor:
+        """The anchor that optimizers hold."""
+        return self.anchor if self._watch.sharded is None else self._watch.sharded
+
+    def _read(
+        self, given: _inputs.Input, recording: bool, training: bool, trainable: bool | None = None
+    ) -> _autograd.Read:
+        mailbox, watch, anchor = self._mailbox, self._watch, self._parameters.get("anchor")
+        anchor = self.anchor if anchor is None else anchor  # A wrapper may have replaced it.
+        trainable = anchor.requires_grad if trainable is None else trainable
+        use = _autograd.current_use(mailbox.link, recording, training, trainable)
+        wrapper = DistributedDataParallel._active_ddp_module
+        if (wrapper is not None or watch.sharded is not None) and self._may_drift:
+            self._warn_if_replicated(wrapper, use)
+        return _autograd.Read(mailbox, watch, anchor, given, use)
+
+    def _warn_if_replicated(self, wrapper: Any, use: Use) -> None:
+        sharded: Any = self._watch.sharded
+        ranks = sharded.device_mesh if wrapper is None else wrapper.process_group
+        if use is Use.TRAIN and ranks.size() > 1:
+            self._may_drift = False
+            warnings.warn(
+                f"table {self.table.name!r} is in a plain Store, so each of the {ranks.size()} "
+                "ranks trains rows of its own and they drift apart. Open the store with "
+                "emberstore.distributed.ShardedStore",
+                stacklevel=2,
+            )
 
 
 class Embedding(TableLayer):
-    """`torch.nn.Embedding` over a table. A `TableOptimizer` trains it."""
+    """`torch.nn.Embedding` over a table from `Store.table`. A `TableOptimizer` trains it.
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    With `freeze`, it reads rows and keeps them from expiring, but makes and trains none.
+    """
+
     def forward(self, input: Tensor) -> Tensor:
         """Vectors of shape `input.shape + (dim,)`, on the GPU if the layer or the ids are."""
-        with _sharded.sharing_refusal([self.table.store]):
+        if torch.compiler.is_compiling():
+            operands = _compiled.Operands(self, "ids", input)
+            if _compiled.can_take(operands):
+                return _compiled.read([operands])[0]
+        return self._eager(input)  # type: ignore[no-any-return]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _eager(self, input: Tensor) -> Tensor:
+        try:
             given = _inputs.of_ids(input)
-        return _autograd.run([self._read(given)])[0]
+        except Exception:
+            with _sharded.sharing_errors([self.table.store]):
+                raise
+        return _autograd.run([self._read(given, _autograd.is_recording(), self.training)])[0]
 
 
 class EmbeddingBag(TableLayer):
-    """`torch.nn.EmbeddingBag` over a table. `mode` is "sum", "mean" or "sqrtn"."""
+    """`torch.nn.EmbeddingBag` over a table from `Store.table`. A `TableOptimizer` trains it.
+
+    `mode` is "sum", "mean", "sqrtn" or "max". With `include_last_offset`, offsets end with the
+    number of ids. With `freeze`, it reads rows but makes and trains none.
+    """
 
     def __init__(
         self,
@@ -74,10 +138,9 @@ class EmbeddingBag(TableLayer):
         freeze: bool = False,
     ) -> None:
         super().__init__(table, freeze=freeze)
-        self.mode = checked_mode(mode)
+        self.mode = _inputs.checked_mode(mode)
         self.include_last_offset = checks.flag("include_last_offset", include_last_offset)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
@@ -85,12 +148,30 @@ class EmbeddingBag(TableLayer):
 
         `input` is flat ids with `offsets`, or has a bag in each row: padded ids, a nested tensor,
         or a COO or CSR matrix whose column numbers are ids and whose values are their weights.
+        `per_sample_weights` has a weight for each id, in the form of `input`.
         """
-        with _sharded.sharing_refusal([self.table.store]):
-            given = _inputs.of_bags(
-                input, offsets, per_sample_weights, self.mode, closed=self.include_last_offset
-            )
-        return _autograd.run([self._read(given)])[0]
+        if torch.compiler.is_compiling():
+            form = "offsets" if self.include_last_offset else "starts"
+            form = "rows" if offsets is None else form
+            operands = _compiled.Operands(self, form, input, offsets, per_sample_weights)
+            if _compiled.can_take(operands):
+                return _compiled.read([operands])[0]
+        return self._eager(input, offsets, per_sample_weights)  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
+        """The table's name, its dim and the mode, for the model's `repr`."""
         return f"{super().extra_repr()}, mode={self.mode!r}"
+
+    @property
+    def _pooling(self) -> str:  # type: ignore[override]
+        return self.mode
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _eager(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
+        try:
+            closed = self.include_last_offset
+            given = _inputs.of_bags(input, offsets, weights, self.mode, closed=closed)
+        except Exception:
+            with _sharded.sharing_errors([self.table.store]):
+                raise
+        return _autograd.run([self._read(given, _autograd.is_recording(), self.training)])[0]

@@ -1,6 +1,9 @@
-"""The optimizer that steps a model's tables."""
+"""The optimizer that steps a model's tables, and with them its dense weights."""
 
 import functools
+import logging
+import warnings
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
@@ -8,11 +11,16 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from emberstore._base import checks
+from emberstore._base import checks, interrupts
+from emberstore.nn import _callers
 from emberstore.nn._link import MAX_GRADIENT_MEMORY, MAX_MICRO_BATCHES
 from emberstore.nn._stepper import Stepper
+from emberstore.nn.torch import _state
+from emberstore.nn.torch._groups import Group, TableGroup, TableParameter
 from emberstore.nn.torch._layers import TableLayer
-from emberstore.optim import Optimizer
+
+_DCP = "torch.distributed.checkpoint.state_dict"
+_NESTED = "emberstore"  # the key under which a saved group may hold its entries
 
 Step = TypeVar("Step", bound=Callable[..., Any])
 
@@ -37,43 +45,22 @@ def _hooked_on_demand(step: Step) -> Step:
     return cast(Step, choose)
 
 
-class _TableParameter(Tensor):
-    """A table in a parameter group. Its `grad` is worked out only if someone asks for it."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    layer: TableLayer
-
-    @property
-    def grad(self) -> Tensor | None:
-        mailbox, anchor = self.layer._mailbox, self.layer.anchor
-        if (grad := mailbox.grad(anchor.device)) is not None:
-            mailbox.keep_marked(anchor)
-        return grad
-
-    @grad.setter
-    def grad(self, grad: Tensor | None) -> None:
-        if grad is None:
-            self.layer._mailbox.link.discard()
-            self.layer._mailbox.forget()
-        else:
-            self.layer._mailbox.replace_grad(grad)
-
-
 class TableOptimizer(torch.optim.Optimizer):
-    """Steps every table in a model, each by its own rule.
+    """Steps every table in `model`, each by its own rule.
 
-    There is a parameter group for each table, with its `name` and hyperparameters. A loop is
-    warned when it goes beyond `max_micro_batches` without a step, and stopped once a table's
-    gradients outgrow `max_gradient_memory`.
+    `dense` is an optimizer from `torch.optim` over the model's other weights. This one then stands
+    for both, in `step`, `zero_grad`, `state_dict`, a scheduler, a scaler and clipping. Its groups
+    are those of `dense`, and then one for each table with its `name` and hyperparameters.
+
+    A loop is warned when it goes beyond `max_micro_batches` without a step, and stopped once a
+    table's gradients outgrow `max_gradient_memory`.
     """
-
-    # This makes GradScaler call `step` after an overflow too, so that the skip counts as a step.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,
         model: torch.nn.Module,
         *,
+        dense: torch.optim.Optimizer | None = None,
         max_micro_batches: int = MAX_MICRO_BATCHES,
         max_gradient_memory: str = MAX_GRADIENT_MEMORY,
     ) -> None:
@@ -82,28 +69,36 @@ class TableOptimizer(torch.optim.Optimizer):
                 f"model must be a torch.nn.Module, not {checks.show(model)}; pass the model "
                 "itself, not its parameters"
             )
-        layers = [module for module in model.modules() if isinstance(module, TableLayer)]
+        self._dense = _checked_dense(dense)
+        self._layers = [module for module in model.modules() if isinstance(module, TableLayer)]
         self._stepper = Stepper(
-            [(layer._mailbox.link, layer.anchor.requires_grad) for layer in layers],
+            [(layer._mailbox.link, layer.anchor.requires_grad) for layer in self._layers],
             max_micro_batches,
             max_gradient_memory,
         )
-        self._layers = list({layer._mailbox: layer for layer in layers}.values())
-        self._synced = [_hyperparameters(layer.table.optimizer) for layer in self._layers]
-        groups = []
-        for layer, values in zip(self._layers, self._synced, strict=True):
-            layer._mailbox.adopt(each.anchor for each in layers)
-            rows = torch.zeros(0).as_subclass(_TableParameter)
-            rows.layer = layer
-            groups.append({"params": [rows], "name": layer.table.name, **values})
-        shared = {k: v for k, v in self._synced[0].items() if all(k in n for n in self._synced)}
-        super().__init__(groups, shared)
+        last_layers = {layer._mailbox: layer for layer in self._layers}
+        self._tables = [TableGroup(layer) for layer in last_layers.values()]
+        for table in self._tables:
+            table.mailbox.adopt(layer._watch for layer in self._layers)
+        _state.guard(model)
+        # This is a set since Lightning's wrapper runs these methods on an object of its own.
+        self._happened: set[str] = set()
+        # With this, GradScaler calls `step` after an overflow too, so that the skip counts as a
+        # step. Lightning refuses to clip for such an optimizer.
+        self._step_supports_amp_scaling = dense is None
+        first, *others = (table.synced for table in self._tables)
+        shared = {key: value for key, value in first.items() if all(key in n for n in others)}
+        super().__init__([table.group for table in self._tables], shared)
+        self._happened.add("made")
+        if dense is not None:
+            self._take_in(dense)
 
     @_hooked_on_demand
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Give each table one update with the sum of its gradients, which uses them up.
+        """Give each table one update with the sum of its gradients, and then step `dense`.
 
-        If a gradient is not finite it raises, and no table changes.
+        The tables' gradients are used up. If one is not finite it raises, and nothing changes.
+        `closure` is called first, with gradients on, and its result is returned.
         """
         loss = None
         if closure is not None:
@@ -113,82 +108,214 @@ class TableOptimizer(torch.optim.Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discard the gradients that the tables have gathered."""
-        self._stepper.zero_grad()
-        self._forget()
+        """Discard the tables' gradients. `set_to_none` is for those of `dense`."""
+        for table in self._tables:
+            table.mailbox.discard()
+        if self._dense is not None:
+            self._dense.zero_grad(set_to_none)
+            for layer in self._layers:  # Clipping after an overflow leaves NaN there.
+                layer._resting_anchor().grad = None
 
     def clip_grad_norm_(
         self, max_norm: float, parameters: Iterable[Tensor] = (), norm_type: float = 2.0
     ) -> Tensor:
-        """Clip the gradients of the tables and of `parameters` by their joint norm; return it."""
-        every = self._with_tables(parameters)
-        return torch.nn.utils.clip_grad_norm_(every, max_norm, norm_type)
+        """Scale the gradients down so that their joint norm is `max_norm` at most; return the norm.
+
+        It covers the tables, the weights of `dense` and any other `parameters`. `norm_type` is
+        the p of the p-norm, and may be infinity.
+        """
+        kinds = self._with_gradients(parameters)
+        if len(kinds) < 2 and not any(hasattr(kind[0], "device_mesh") for kind in kinds):
+            return torch.nn.utils.clip_grad_norm_(kinds[0] if kinds else [], max_norm, norm_type)
+        norms = [torch.nn.utils.get_total_norm([*_grads(kind)], norm_type) for kind in kinds]
+        whole = [n.full_tensor() if hasattr(n, "full_tensor") else n for n in norms]
+        norm = torch.nn.utils.get_total_norm(whole, norm_type)
+        for kind in kinds:
+            torch.nn.utils.clip_grads_with_norm_(kind, max_norm, norm)
+        return norm
 
     def clip_grad_value_(self, clip_value: float, parameters: Iterable[Tensor] = ()) -> None:
-        """Clamp each id's summed gradient, and the gradients of `parameters`."""
-        if every := [p for p in self._with_tables(parameters) if p.grad is not None]:
-            torch.nn.utils.clip_grad_value_(every, clip_value)
+        """Clamp gradients to within `clip_value` of zero.
+
+        It covers each id's summed gradient, the weights of `dense` and any other `parameters`.
+        """
+        for kind in self._with_gradients(parameters):
+            torch.nn.utils.clip_grad_value_(kind, clip_value)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if len(self.param_groups) == len(self._layers):
+        """Add `param_group`, a dict with "params" and their options, to `dense`."""
+        if "made" not in self._happened:
+            super().add_param_group(param_group)
+        elif self._dense is None:
             raise TypeError(
-                "a TableOptimizer steps only its model's tables; give other parameters to an "
-                "optimizer from torch.optim"
+                "this TableOptimizer steps only its model's tables; give other parameters to an "
+                "optimizer from torch.optim, and pass that as dense="
             )
-        super().add_param_group(param_group)
+        else:
+            self._dense.add_param_group(param_group)
+            self._follow_dense()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The groups, and the state of `dense`. That of the tables' rules is in their rows."""
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
+        self._happened.add("saved")
+        self._follow_dense()
+        inner = {"state": {}, "param_groups": []} if self._dense is None else self._dense.state_dict()
+        of_dense, groups, numbers = iter(inner["param_groups"]), [], dict[Any, int]()
+        # Given several optimizers, that package merges the groups which share a parameter's name.
+        nest = self._dense is None and _callers.is_inside(_DCP)
+        for group in self.param_groups:
+            if _is_of_table(group):
+                entries = {key: value for key, value in group.items() if key != "params"}
+                saved = {**({_NESTED: entries} if nest else entries), "params": [object()]}
+            else:
+                saved = dict(next(of_dense))
+            saved["params"] = [numbers.setdefault(key, len(numbers)) for key in saved["params"]]
+            groups.append(saved)
+        state = {numbers.get(key, key): value for key, value in inner["state"].items()}
+        result = inner | {"state": state, "param_groups": groups}
+        for after in self._optimizer_state_dict_post_hooks.values():
+            result = after(self, result) or result
+        return result
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        saved = [group.get("name") for group in state_dict["param_groups"]]
-        names = [layer.table.name for layer in self._layers]
-        if saved != names:
-            raise ValueError(f"the state is for the tables {saved}, but the model has {names}")
-        super().load_state_dict(state_dict)
-        self._synced = [{} for _ in self._layers]  # The next step then applies every loaded value.
+        """Take what `state_dict` gave. The rules get their numbers at the next step."""
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = hook(self, dict(state_dict)) or state_dict
+        self._follow_dense()
+        groups = [group.get(_NESTED, group) for group in state_dict["param_groups"]]
+        self._require_same_groups(groups)
+        pairs = list(zip(self.param_groups, groups, strict=True))
+        of_tables = [dict(saved) for group, saved in pairs if _is_of_table(group)]
+        if self._dense is not None:
+            of_dense = [saved for group, saved in pairs if not _is_of_table(group)]
+            self._dense.load_state_dict(state_dict | {"param_groups": of_dense})
+        for table, saved in zip(self._tables, of_tables, strict=True):
+            table.take(saved)
+            if "saved" not in self._happened:  # Accelerate loads an optimizer's own state into it.
+                table.starts_at_zero = False
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
+
+    def _require_same_groups(self, saved: list[Group]) -> None:
+        names = [table.table.name for table in self._tables]
+        if len(saved) != len(self.param_groups):
+            raise ValueError(
+                f"the state has {len(saved)} groups, named {[g.get('name') for g in saved]}, but "
+                f"the model has {names}, and dense has {len(self.param_groups) - len(names)} more"
+            )
+        pairs = zip(self.param_groups, saved, strict=True)
+        if (found := [s.get("name") for group, s in pairs if _is_of_table(group)]) != names:
+            raise ValueError(f"the state is for the tables {found}, but the model has {names}")
+
+    def _take_in(self, dense: torch.optim.Optimizer) -> None:
+        self.defaults = dense.defaults
+        for table in self._tables:
+            # A scheduler that cycles the momentum of `dense` looks for it in every group.
+            for key in {"betas", "momentum"} & dense.defaults.keys():
+                table.group.setdefault(key, dense.defaults[key])
+        self.param_groups[:0] = dense.param_groups
+        self._follow_dense()
+        # A load makes new groups. The reference is weak, so that dropping the model frees its store.
+        follow = weakref.WeakMethod(self._follow_dense)
+        dense.register_load_state_dict_post_hook(lambda _: (follow() or bool)())
+        for layer in self._layers:
+            if (anchor := layer._resting_anchor()).requires_grad:
+                anchor.register_post_accumulate_grad_hook(layer._watch.excuse_change)
+
+    def _follow_dense(self) -> None:
+        """Share the present groups and state of `dense`, from which the anchors are taken out."""
+        if (dense := self._dense) is None:
+            return
+        anchors = {id(layer._resting_anchor()) for layer in self._layers}
+        for group in dense.param_groups:
+            for i in reversed(range(len(group["params"]))):
+                if id(group["params"][i]) in anchors:
+                    dense.state.pop(group["params"].pop(i), None)
+                    del group.get("param_names", [])[i : i + 1]
+        present = iter(dense.param_groups)
+        known = [group if _is_of_table(group) else next(present) for group in self.param_groups]
+        self.param_groups[:] = [*known, *present]
+        self.state = dense.state
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step(self) -> None:
+        if self._dense is None:
+            self._step_tables()
+        else:
+            with interrupts.whole_call():  # A signal's handler that saves must find both stepped.
+                self._step_tables()
+                self._dense.step()
+
+    def _step_tables(self) -> None:
         # GradScaler sets these two for the length of the call.
         overflowed, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
-        for layer in self._layers:
-            layer._mailbox.settle(stepping=True)
+        waiting = False
+        for table in self._tables:
+            table.mailbox.settle(stepping=True)
+            waiting = waiting or bool(table.mailbox.watches)
+        if not waiting and _callers.is_inside(_DCP):
+            return  # That package steps with rates of 0, only to make an optimizer's state.
         if overflowed:
             self._stepper.skip()
         else:
-            with self._stepper.sharing_refusal():
-                self._sync_hyperparameters()
-                for link in self._stepper.links:
-                    if scale is not None and (total := link.summed()):
-                        total.values[...] /= float(scale)
+            try:
+                for table in self._tables:
+                    self._prepare(table, scale)
+            except Exception:
+                with self._stepper.sharing_errors():
+                    raise
             self._stepper.step()
-        self._forget()
+        for table in self._tables:
+            table.mailbox.forget()
 
-    def _sync_hyperparameters(self) -> None:
-        """Copy changed hyperparameters from each group to its table, and the others back."""
-        for i, (layer, group) in enumerate(zip(self._layers, self.param_groups, strict=True)):
-            rule = layer.table.optimizer
-            values = _hyperparameters(rule)
-            for key in values if rule else ():
-                if key in group and (value := _plain(group[key])) != self._synced[i].get(key):
-                    setattr(rule, key, value)
-                    values[key] = value
-                elif key not in group or value != values[key]:
-                    group[key] = values[key]
-            self._synced[i] = values
+    def _prepare(self, table: TableGroup, scale: Tensor | None) -> None:
+        table.sync()
+        if table.starts_at_zero and table.mailbox.watches:
+            table.warn_if_stuck()
+        if scale is not None and (total := table.mailbox.link.summed()):
+            total.values[...] /= float(scale)
+        if "unclipped" not in self._happened and table.mailbox.missed_rescaling():
+            self._happened.add("unclipped")
+            message = (
+                "the model's gradients were changed in place, as by clip_grad_norm_("
+                f"model.parameters()), which does not reach table {table.table.name!r}. To clip "
+                "them all, call the TableOptimizer's own clip_grad_norm_, or clip [p for group in "
+                "optimizer.param_groups for p in group['params']]"
+            )
+            if self._dense is None:  # Beside a second optimizer, clipping only that may be meant.
+                logging.getLogger("emberstore").warning(message)
+            else:
+                warnings.warn(message, stacklevel=2)
 
-    def _forget(self) -> None:
-        for layer in self._layers:
-            layer._mailbox.forget()
-
-    def _with_tables(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+    def _with_gradients(self, parameters: Iterable[Tensor]) -> list[list[Tensor]]:
+        """Each parameter once, with those that FSDP has sharded apart, as PyTorch needs them."""
         others = [parameters] if isinstance(parameters, Tensor) else parameters
-        return [*(group["params"][0] for group in self.param_groups), *others]
+        own = (parameter for group in self.param_groups for parameter in group["params"])
+        kinds: dict[object, dict[int, Tensor]] = {}
+        for each in (*own, *others):
+            if each.grad is not None:
+                kinds.setdefault(getattr(each, "device_mesh", None), {})[id(each)] = each
+        return [list(kind.values()) for kind in kinds.values()]
 
 
-def _hyperparameters(rule: Optimizer | None) -> dict[str, Any]:
-    if rule is None:
-        return {"lr": 0.0}  # A scheduler needs an lr in every group.
-    return {key: value for key, value in vars(rule).items() if isinstance(value, float | tuple)}
+def _checked_dense(dense: object) -> torch.optim.Optimizer | None:
+    if dense is None:
+        return None
+    if not isinstance(dense, torch.optim.Optimizer) or isinstance(dense, TableOptimizer):
+        raise TypeError(
+            "dense must be an optimizer, such as torch.optim.Adam(model.parameters()), not "
+            + checks.show(dense)
+        )
+    if isinstance(dense, torch.optim.LBFGS):
+        raise TypeError("dense cannot be LBFGS, whose trial steps the tables could not follow")
+    return dense
 
 
-def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, Tensor) else value
+def _is_of_table(group: Group) -> bool:
+    return any(isinstance(parameter, TableParameter) for parameter in group["params"][:1])
+
+
+def _grads(parameters: list[Tensor]) -> Iterable[Tensor]:
+    return (grad for parameter in parameters if (grad := parameter.grad) is not None)
