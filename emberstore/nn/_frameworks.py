@@ -10,6 +10,12 @@ def require(framework: str) -> None:
     except ModuleNotFoundError as error:
         if error.name != framework:  # It is installed but broken, and its own error says more.
             raise
+        if framework == "torchrec":  # Its build must match PyTorch's, so there is no extra for it.
+            raise ModuleNotFoundError(
+                "emberstore.nn.torchrec needs torchrec, which is not installed. docs/torchrec.md "
+                "has the commands that install it",
+                name=framework,
+            ) from None
         raise ModuleNotFoundError(
             f"emberstore.nn.{framework} needs {framework}, which is not installed. "
             f'In a clone of emberstore, run: pip install ".[{framework}]"',

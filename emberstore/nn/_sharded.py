@@ -4,12 +4,14 @@ A sharded store is recognized by its methods, since importing its package would 
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Protocol, TypeGuard
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Protocol, TypeGuard, TypeVar, cast
 
 from emberstore._base.record import Floats, Ints
 from emberstore.nn._gradients import Gradient
 from emberstore.nn._request import IdRequest
+
+Result = TypeVar("Result")
 
 
 class Sharded(Protocol):
@@ -54,6 +56,24 @@ def sharing_refusal(stores: Iterable[object]) -> Iterator[None]:
     except Exception:
         with sharing_errors(stores):
             raise
+
+
+def is_first(store: object) -> bool:
+    """Whether this is rank 0, or the only process."""
+    return not getattr(store, "rank", 0)
+
+
+def from_first(store: Any, work: Callable[[], Result]) -> Result:
+    """Do `work` on rank 0 once all ranks have come, and give them all its result or its error."""
+    if not is_sharded(store):
+        return work()
+    from emberstore.distributed._store import gather_notes
+
+    ranks: Any = store
+    gather_notes(ranks, "checkpoint", None)
+    with sharing_refusal([store]):
+        result = work() if is_first(store) else None
+    return cast(Result, gather_notes(ranks, "checkpoint", result)[0])
 
 
 def _pair(gradient: Gradient | None) -> tuple[Any, Any] | None:

@@ -60,6 +60,8 @@ def can_take(operands: Operands) -> bool:
             "an exported program cannot reach a store. Export emberstore.nn.torch.materialize("
             "model), or look the vectors up first and pass them in"
         )
+    if _in_subgraph():
+        return False
     _, form, ids, bounds, weights = operands
     for each in (ids, bounds, weights):
         plain = isinstance(each, Tensor) and each.layout == torch.strided and not each.is_nested
@@ -68,6 +70,17 @@ def can_take(operands: Operands) -> bool:
     if ids is None or form == "ids":
         return ids is not None
     return bool(ids.dim() > 1 if form == "rows" else bounds is not None and bounds.dim() == 1)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _in_subgraph() -> bool:
+    """As inside `checkpoint`, where PyTorch loses track of an operator's effects."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    try:
+        return InstructionTranslator.current_tx().output.current_tracer.parent is not None
+    except AttributeError:
+        return False
 
 
 def read(reads: Sequence[Operands]) -> list[Tensor]:
@@ -213,7 +226,9 @@ def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> Non
     ctx.save_for_backward(*handles, *blanks, *copies, *weights, *output[count:])
     ctx.set_materialize_grads(False)
     learns = [a.requires_grad or w.requires_grad for a, w in zip(anchors, weights, strict=True)]
-    ctx.mark_non_differentiable(*output[count:], *(output[i] for i in range(count) if not learns[i]))
+    ctx.mark_non_differentiable(
+        *output[count:], *(output[i] for i in range(count) if not learns[i])
+    )
 
 
 def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:

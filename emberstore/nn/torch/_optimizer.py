@@ -161,7 +161,9 @@ class TableOptimizer(torch.optim.Optimizer):
             hook(self)
         self._happened.add("saved")
         self._follow_dense()
-        inner = {"state": {}, "param_groups": []} if self._dense is None else self._dense.state_dict()
+        inner = (
+            {"state": {}, "param_groups": []} if self._dense is None else self._dense.state_dict()
+        )
         of_dense, groups, numbers = iter(inner["param_groups"]), [], dict[Any, int]()
         # Given several optimizers, that package merges the groups which share a parameter's name.
         nest = self._dense is None and _callers.is_inside(_DCP)
