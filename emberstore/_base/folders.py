@@ -62,6 +62,12 @@ class FolderLock:
             _LOCKS.add(lock := cls(descriptor := os.open(path, flags, 0o666)))
         return lock, descriptor
 
+    def holds(self, folder: Path) -> bool:
+        with contextlib.suppress(OSError):  # Another thread may close the descriptor meanwhile.
+            if (descriptor := self._descriptor) is not None:
+                return os.path.samestat(os.fstat(descriptor), folder.stat())
+        return False
+
     def release(self) -> None:
         if self._descriptor is not None:
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # A new child may still hold a copy open.
@@ -119,9 +125,23 @@ class Claim(FolderLock):
                 self._file.unlink()
 
 
+def held_already(folder: Path) -> LockedError:
+    """The error for a folder whose own lock could not be taken."""
+    with _no_forks:
+        locks = list(_LOCKS)
+    if not any(lock.holds(folder) for lock in locks):
+        return open_elsewhere(folder)
+    return LockedError(
+        f"{folder} is open in another writer, which this process holds, as after a notebook's "
+        "cell is run twice. Go on with that Store, which each of its tables has as table.store, "
+        "or call its close() first. To only read, open with read_only=True"
+    )
+
+
 def open_elsewhere(folder: Path) -> LockedError:
     return LockedError(
-        f"{folder} is open in another writer; close that one, or open with read_only=True"
+        f"{folder} is open in another writer; close that one, or open with read_only=True. To "
+        "train on several ranks, open it with emberstore.distributed.ShardedStore"
     )
 
 

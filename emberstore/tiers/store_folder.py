@@ -29,7 +29,7 @@ from emberstore._base.files import (
     sync_way_to,
     write_synced,
 )
-from emberstore._base.folders import CLAIM_PREFIX, Claim, FolderLock, open_elsewhere, private_folder
+from emberstore._base.folders import CLAIM_PREFIX, Claim, FolderLock, held_already, private_folder
 from emberstore.errors import CorruptionError, NotAStoreError
 from emberstore.format import envelope
 from emberstore.format.manifest import Commit, Head
@@ -58,7 +58,7 @@ class StoreFolder:
         if not read_only:
             lock = FolderLock.try_take(path)
             if lock is None:
-                raise open_elsewhere(path)
+                raise held_already(path)
             self.locks["writer"] = lock
 
     def read_head(self, first: Head | None = None) -> None:

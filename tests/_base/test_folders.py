@@ -102,3 +102,8 @@ def test_an_export_that_runs_out_of_room_says_so_and_leaves_nothing(committed, m
     with pytest.raises(es.StorageError, match="No space left"):
         tools.export_table(committed, committed.parent / "t.parquet")
     assert list(committed.parent.iterdir()) == [committed]
+
+
+def test_a_store_that_this_process_holds_says_so_and_how_to_reach_it(path):
+    with es.Store(path), pytest.raises(es.LockedError, match=r"this process.*table\.store.*close"):
+        es.Store(path)

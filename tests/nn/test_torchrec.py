@@ -237,4 +237,6 @@ def test_a_compiled_dlrm_matches_the_original(store):
     theirs, ours = dlrm(), enn.convert(dlrm(), store, optimizer=RULE)
     expected = train(theirs, torch.optim.Adagrad(theirs.parameters(), 0.05), 3)
     torch.compiler.reset()
-    assert_close(train(torch.compile(ours, backend="aot_eager", fullgraph=True), joined(ours), 3), expected)
+    assert_close(
+        train(torch.compile(ours, backend="aot_eager", fullgraph=True), joined(ours), 3), expected
+    )
