@@ -11,6 +11,8 @@ from emberstore._base.intrinsics import load8, load32, load64
 from emberstore._base.jit import inline, kernel
 from emberstore._base.record import Ints
 
+_LISTS = list | tuple | np.ndarray
+
 _P1 = np.uint64(0x9E3779B185EBCA87)
 _P2 = np.uint64(0xC2B2AE3D27D4EB4F)
 _P3 = np.uint64(0x165667B19E3779F9)
@@ -18,14 +20,21 @@ _P4 = np.uint64(0x85EBCA77C2B2AE63)
 _P5 = np.uint64(0x27D4EB2F165667C5)
 
 
-def hash_ids(values: Any, salt: int | str = 0) -> Ints:
+def hash_ids(values: Any, salt: int | str = 0) -> Any:
     """Int64 ids, in the shape of `values`, that are the same in every process and release.
 
     `values` holds text, bytes or integers. Give each feature that shares a table its own `salt`,
     such as its name. An id is XXH64 of the UTF-8 bytes (of an integer's eight little-endian
     bytes), seeded with the salt; a text salt stands for its own id.
+
+    Lists of different lengths, in Python, pandas or Arrow, give an Arrow array of lists of ids,
+    which `Table.pool` takes as bags. Its `values` and `offsets` suit an `EmbeddingBag`.
     """
     seed = hash_ids(salt).item() if isinstance(salt, str) else checks.row_id("salt", salt)
+    if (lists := _as_lists(values)) is not None:
+        flat, lengths = lists
+        offsets = np.append(0, np.cumsum(lengths, dtype=np.int64))
+        return pa.LargeListArray.from_arrays(offsets, hash_ids(flat, seed))
     text = _as_text(values)
     if text is None:
         numbers, shape = as_ids(values, "values")
@@ -39,6 +48,35 @@ def hash_ids(values: Any, salt: int | str = 0) -> Ints:
     data.flags.writeable = offsets.flags.writeable = False  # This saves a second compilation.
     _hash_each(data, offsets, seed, ids)
     return ids.reshape(shape)
+
+
+def _as_lists(values: Any) -> tuple[Any, Any] | None:
+    """The flat values and the length of each list, if the values are not rectangular."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        if not isinstance(values.type, pa.ListType | pa.LargeListType):
+            return None
+        lists = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+        flat, lengths = lists.flatten(), lists.value_lengths().fill_null(0).to_numpy()
+        return flat if len(flat) else [], lengths
+    # A column of pandas, or an array of objects, holds lists even if their lengths happen to agree.
+    is_column = getattr(values, "ndim", 0) == 1 and getattr(values, "dtype", None) == np.dtype(
+        object
+    )
+    if not (is_column or isinstance(values, list | tuple)):
+        return None
+    first = next((item for item in values if item is not None), None)
+    if not isinstance(first, _LISTS):
+        return None
+    items = [() if item is None else item for item in values]
+    if not all(isinstance(item, _LISTS) and getattr(item, "ndim", 1) for item in items):
+        return None
+    lengths = [*map(len, items)]
+    if not is_column and len(set(lengths)) == 1:
+        return None
+    flat = [value for item in items for value in item]
+    if any(isinstance(value, _LISTS) for value in flat):
+        raise ValueError("values may hold lists of different lengths, but no lists inside those")
+    return flat, lengths
 
 
 def _as_text(values: Any) -> tuple[pa.Array, tuple[int, ...]] | None:

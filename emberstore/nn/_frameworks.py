@@ -12,7 +12,7 @@ def require(framework: str) -> None:
             raise
         if framework == "torchrec":  # Its build must match PyTorch's, so there is no extra for it.
             raise ModuleNotFoundError(
-                "emberstore.nn.torchrec needs torchrec, which is not installed. docs/torchrec.md "
+                "emberstore.nn.torchrec needs torchrec, which is not installed. docs/converting.md "
                 "has the commands that install it",
                 name=framework,
             ) from None

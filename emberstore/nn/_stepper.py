@@ -76,7 +76,7 @@ class Stepper:
             links: Iterable[Link] = pending
             try:
                 if _sharded.is_sharded(store):
-                    links = [link for link in self.links if link.store is store]
+                    links = self._links_of(store)
                     for link in links:
                         link.require_table()
                     _sharded.update(store, {k.table.name: pending.get(k) for k in links})
@@ -87,6 +87,9 @@ class Stepper:
                 raise
             for link in links:
                 link.discard(stepped=True)
+
+    def _links_of(self, store: object) -> list[Link]:
+        return [link for link in self.links if link.store is store]
 
     def skip(self) -> None:
         """Discard the gradients but count a step, as after a scaled loss has overflowed."""

@@ -156,14 +156,15 @@ class StoreCheckpoints(pl.Callback):
 
 def _located(path: str | os.PathLike[str]) -> str:
     """One spelling for a path or a URL. A link at its end is not followed."""
-    if not _is_local_file_protocol(path := os.fspath(path)):
-        return path
-    folder, file = os.path.split(os.path.abspath(get_filesystem(path)._strip_protocol(path)))
+    if not _is_local_file_protocol(text := os.fspath(path)):
+        return text
+    local: str = get_filesystem(text)._strip_protocol(text)
+    folder, file = os.path.split(os.path.abspath(local))
     return os.path.join(os.path.realpath(folder), file)
 
 
 def _names_in(path: str) -> set[str] | None:
-    """The commits that a checkpoint names, found without unpickling it. None if it is unreadable."""
+    """The commits that a checkpoint names, found without unpickling. None if unreadable."""
     files = get_filesystem(path)
     if files.isdir(path):  # Sharded strategies write a folder.
         path = posixpath.join(path, "meta.pt")

@@ -49,7 +49,7 @@ def test_runs_that_are_killed_at_random_moments_resume_to_the_same_bits(tmp_path
 
 
 PRECISIONS = {
-    "32": lambda: {},
+    "32": dict,
     "bf16": lambda: {"precision": "bf16-mixed"},
     "scaled": lambda: {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))]},
 }

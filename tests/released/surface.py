@@ -18,12 +18,13 @@ import textwrap
 import types
 import typing
 
-FRAMEWORKS = ("keras", "mindspore", "paddle", "tensorflow", "torch")
+FRAMEWORKS = ("keras", "lightning", "mindspore", "paddle", "tensorflow", "torch", "torchrec")
 MODULES = [
     "emberstore",
     *(f"emberstore.{name}" for name in ("admit", "init", "optim", "random", "tools")),
     *(f"emberstore.{name}" for name in ("distributed", "nn", "compat.mxrec", "compat.paddle")),
     *(f"emberstore.nn.{name}" for name in ("torch", "tensorflow", "paddle", "mindspore")),
+    *(f"emberstore.nn.{name}" for name in ("lightning", "torchrec")),
 ]
 OPERATORS = {
     f"__{name}__" for name in ["bool", "call", "contains", "enter", "exit", "getitem", "len"]

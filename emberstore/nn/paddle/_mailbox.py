@@ -1,12 +1,14 @@
 """Keeps a table's gathered gradients in step with Paddle's ways of clearing gradients.
 
 Each layer has one parameter, its anchor: a single number that nothing reads. Autograd calls the
-layer back because of it, `stop_gradient` freezes the layer through it, and a backward pass leaves a
-mark in its gradient. If the mark has gone by the next pass, someone has cleared the gradients.
+layer back because of it, `stop_gradient` freezes the layer through it, and its `clear_gradient` tells
+that the model's gradients were cleared. The value of its gradient is never looked at.
 """
 
+import functools
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -14,9 +16,6 @@ from paddle import Tensor
 from emberstore.nn._link import Link
 from emberstore.nn._request import IdRequest
 from emberstore.nn.paddle._inputs import to_numpy
-
-# The mark is too small to change a norm. It underflows to -0.0, while clearing writes +0.0.
-_MARK = -(2.0**-60)
 
 _MAILBOXES: "weakref.WeakValueDictionary[int, Mailbox]" = weakref.WeakValueDictionary()
 
@@ -26,7 +25,7 @@ class Mailbox:
 
     def __init__(self, link: Link) -> None:
         self.link = link
-        self._marked: dict[int, Tensor] = {}
+        self._watched: dict[int, Tensor] = {}  # the anchors of the layers whose gradients wait
 
     @classmethod
     def of(cls, link: Link) -> "Mailbox":
@@ -38,9 +37,10 @@ class Mailbox:
         self.settle()
         # It is copied, since Paddle adds to gradients in place as the pass goes on.
         self.link.gather(request, to_numpy(grads).copy())
-        # The mark reaches the anchor only after all of its reads in this pass.
-        paddle.core.eager._add_backward_final_hook(lambda: self._record_mark(anchor))
-        return paddle.full_like(anchor, _MARK)
+        if id(anchor) not in self._watched:
+            self._watched[id(anchor)] = anchor
+            anchor.clear_gradient = functools.partial(_clear_gradient, weakref.ref(anchor))
+        return paddle.zeros_like(anchor)
 
     def settle(self) -> None:
         """Discard the gradients if an anchor was cleared.
@@ -48,25 +48,25 @@ class Mailbox:
         A table's step does not call this, since the dense optimizer may have just cleared them.
         """
         with self.link.lock:
-            if any(map(_cleared, self._marked.values())):
+            if any("clear_gradient" not in vars(anchor) for anchor in self._watched.values()):
                 self.link.discard()
                 self.forget()
 
     def adopt(self, anchors: Iterable[Tensor]) -> None:
         """Discard gradients that only other models left, which clearing this model misses."""
         with self.link.lock:
-            if self._marked and self._marked.keys().isdisjoint(map(id, anchors)):
+            if self._watched and self._watched.keys().isdisjoint(map(id, anchors)):
                 self.link.discard()
                 self.forget()
 
     def forget(self) -> None:
-        """Forget the marks. Call it once the link's gradients are applied or discarded."""
-        self._marked = {}
-
-    def _record_mark(self, anchor: Tensor) -> None:
-        if not _cleared(anchor):  # `paddle.grad` leaves no mark.
-            self._marked[id(anchor)] = anchor
+        """End the watch. Call it once the link's gradients are applied or discarded."""
+        while self._watched:
+            vars(self._watched.popitem()[1]).pop("clear_gradient", None)
 
 
-def _cleared(anchor: Tensor) -> bool:
-    return anchor.grad is None or repr(anchor.grad.item()) == "0.0"
+def _clear_gradient(reference: "weakref.ref[Tensor]", *arguments: Any, **options: Any) -> None:
+    """Stands in for one anchor's method until it is called. Every way to clear calls that."""
+    if (anchor := reference()) is not None:
+        vars(anchor).pop("clear_gradient", None)
+        anchor.clear_gradient(*arguments, **options)

@@ -5,7 +5,6 @@ layer back. Because it has `overwrite_with_gradient`, an optimizer keeps no stat
 its gradient with a plain `assign`, which is where the tables step.
 """
 
-import inspect
 import weakref
 from typing import Any
 
@@ -13,14 +12,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from emberstore.nn import _scaling
+from emberstore.nn import _callers, _scaling
 from emberstore.nn._link import MAX_MICRO_BATCHES
 from emberstore.nn._stepper import Stepper
-from emberstore.nn.tensorflow import _ops
+from emberstore.nn.tensorflow import _ops, _weights
 from emberstore.nn.tensorflow._mailbox import Mailbox
 
-# The scale that each scaler has at its next step, unless it skips one first.
-_NEXT_SCALES: "weakref.WeakKeyDictionary[Any, float]" = weakref.WeakKeyDictionary()
+# For each optimizer under a scaler, the scale that its last step doubled to, if it did.
+_DOUBLED: "weakref.WeakKeyDictionary[Any, float | None]" = weakref.WeakKeyDictionary()
 
 
 class Anchor(keras.Variable):
@@ -32,8 +31,16 @@ class Anchor(keras.Variable):
     @tf.autograph.experimental.do_not_convert
     def assign(self, value: Any) -> Any:
         if optimizers := _calling_optimizers():
-            _step(optimizers[0], optimizers[-1], value)
+            _step(optimizers[0], optimizers[-1])
+        else:
+            _weights.put_back(value, self.mailbox.link.table)
         return self.value
+
+    def numpy(self) -> Any:
+        value = super().numpy()
+        if any(frame.f_code.co_name == "get_weights" for frame in _callers.frames()):
+            return _weights.taken(value, self.mailbox.link.table)
+        return value
 
     def _export_to_saved_model_graph(self, *_args: Any, **_options: Any) -> Any:
         raise unexportable(self.mailbox)
@@ -48,8 +55,8 @@ def unexportable(mailbox: Mailbox) -> TypeError:
 
 def _calling_optimizers() -> list[Any]:
     """The optimizers on the stack, innermost first. Keras does not pass them to `assign`."""
-    found, frame = [], inspect.currentframe()
-    while frame := frame and frame.f_back:
+    found = []
+    for frame in _callers.frames():
         if frame.f_code.co_name == "apply" and isinstance(
             owner := frame.f_locals.get("self"), keras.optimizers.Optimizer
         ):
@@ -57,7 +64,7 @@ def _calling_optimizers() -> list[Any]:
     return found
 
 
-def _step(optimizer: Any, outermost: Any, mark: Any) -> None:
+def _step(optimizer: Any, outermost: Any) -> None:
     """Step all of an optimizer's tables at once. Its other anchors then find nothing to do."""
     scaler = outermost if isinstance(outermost, keras.optimizers.LossScaleOptimizer) else None
     batches = optimizer.gradient_accumulation_steps or 1
@@ -79,13 +86,10 @@ def _step(optimizer: Any, outermost: Any, mark: Any) -> None:
     for mailbox in mailboxes:
         mailbox.link.limits = mailbox.chosen_limits or mailbox.link.limits
 
-    def step(mark: Any, scale: Any, good_steps: Any) -> list[Any]:
-        if mark != 0:  # While it accumulates, an optimizer assigns the anchor its own value, 0.
-            if scaler:
-                if scale < _NEXT_SCALES.get(scaler, scaler.initial_scale):
-                    stepper.skip()
-                doubles = good_steps == scaler.dynamic_growth_steps - 1
-                _NEXT_SCALES[scaler] = float(scale) * (2 if doubles else 1)
+    def step(done: Any, scale: Any, good_steps: Any) -> list[Any]:
+        if (done + 1) % batches == 0:  # While it accumulates, an optimizer assigns the anchor too.
+            if scaler and _has_skipped(scaler, optimizer, done, float(scale), good_steps):
+                stepper.skip()
             for mailbox in mailboxes:
                 mailbox.flush()
             try:
@@ -95,5 +99,15 @@ def _step(optimizer: Any, outermost: Any, mark: Any) -> None:
                 stepper.zero_grad()
         return [np.True_]
 
-    state = mark, outermost.scale_loss(1.0), scaler.step_counter if scaler else 0
+    state = optimizer._iterations, outermost.scale_loss(1.0), scaler.step_counter if scaler else 0
     _ops.call(step, [tf.convert_to_tensor(each) for each in state], [tf.bool])
+
+
+def _has_skipped(scaler: Any, optimizer: Any, done: int, scale: float, good_steps: int) -> bool:
+    """Whether a scaler has skipped a step since this optimizer's last, which it tells no variable.
+
+    Its count of good steps starts again after a skip, and otherwise only when it doubles its scale.
+    """
+    unskipped = scaler.initial_scale if done == 0 else _DOUBLED.get(optimizer)
+    _DOUBLED[optimizer] = 2 * scale if good_steps == scaler.dynamic_growth_steps - 1 else None
+    return bool(good_steps == 0 and (unskipped is None or scale != np.float32(unskipped)))

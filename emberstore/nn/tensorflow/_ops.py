@@ -12,9 +12,6 @@ from emberstore.nn._link import NotSteppedWarning, Use
 from emberstore.nn.tensorflow._inputs import Input
 from emberstore.nn.tensorflow._mailbox import Mailbox
 
-# An anchor's gradient is too small to change a norm, but is not zero, which would mean "no step".
-_MARK = np.float32(2.0**-60)
-
 
 def call(function: Callable[..., Any], tensors: Sequence[Any], dtypes: Sequence[Any]) -> Any:
     """Run a function from arrays to a list of arrays: now, or whenever the graph runs."""
@@ -61,7 +58,7 @@ def read(
         mailbox.warn_if_repeated(this_read, caller, grads)
         mailbox.deliver(given.make(*arrays), grads)
         # NaN lets a loss scaler see an overflow that only the table's gradient has.
-        return [_MARK if np.isfinite(grads).all() else np.float32("nan")]
+        return [np.float32(0 if np.isfinite(grads).all() else "nan")]
 
     def for_weights(grads: Any, *arrays: Any) -> list[Any]:
         request = given.make(*arrays[keeps_entries:])

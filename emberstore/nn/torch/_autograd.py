@@ -54,7 +54,9 @@ def run(reads: Sequence[Read]) -> Sequence[Tensor]:
             weights.append(given.weights)
         nested = nested or given.offsets is not None
     if (anchors or weights) and torch.is_grad_enabled():
-        results: Sequence[Tensor] = _apply(reads, *anchors, *weights)
+        # The Python around this serves only `torch.func`, which the inputs have refused already.
+        function: Any = super(torch.autograd.Function, _ReadFunction)
+        results: Sequence[Tensor] = function.apply(reads, *anchors, *weights)
     else:
         results = forward(reads, ())[0]
     return [*map(_nested, results, reads)] if nested else results
@@ -70,7 +72,7 @@ def forward(reads: Sequence[Read], weighted: Sequence[int]) -> tuple[list[Tensor
         if use is _TRAIN:
             mailbox.settle()
         wanted.append((mailbox.link, given.request, use))
-    arrays, results, kept = read_all(wanted), [], {}
+    arrays, results, kept = read_all(wanted), [], dict[int, Any]()
     for i, (mailbox, _, anchor, given, _) in enumerate(reads):
         array = arrays[i]
         if given.maxima is not None:
@@ -160,8 +162,6 @@ class _OnceDifferentiable(torch.autograd.Function):
         )
 
 
-# The Python around this serves only `torch.func`, which the inputs have refused already.
-_apply = super(torch.autograd.Function, _ReadFunction).apply  # type: ignore[misc]
 _at_end_of_pass = torch.autograd.Variable._execution_engine.queue_callback
 _MAY_HAVE_RANKS = torch.distributed.is_available()
 

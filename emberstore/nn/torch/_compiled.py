@@ -89,8 +89,8 @@ def read(reads: Sequence[Operands]) -> list[Tensor]:
     recording = torch.is_grad_enabled()
     for layer, form, each_ids, each_bounds, each_weights in reads:
         anchor, has_weights = layer.anchor, each_weights is not None
-        flags = recording, layer.training, anchor.requires_grad, has_weights
-        flags += (recording and has_weights and each_weights.requires_grad,)
+        weights_learn = recording and has_weights and each_weights.requires_grad
+        flags = recording, layer.training, anchor.requires_grad, has_weights, weights_learn
         numbers = " ".join(["1" if flag else "0" for flag in flags])
         plans.append(f"{form} {layer._pooling} {layer._dim} {numbers}")
         handles.append(layer._handle)
@@ -144,7 +144,7 @@ def _read(
     return results
 
 
-@_read.register_fake
+@torch.library.register_fake("emberstore::read")
 def _(
     plans: str,
     handles: list[Tensor],
@@ -194,7 +194,7 @@ def _gather(
     return anchor.new_zeros(anchor.shape), _autograd.weight_gradient(read, grad, entries)
 
 
-@_gather.register_fake
+@torch.library.register_fake("emberstore::gather")
 def _(
     plan: str,
     handle: Tensor,
@@ -242,6 +242,6 @@ def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
     return None, nothing, of_anchors, nothing, nothing, of_weights
 
 
-_read.register_autograd(_backward, setup_context=_keep_inputs)
+torch.library.register_autograd("emberstore::read", _backward, setup_context=_keep_inputs)
 _register_effectful_op(torch.ops.emberstore.read.default, _EffectType.ORDERED)
 _register_effectful_op(torch.ops.emberstore.gather.default, _EffectType.ORDERED)

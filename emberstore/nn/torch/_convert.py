@@ -1,4 +1,4 @@
-"""`convert`: moves a model's embeddings into a store. It checks everything before it changes any."""
+"""`convert`: moves a model's embeddings into a store. It checks everything first."""
 
 import dataclasses
 import fnmatch
@@ -84,9 +84,9 @@ def convert(
     collections = [c for c in _collections(model) if _can_be_whole(c, replacements)]
     _replace(model, replacements)
     if collections:
-        from emberstore.nn.torchrec import _around
+        from emberstore.nn.torch._torchrec import around
 
-        replacements |= {collection: _around(collection) for collection in collections}
+        replacements |= {collection: around(collection) for collection in collections}
         _replace(model, replacements)
     _state.guard(result := replacements.get(model, model))
     return cast(Model, result)

@@ -102,7 +102,7 @@ def materialize(model: Model) -> Model:
 
 
 def _is_ours(module: torch.nn.Module) -> bool:
-    return type(module).__module__ == "emberstore.nn.torchrec"
+    return type(module).__module__ == "emberstore.nn.torch._torchrec"
 
 
 def _matrix(layer: Converted) -> Tensor:

@@ -77,7 +77,9 @@ def declared(
     with contextlib.ExitStack() as undo:
         # New tables come first, since they show bad settings and leave nothing to put back.
         for name, dim, defaults, padding_id in sorted(wanted, key=lambda w: w.name in present):
-            given = dict(settings) | ({} if padding_id is None else {"padding_id": padding_id})
+            given = dict(settings)
+            if padding_id is not None:
+                given["padding_id"] = padding_id
             if store.read_only:  # A reader serves the stored rules.
                 given = {key: value for key, value in given.items() if key == "capacity"}
             if old := present.get(name):

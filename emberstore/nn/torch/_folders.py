@@ -27,7 +27,7 @@ class CheckpointFolders:
     """A folder of checkpoints at `path`, for Accelerate or `torch.distributed.checkpoint` to write.
 
     Each has a kept commit of `store`, and counts only once it is whole. With `keep`, only that many
-    of the newest stay. Over a sharded store all ranks make each call, with a `path` that they share.
+    of the newest stay. Over a sharded store all ranks make each call, and share `path`.
     """
 
     def __init__(

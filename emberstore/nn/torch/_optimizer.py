@@ -219,12 +219,16 @@ class TableOptimizer(torch.optim.Optimizer):
                 table.group.setdefault(key, dense.defaults[key])
         self.param_groups[:0] = dense.param_groups
         self._follow_dense()
-        # A load makes new groups. The reference is weak, so that dropping the model frees its store.
-        follow = weakref.WeakMethod(self._follow_dense)
-        dense.register_load_state_dict_post_hook(lambda _: (follow() or bool)())
+        method = weakref.WeakMethod(self._follow_dense)  # so that a dropped model frees its store
+
+        def after_load(_: torch.optim.Optimizer) -> None:
+            if follow := method():
+                follow()
+
+        dense.register_load_state_dict_post_hook(after_load)  # A load makes new groups.
         for layer in self._layers:
             if (anchor := layer._resting_anchor()).requires_grad:
-                anchor.register_post_accumulate_grad_hook(layer._watch.excuse_change)
+                anchor.register_post_accumulate_grad_hook(layer._watch.excuse_change)  # type: ignore[no-untyped-call]
 
     def _follow_dense(self) -> None:
         """Share the present groups and state of `dense`, from which the anchors are taken out."""

@@ -49,7 +49,7 @@ def save(
 
 
 def load(store: Store, objects: Mapping[str, Any], *, at: str | None = None) -> int | None:
-    """Roll `store` back to its last `save`, put the states back into `objects`, and return the step.
+    """Roll `store` back to its last `save`, put the states back in `objects`, return the step.
 
     It returns None, and changes nothing, if nothing was ever saved. `at` names a kept save instead.
     `objects` may be some of those that were saved. Everything is checked first, so an error leaves
@@ -210,7 +210,7 @@ def _fit_model(name: str, model: nn.Module, state: Any) -> None:
         )
     for key, value in own.items():
         is_weight = isinstance(value, Tensor) and not key.endswith("_extra_state")
-        if is_weight and not nn.parameter.is_lazy(value):  # type: ignore[arg-type]
+        if is_weight and not nn.parameter.is_lazy(value):
             if (shape := getattr(state[key], "shape", None)) != value.shape:
                 raise ValueError(
                     f"objects[{name!r}] has {key} of shape {tuple(value.shape)}, but it was saved "

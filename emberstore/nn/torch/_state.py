@@ -33,7 +33,7 @@ _WRITERS = {
 _DCP_SAVER = "torch.distributed.checkpoint.state_dict_saver"
 
 _PARENTS: "weakref.WeakKeyDictionary[Module, weakref.WeakSet[Module]]" = weakref.WeakKeyDictionary()
-_TOKENS_IN_USE = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+_TOKENS_IN_USE: Any = WeakTensorKeyDictionary()
 _WARNED: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
@@ -121,9 +121,9 @@ def _hear_of_save(record: logging.LogRecord) -> bool:
     if entry.get("event") == "start" and entry.get("func_name") in ("save", "async_save"):
         for reference, token in list(_TOKENS_IN_USE.values()):
             table = reference()
-            if table and not table.store.closed and table in table.store.tables.values():
-                if table.state_token == token:  # An older state dict is not the one being saved.
-                    _warn_if_uncommitted(table, _FOLDERS)
+            is_open = table and not table.store.closed and table in table.store.tables.values()
+            if is_open and table.state_token == token:  # An older one is not being saved.
+                _warn_if_uncommitted(table, _FOLDERS)
     return True
 
 

@@ -271,3 +271,15 @@ def test_the_graph_convolution_learns(run):
     report = run(example("paddle_graph"), "--nodes", 4000, "--epochs", 3)
     assert figures(report["Accuracy"])[0] > 0.8
     assert spilled(report["Nodes"])
+
+
+def test_no_value_of_the_anchors_gradient_loses_a_micro_batch(store):
+    rules = {"initializer": es.init.Constant(0), "optimizer": es.optim.SGD(1)}
+    layer = nn.Embedding(store.table("t", 1, **rules))
+    optimizer = nn.TableOptimizer(layer)
+    for each in range(3):
+        layer(tensor([each])).sum().backward()
+        layer.anchor.grad.scale_(0).abs_()
+        layer.anchor.square().sum().backward()
+    optimizer.step()
+    assert_array_equal(layer.table.lookup([0, 1, 2]).flatten(), [-1, -1, -1])

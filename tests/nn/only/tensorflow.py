@@ -432,3 +432,85 @@ def test_the_example_learns(run):
     error, baseline = figures(report["Held-out RMSE"])
     assert error < 0.85 * baseline
     assert spilled(report["Items"])
+
+
+def test_set_weights_says_that_it_leaves_a_table_which_has_moved(store):
+    model = sequential(nn.Embedding(filled(store)))
+    weights = model.get_weights()
+    model.set_weights(weights)
+    fit(model)
+    with pytest.warns(UserWarning, match="does not take table 't' back.*rollback"):
+        model.set_weights(weights)
+
+
+def test_early_stopping_takes_the_tables_back_with_the_dense_weights(store, path):
+    table, reference, other = filled(store), dense(), filled(store, "other")
+    store.commit()
+    ours, theirs = sequential(nn.Embedding(table)), sequential(reference)
+    for model in (ours, theirs):
+
+        def score(epoch, logs):
+            logs["score"] = [3, 1, 2, 4, 0][epoch]
+            other.delete([epoch])
+
+        stopping = keras.callbacks.EarlyStopping(
+            "score", 0, 2, mode="min", restore_best_weights=True
+        )
+        model.compile(SGD(0.1), "mse")
+        callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=score), stopping]
+        model.fit(IDS, TARGETS, 8, epochs=5, shuffle=False, verbose=0, callbacks=callbacks)
+        assert stopping.stopped_epoch == 3
+        assert (table.updates, len(other)) == (16, ROWS - 4)
+        stopping.best_weights = None
+    assert_alike(table, ours, reference, theirs)
+    assert list(path.parent.iterdir()) == [path]
+    store.rollback()  # The user's last commit still stands.
+    assert not moved(table)
+
+
+@pytest.mark.parametrize("case", ["several optimizers", "resumed"])
+def test_tables_skip_an_overflow_together_with_the_rest(store, case):
+    def train(layers, targets, kept=slice(None)):
+        model = Subclassed(*layers)
+        model(IDS[:1])
+        first, others = SGD(0.1), SGD(0.1)
+        own = layers[0].weights[0]
+        inner = keras.optimizers.MultiOptimizer(lambda v: first if v is own else others)
+        scaler = Scaler(inner if case == "several optimizers" else first, initial_scale=4.0)
+        if case == "resumed":  # as loaded from a run whose scale had grown
+            scaler.build(model.trainable_weights)
+            scaler.dynamic_scale.assign(64.0)
+            scaler.iterations.assign(100)
+        model.compile(scaler if targets is not TARGETS else SGD(0.1), "mse")
+        model.fit(IDS[kept], targets[kept], batch_size=8, shuffle=False, verbose=0)
+
+    tables, references, targets = (
+        [filled(store, n) for n in "ab"],
+        [dense(), dense()],
+        TARGETS.copy(),
+    )
+    targets[[0, 24]] = np.inf
+    train([nn.Embedding(table) for table in tables], targets)
+    train(references, TARGETS, np.r_[8:24, 32:64])
+    for table, reference in zip(tables, references, strict=True):
+        assert_allclose(matrix(table), reference.get_weights()[0], atol=1e-5)
+
+
+def test_a_step_needs_no_value_in_the_anchors_gradient(store):
+    layer = nn.Embedding(table := filled(store))
+    with tf.GradientTape() as tape:
+        vectors = layer(IDS)
+    grads = tape.gradient(vectors, layer.trainable_weights)
+    SGD().apply([tf.cast(tf.cast(g, "float16"), "float32") for g in grads], layer.trainable_weights)
+    assert table.updates == 1
+
+
+def test_ftrl_matches_with_the_arguments_that_the_migration_page_gives(store):
+    rule = es.optim.Ftrl(lr=0.1, beta=0.5, l1=0.01, l2=2 * 0.3)
+    table, weight = filled(store, optimizer=rule), keras.Variable(START)
+    options = {"l1_regularization_strength": 0.01, "l2_regularization_strength": 0.3, "beta": 0.5}
+    theirs = keras.optimizers.Ftrl(0.1, initial_accumulator_value=0, **options)
+    for grads in np.random.default_rng(0).normal(size=(3, ROWS, DIM)).astype(np.float32):
+        table.update(np.arange(ROWS), grads)
+        theirs.apply([tf.constant(grads)], [weight])
+    assert_allclose(matrix(table), weight.numpy(), atol=1e-5)
