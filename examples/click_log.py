@@ -110,11 +110,16 @@ def read(path: Path) -> ClickLog:
 
 
 def _checked_lines(path: Path) -> Iterator[str]:
+    has_id = False  # Kaggle's CSV numbers its impressions, in a first column named Id.
     for position, (number, line) in enumerate(numbered_lines(path)):
-        if GOOD_LINE.fullmatch(line):
+        if not has_id and GOOD_LINE.fullmatch(line):
             yield line
             continue
         cells = [cell.strip(' "') for cell in line.split("\t" if "\t" in line else ",")]
+        has_id = has_id or (position == 0 and cells[0].lower() == "id")
+        if has_id and position == 0 and "label" not in map(str.lower, cells):
+            raise wrong_line(path, number, "there is no Label column, as in Kaggle's test.csv")
+        cells = cells[has_id:]
         if GOOD_LINE.fullmatch(tidied := "\t".join(cells)):
             yield tidied
         elif position > 0 or not _is_header(cells):

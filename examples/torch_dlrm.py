@@ -14,7 +14,6 @@ import flags
 import numpy as np
 import torch
 import torch_ranks
-import torch_state
 from log_files import LogError
 from reporting import auc, digest, progress_bar, show, show_cache
 from torch import nn
@@ -90,16 +89,15 @@ def make_table(store: es.Store, capacity: int | None) -> es.Table:
 def train(store: es.Store, log: click_log.ClickLog, options: argparse.Namespace) -> Dlrm:
     """One pass over the log, from where the store's last commit left off."""
     run = {"owner": OWNER, "log": [log.training_size, digest(log.held_out.ids)]}
-    saved = earlier_run(store, run)
+    require_same_run(store, run)
     capacity = math.ceil(options.cached * log.training_ids / torch_ranks.world_size())
     table = make_table(store, capacity if options.cached < 1 else None)
     torch.manual_seed(0)
     model = Dlrm(enn.Embedding(table))
-    dense, tables = torch.optim.Adam(model.parameters(), DENSE_LR), enn.TableOptimizer(model)
-    done, steps = store.step or 0, math.ceil(log.training_size / BATCH_SIZE)
-    if saved:
-        model.load_state_dict(torch_state.from_data(saved["model"]))  # checks the table's state
-        dense.load_state_dict(torch_state.from_data(saved["optimizer"]))
+    optimizer = enn.TableOptimizer(model, dense=torch.optim.Adam(model.parameters(), DENSE_LR))
+    objects = {"model": model, "optimizer": optimizer}
+    done, steps = enn.load(store, objects) or 0, math.ceil(log.training_size / BATCH_SIZE)
+    if done:
         show("Resumed", f"at step {done:,} of {steps:,}")
 
     batches = itertools.islice(log.training_batches(BATCH_SIZE), done, None)
@@ -108,25 +106,23 @@ def train(store: es.Store, log: click_log.ClickLog, options: argparse.Namespace)
     with progress_bar() as progress:
         task = progress.add_task("Training", total=steps, completed=done)
         for step, batch in enumerate(batches, done + 1):
-            learn(replica, [dense, tables], batch)
+            learn(replica, [optimizer], batch)
             if step % options.commit_every == 0 or step == steps:
                 # The rows, the dense weights and the place in the log: all are kept, or none.
-                states = {"model": model.state_dict(), "optimizer": dense.state_dict()}
-                store.commit(step, run | {k: torch_state.to_data(v) for k, v in states.items()})
+                enn.save(store, objects, step=step, extra=run)
             progress.advance(task)
     show_cache(table)
     return model
 
 
-def earlier_run(store: es.Store, run: dict) -> dict | None:
+def require_same_run(store: es.Store, run: dict) -> None:
     saved = store.extra
     if saved is None and not (store.tables or store.kept):
-        return None
-    if not isinstance(saved, dict) or saved.get("owner") != OWNER:
+        return
+    if not isinstance(saved, dict) or saved.get("owner") != OWNER or "emberstore.nn" not in saved:
         sys.exit(f"error: {store.path} is not this example's store; choose another --store")
     if saved["log"] != run["log"]:
         sys.exit(f"error: {store.path} was trained on another log; choose another --store")
-    return saved
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -12,6 +12,7 @@ import functools
 import hashlib
 import os
 import sys
+import time
 import typing
 from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -20,11 +21,11 @@ from typing import Any, TypeVar, cast
 import llvmlite
 import numba
 import numpy as np
-from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.caching import FunctionCache, IndexDataCacheFile, NullCache
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from emberstore._base import interrupts
+from emberstore._base import interrupts, linking
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -48,7 +49,10 @@ os.register_at_fork(
 
 def kernel(function: Function) -> Function:
     """A batch loop, called from Python. It runs without the GIL and cannot allocate."""
-    compiled = _uninterrupted(numba.njit(nogil=True, _nrt=False, **_OPTIONS)(function))
+    compiled = _uninterrupted(
+        numba.njit(nogil=True, _nrt=False, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    )
+    compiled._cache = _NoCache()
     with contextlib.suppress(RuntimeError):  # Numba raises this if no folder is writable.
         compiled._cache = _KernelCache(compiled)
     return cast(Function, compiled)
@@ -56,7 +60,7 @@ def kernel(function: Function) -> Function:
 
 def inline(function: Function) -> Function:
     """A helper that is compiled into the kernels and rules that call it."""
-    return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
+    return cast(Function, linking.helper(function, {"forceinline": True, **_OPTIONS}))
 
 
 def compile_for_user(function: Callable[..., Any]) -> Any:
@@ -91,6 +95,39 @@ def _uninterrupted(dispatcher: Any) -> Any:
     return dispatcher
 
 
+class _Notice:
+    """Tells a person who is watching why the program has stalled: once for each spell of it."""
+
+    CACHED = "The result is kept, so later runs start at once."
+    UNCACHED = "No folder can keep the result, so every run does this; set NUMBA_CACHE_DIR."
+    _SPELL_SECS = 5.0  # Kernels that are compiled within this of the last belong to its spell.
+
+    def __init__(self) -> None:
+        self._last: float | None = None
+
+    def begin(self, outlook: str) -> None:
+        is_new = self._last is None or time.monotonic() - self._last > self._SPELL_SECS
+        self.end()
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # There may be no stderr.
+            if is_new and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+                message = f"emberstore: compiling kernels, which takes some seconds. {outlook}"
+                print(message, file=sys.stderr, flush=True)
+
+    def end(self) -> None:
+        self._last = time.monotonic()
+
+
+_NOTICE = _Notice()
+
+
+class _NoCache(NullCache):  # type: ignore[misc]
+    def load_overload(self, signature: Any, context: Any) -> None:
+        _NOTICE.begin(_NOTICE.UNCACHED)
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        _NOTICE.end()
+
+
 class _KernelCache(FunctionCache):  # type: ignore[misc]
     """A kernel's files. If one cannot be written or read, the kernel is compiled instead."""
 
@@ -114,11 +151,15 @@ class _KernelCache(FunctionCache):  # type: ignore[misc]
             found = super().load_overload(signature, context)
         except Exception:
             self._forget()
-            return None
+            found = None
         # Two processes that compile at once can give one file name to different signatures.
-        return found if found and found.signature.args == tuple(signature) else None
+        if found and found.signature.args == tuple(signature):
+            return found
+        _NOTICE.begin(_NOTICE.CACHED)
+        return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
+        _NOTICE.end()
         try:
             super().save_overload(signature, compiled)
         except Exception:

@@ -6,8 +6,10 @@ import sys
 import tomllib
 from importlib import import_module, invalidate_caches
 
+import numba
 import pytest
 
+from emberstore._base import jit
 from tests.support import ROOT, run_python
 
 # A package outside emberstore, whose kernel reaches each file in another way.
@@ -183,3 +185,41 @@ def test_each_cpu_has_files_of_its_own_for_kernels_and_rules(tmp_path):
 def test_the_packages_whose_internals_are_used_have_an_upper_bound(package):
     requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert any(re.fullmatch(rf"{package}>=[\d.]+,<[\d.]+", line) for line in requirements)
+
+
+@pytest.mark.slow
+def test_compiling_is_announced_on_a_terminal_once_for_each_spell(tmp_path):
+    code = """
+        import sys, types
+        import numpy as np
+        from emberstore._base import hashing, jit
+        from emberstore.cache.batch import Batch
+        now = [0]
+        jit.time = types.SimpleNamespace(monotonic=lambda: now[0])
+        batch = Batch.of(np.arange(3))
+        batch.members()
+        now[0] += 60
+        print("later", file=sys.stderr)
+        hashing.hash_ids(1)
+    """
+
+    def told(cache, *, terminal):
+        reading, writing = os.openpty() if terminal else os.pipe()
+        run_python(code, env=os.environ | {"NUMBA_CACHE_DIR": str(cache)}, stderr=writing)
+        lines = os.read(reading, 4096).decode().splitlines()
+        for descriptor in (reading, writing):
+            os.close(descriptor)
+        return ["compiling" in line for line in lines]
+
+    assert told(tmp_path / "a", terminal=True) == [True, False, True]
+    assert told(tmp_path / "a", terminal=True) == [False]
+    assert told(tmp_path / "b", terminal=False) == [False]
+
+
+def test_a_helper_can_be_called_from_compiled_code_and_from_python():
+    @jit.inline
+    def doubled(number):
+        return 2 * number
+
+    caller = numba.njit(lambda number: doubled(number) + 1)
+    assert (caller(3), doubled(4), doubled(0.25)) == (7, 8, 0.5)

@@ -163,6 +163,14 @@ class TestRatings:
         error, baseline = figures(small["Held-out RMSE"])
         assert error < 0.95 * baseline
 
+    def test_a_log_with_long_gaps_is_not_taken_for_a_wrong_clock(
+        self, run: Run, tmp_path: Path, caplog: pytest.LogCaptureFixture
+    ) -> None:
+        lines = (f"{n // 2}::{n // 3}::{n % 5}::{10**9 + n * 86_400 // 2}\n" for n in range(2000))
+        report = run(ratings.main, "--data", write(tmp_path, "".join(lines)), "--max-cold-days", 20)
+        assert figures(report["Expired"])[0] > 0
+        assert not caplog.records
+
     def test_the_latest_ratings_are_held_out(self) -> None:
         log = rating_log.generate(1000)
         training, held_out = log.split_by_time()
@@ -195,6 +203,16 @@ class TestReporting:
 
 
 class TestClickLog:
+    def test_reads_kaggles_csv_with_its_leading_id(self, tmp_path: Path) -> None:
+        expected = read_clicks(write(tmp_path, CLICKS))
+        lines = ["Id\t" + CLICK_HEADER.replace("label", "Label")]
+        lines += [f"{10_000_000 + n}\t{click_line(n)}" for n in range(30)]
+        found = read_clicks(write(tmp_path, "".join(lines).replace("\t", ",")))
+        assert np.array_equal(found.ids, expected.ids)
+        assert np.array_equal(found.clicked, expected.clicked)
+        with pytest.raises(LogError, match="no Label column"):
+            read_clicks(write(tmp_path, "".join(lines).replace("Label\t", "")))
+
     @pytest.mark.parametrize("size", [5, 64, 65, 1000, 1024])
     def test_streams_each_impression_once(self, size: int, monkeypatch: pytest.MonkeyPatch) -> None:
         monkeypatch.setattr(click_log, "CHUNK_SIZE", 64)

@@ -1,6 +1,7 @@
 """The PyTorch examples, on small generated data and on public data."""
 
 import os
+import re
 import signal
 import sys
 
@@ -11,7 +12,7 @@ import torch
 
 import emberstore as es
 import emberstore.nn.torch as enn
-from tests.examples.test_examples import click_line, figures, read_clicks, write
+from tests.examples.test_examples import click_line, figures, read_clicks, run_script, write
 from tests.support import ROOT, files_in, public_data, python
 
 sys.path.insert(0, str(ROOT / "examples"))  # as Python does for a script
@@ -173,3 +174,17 @@ def test_a_batch_holds_two_hops_of_the_normalized_adjacency():
     assert dense(batch.second) @ dense(batch.first) == pytest.approx(
         (adjacency @ adjacency)[chosen]
     )
+
+
+@pytest.mark.slow
+def test_the_jax_example_learns_what_the_pytorch_one_does(run, tmp_path):
+    options = ["--ratings", 20_000, "--epochs", 3]
+    done = run_script(
+        "jax_factorization.py", *options, cwd=tmp_path
+    )  # JAX does not survive a fork.
+    assert done.returncode == 0, done.stderr
+    (line,) = re.findall("Held-out RMSE(.*)", done.stdout)
+    error, baseline = figures(line)
+    expected = figures(run(torch_factorization.main, *options)["Held-out RMSE"])[0]
+    assert error == pytest.approx(expected, abs=2e-4)
+    assert error < 0.95 * baseline

@@ -141,6 +141,11 @@ def xxh64(data, seed=0):
     return np.uint64(xxhash.xxh64_intdigest(data, seed)).astype(np.int64)
 
 
+def as_column(lists):
+    """What pandas holds in a column of lists."""
+    return np.fromiter(lists, object)
+
+
 def test_hash_ids_is_xxh64():
     words = ["é\0" * (size // 3) + "x" * (size % 3) for size in range(100)]
     assert es.hash_ids(words, 7).tolist() == [xxh64(word.encode(), 7) for word in words]
@@ -165,8 +170,34 @@ def test_text_hashes_the_same_in_any_form(values):
     assert es.hash_ids(values).tolist() == [xxh64(b"a"), xxh64(b"")]
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        list,
+        pa.array,
+        lambda lists: pa.chunked_array([[lists[0], *lists[:2]], lists[2:]])[1:],
+        as_column,
+    ],
+)
+@pytest.mark.parametrize("lists", [[["a", "b"], [], None, ["a"]], [[5], [], None, [6, 7]]])
+def test_hash_ids_of_ragged_lists_are_bags(store, form, lists):
+    found = es.hash_ids(form(lists), salt=7)
+    expected = [es.hash_ids(each or [], salt=7).tolist() for each in lists]
+    assert found.to_pylist() == expected
+    table = store.table("t", 2)
+    pooled = table.pool(found, mode="sum")
+    assert np.array_equal(pooled, [table.lookup(ids).sum(0) for ids in expected])
+
+
 def test_hash_ids_keeps_shapes_and_refuses_what_is_ambiguous():
     assert [es.hash_ids(v).shape for v in ("a", 5, [], [["a", "b"]])] == [(), (), (0,), (1, 2)]
-    for wrong in (["a", 1], [1.5], ["a", None], pa.array([None, "a"])):
+    for wrong in (
+        ["a", 1],
+        [1.5],
+        ["a", None],
+        pa.array([None, "a"]),
+        [["a"], [1, 2]],
+        [[[1]], []],
+    ):
         with pytest.raises((TypeError, ValueError), match="values"):
             es.hash_ids(wrong)
