@@ -41,7 +41,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-BENCHMARKS := training spill calls capacity policy layers options snapshots upkeep disk distributed
+BENCHMARKS := training spill calls capacity policy layers small_batches options snapshots upkeep disk distributed
 
 # One after the other, even under make -j: nothing else may run while they are timed.
 bench:
