@@ -17,6 +17,7 @@ from emberstore._base.record import Floats
 from emberstore.nn import _gradients, _sharded
 from emberstore.nn._gradients import Gradient
 from emberstore.nn._request import IdRequest
+from emberstore.store import peek
 from emberstore.store.store import Table
 
 MAX_MICRO_BATCHES = 32
@@ -43,6 +44,10 @@ class Use(enum.Enum):
         return self in (Use.TRAIN, Use.REPEAT)
 
 
+# An enum's members are slow to look up, and a small batch would notice.
+EVALUATE, FROZEN, TRAIN, REPEAT = Use
+
+
 class Limits(NamedTuple):
     """How much a training loop may accumulate without a step."""
 
@@ -66,7 +71,7 @@ class Link:
     """A table and its accumulated gradients. Get one from `Link.of`. It is thread-safe."""
 
     def __init__(self, table: Table) -> None:
-        self.table, self.store = table, table.store
+        self.table, self.store, self.name = table, table.store, table.name
         self.dim, self.dtype, self.read_only = table.dim, table.dtype, table.read_only
         self.limits = _LIMITS_WITHOUT_OPTIMIZER
         self.lock = threading.RLock()
@@ -92,13 +97,13 @@ class Link:
 
     def require_table(self) -> None:
         """Raise if the table was dropped, since a call by name could reach its replacement."""
-        _ = self.table.dim
+        peek.require_live(self.table)
 
     def use(self, *, training: bool, trainable: bool) -> Use:
         """`training` is false in evaluation mode, and where gradients are turned off."""
         if self.read_only or not training:
-            return Use.EVALUATE
-        return Use.TRAIN if trainable else Use.FROZEN
+            return EVALUATE
+        return TRAIN if trainable else FROZEN
 
     def expect_gradient(self) -> None:
         """Note a read by a layer that is not frozen, with gradients on, whatever its mode."""
@@ -106,7 +111,7 @@ class Link:
 
     def read(self, request: IdRequest, use: Use) -> Floats:
         """Look up or pool the ids, into a new array of shape `request.shape + (dim,)`."""
-        table, train = self.table, use is Use.TRAIN
+        table, train = self.table, use is TRAIN
         if train:
             self.begin_pass()
         if request.offsets is None:
@@ -119,9 +124,9 @@ class Link:
                 weights=request.weights,
                 train=train,
             )
-        if use is Use.FROZEN:
+        if use is FROZEN:
             table.touch(request.ids)
-        return vectors.reshape(*request.shape, self.dim)
+        return vectors if len(request.shape) == 1 else vectors.reshape(*request.shape, self.dim)
 
     def entries(self, request: IdRequest) -> Floats:
         """The unpooled vector of each id, for `weight_grads`. Call it just after the read."""
@@ -196,8 +201,10 @@ class Link:
 
     def begin_pass(self) -> None:
         """Call before a training read, to warn a loop that never steps and to bound its memory."""
+        self._is_averaged = False  # Ranks must agree on this, even if one gets no gradient.
+        if not self._in_backward:
+            return
         with self.lock:
-            self._is_averaged = False  # Ranks must agree on this, even if one gets no gradient.
             if self._in_backward:
                 if self._bytes > self.limits.gradient_bytes:
                     with _sharded.sharing_refusal([self.store]):
@@ -243,7 +250,8 @@ class Link:
         )
 
     def _gradient(self, request: IdRequest, grads: Any) -> Gradient:
-        return Gradient(request, as_vectors(grads, "grads", request.shape, self.dim, self.dtype))
+        values = as_vectors(grads, "grads", request.shape, self.dim, self.dtype)
+        return tuple.__new__(Gradient, (request, values))
 
     def _intact_parts(self) -> list[Gradient]:
         for guard in self._guards:

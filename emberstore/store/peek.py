@@ -1,4 +1,4 @@
-"""What a commit holds, read without going back to it. Layers check a load against this first."""
+"""What layers ask of a store beyond its public calls: chiefly, what a commit holds."""
 
 from typing import Any, NamedTuple
 
@@ -23,6 +23,11 @@ def of_commit(store: Store, name: str | None, *, with_extra: bool = True) -> Pre
         present = {table.state.table_id for table in engine.tables.values()}
     tokens = {table.name: table.last_token for table in commit.tables if table.table_id in present}
     return Preview(number, tokens, None if packed is None else extra_format.unpack(packed))
+
+
+def require_live(table: Table) -> None:
+    """Raise if a table was dropped. It takes no lock, and so a sixth of a property's time."""
+    table._live()
 
 
 def of_present(store: Store) -> Preview:

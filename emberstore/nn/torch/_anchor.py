@@ -24,6 +24,13 @@ class AnchorWatch:
         self.anchor: Tensor | None = None
         self._grad: Tensor | None = None
         self._anchor_version = self._grad_version = 0
+        self._zero: Tensor | None = None
+
+    def zero_for(self, anchor: Tensor) -> Tensor:
+        """The gradient to return for the anchor. Autograd copies it, and casts it if need be."""
+        if self._zero is None or not (anchor.is_cpu and self._zero.is_cpu):
+            self._zero = torch.zeros_like(anchor)
+        return self._zero
 
     def start(self, anchor: Tensor) -> None:
         self.anchor = anchor = anchor if self.sharded is None else self.sharded

@@ -1,22 +1,25 @@
 """Reads of tables as one autograd node. `_anchor` explains the anchors that are its inputs."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from emberstore._base.record import Floats
 from emberstore.nn import _maxima
-from emberstore.nn._link import Link, Use
+from emberstore.nn._link import REPEAT, TRAIN, Use
 from emberstore.nn._reads import read_all
 from emberstore.nn.torch._anchor import AnchorWatch
-from emberstore.nn.torch._inputs import Input, to_numpy
+from emberstore.nn.torch._inputs import CPU, Input, to_numpy
 from emberstore.nn.torch._mailbox import Mailbox
 
-_TRAIN, _REPEAT = Use.TRAIN, Use.REPEAT
-_CPU = torch.device("cpu")
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 class Read(NamedTuple):
@@ -25,6 +28,18 @@ class Read(NamedTuple):
     anchor: Tensor
     input: Input
     use: Use
+
+
+def outside_compiler(function: Function) -> Function:
+    """As `torch.compiler.disable`, whose wrapper is spared where no compiler is at work."""
+    disabled = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+
+    @functools.wraps(function)
+    def choose(*arguments: Any) -> Any:
+        is_plain = not torch.compiler.is_compiling() and _frame_compiler() is None
+        return (function if is_plain else disabled)(*arguments)
+
+    return cast(Function, choose)
 
 
 def is_recording() -> bool:
@@ -36,30 +51,33 @@ def is_recording() -> bool:
     )
 
 
-def current_use(link: Link, recording: bool, training: bool, trainable: bool) -> Use:
-    """A read's `Use` in autograd's present state. Checkpointing reads twice, but counts once."""
-    if recording and trainable:
-        link.expect_gradient()
-    use = link.use(training=training and recording, trainable=trainable)
-    return _REPEAT if use is _TRAIN and torch._C._current_graph_task_id() != -1 else use
-
-
 def run(reads: Sequence[Read]) -> Sequence[Tensor]:
     """The result of each read, which autograd can differentiate."""
-    anchors, weights, nested = [], [], False
-    for _, _, anchor, given, use in reads:
-        if use is _TRAIN or use is _REPEAT:
+    learning, anchors, weighted, weights, nested = [], [], [], [], False
+    for i, (_, _, anchor, (_, _, own_weights, offsets, _), use) in enumerate(reads):
+        if use is TRAIN or use is REPEAT:
+            learning.append(i)
             anchors.append(anchor)
-        if given.weights is not None and given.weights.requires_grad:
-            weights.append(given.weights)
-        nested = nested or given.offsets is not None
+        if own_weights is not None and own_weights.requires_grad:
+            weighted.append(i)
+            weights.append(own_weights)
+        nested = nested or offsets is not None
     if (anchors or weights) and torch.is_grad_enabled():
         # The Python around this serves only `torch.func`, which the inputs have refused already.
         function: Any = super(torch.autograd.Function, _ReadFunction)
-        results: Sequence[Tensor] = function.apply(reads, *anchors, *weights)
+        results: Sequence[Tensor] = function.apply((reads, learning, weighted), *anchors, *weights)
     else:
         results = forward(reads, ())[0]
     return [*map(_nested, results, reads)] if nested else results
+
+
+def run_one(read: Read) -> Tensor:
+    """As `run`. A lone read that is neither nested, weighted nor of maxima has a shorter way."""
+    _, _, anchor, (_, _, weights, offsets, maxima), use = read
+    if use is TRAIN and weights is offsets is maxima is None and torch.is_grad_enabled():
+        function: Any = super(torch.autograd.Function, _ReadOneFunction)
+        return function.apply(read, anchor)  # type: ignore[no-any-return]
+    return run([read])[0]
 
 
 def forward(reads: Sequence[Read], weighted: Sequence[int]) -> tuple[list[Tensor], dict[int, Any]]:
@@ -69,7 +87,7 @@ def forward(reads: Sequence[Read], weighted: Sequence[int]) -> tuple[list[Tensor
     """
     wanted = []
     for mailbox, _, _, given, use in reads:
-        if use is _TRAIN:
+        if use is TRAIN and mailbox.watches:
             mailbox.settle()
         wanted.append((mailbox.link, given.request, use))
     arrays, results, kept = read_all(wanted), [], dict[int, Any]()
@@ -88,7 +106,8 @@ def send(read: Read, grad: Tensor, kept: Any) -> None:
     mailbox, watch, anchor, given, _ = read
     if given.maxima is not None:
         grad = torch.from_numpy(_maxima.spread(to_numpy(grad), kept, len(given.request.ids)))
-    mailbox.settle()
+    if mailbox.watches:
+        mailbox.settle()
     deliver = functools.partial(mailbox.deliver, watch, anchor, given.request, grad)
     # DDP and FSDP put the anchor's gradient in place in callbacks of their own, so this goes last.
     in_group = _MAY_HAVE_RANKS and torch.distributed.is_initialized()
@@ -111,16 +130,11 @@ def will_run(accumulator: Any) -> bool:
 
 
 class _ReadFunction(torch.autograd.Function):
-    """Its inputs are the reads, the anchors of those that learn, and the weights that do."""
+    """Its tensors are the anchors of the reads that learn, and then the weights that do."""
 
     @staticmethod
-    def forward(ctx: Any, reads: Sequence[Read], *tensors: Tensor) -> tuple[Tensor, ...]:
-        learning, weighted = [], []
-        for i, (_, _, _, given, use) in enumerate(reads):
-            if use is _TRAIN or use is _REPEAT:
-                learning.append(i)
-            if given.weights is not None and given.weights.requires_grad:
-                weighted.append(i)
+    def forward(ctx: Any, plan: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        reads, learning, weighted = plan
         results, kept = forward(reads, weighted)
         ctx.plan = reads, learning, weighted, kept
         ctx.set_materialize_grads(False)  # An unused result must not step its rows.
@@ -137,7 +151,7 @@ class _ReadFunction(torch.autograd.Function):
             read, grad = reads[i], grads[i]
             if grad is not None and read.anchor.requires_grad and will_run(accumulator):
                 send(read, _on_cpu(grad), kept.get(i))
-            results.append(None if grad is None else torch.zeros_like(read.anchor))
+            results.append(None if grad is None else read.watch.zero_for(read.anchor))
         for i in weighted:
             read, grad = reads[i], grads[i]
             if grad is not None:
@@ -145,6 +159,25 @@ class _ReadFunction(torch.autograd.Function):
                 grad = _OnceDifferentiable.apply(value, read.input.weights, grad, read.anchor)  # type: ignore[no-untyped-call]
             results.append(grad)
         return tuple(results)
+
+
+class _ReadOneFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, read: Read, anchor: Tensor) -> Tensor:
+        mailbox, _, _, given, _ = ctx.read = read
+        if mailbox.watches:
+            mailbox.settle()
+        ctx.set_materialize_grads(False)
+        return _result(mailbox.link.read(given.request, TRAIN), anchor, given.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
+        if grad is None:
+            return None, None
+        read = ctx.read
+        if read.anchor.requires_grad and will_run(ctx.next_functions[0][0]):
+            send(read, _on_cpu(grad), None)
+        return None, read.watch.zero_for(read.anchor)
 
 
 class _OnceDifferentiable(torch.autograd.Function):
@@ -168,9 +201,11 @@ _MAY_HAVE_RANKS = torch.distributed.is_available()
 
 def _result(array: Floats, anchor: Tensor, device_of_ids: torch.device) -> Tensor:
     result, dtype = torch.from_numpy(array), anchor.dtype
+    if device_of_ids is CPU and result.dtype is dtype and anchor.is_cpu:
+        return result
     # Ids may stay on the CPU, which spares a model on a GPU their trip there and back.
     device = device_of_ids if anchor.is_cpu else anchor.device
-    return result if result.dtype is dtype and device == _CPU else result.to(device, dtype)
+    return result.to(device, dtype)
 
 
 def _nested(values: Tensor, read: Read) -> Tensor:

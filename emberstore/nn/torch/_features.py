@@ -21,7 +21,7 @@ def read(features: Sequence[Feature]) -> Sequence[Tensor]:
         operands = [_operands(layer, value) for _, layer, value in features]
         if all([_compiled.can_take(each) for each in operands]):  # noqa: C419 (for the tracer)
             return _compiled.read(operands)
-    return _read_eagerly(features)  # type: ignore[no-any-return]
+    return _read_eagerly(features)
 
 
 def prefetch(features: Sequence[Feature]) -> None:
@@ -47,7 +47,7 @@ def refuse(error: Exception, layers: Sequence[TableLayer]) -> None:
         raise error
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@_autograd.outside_compiler
 def _read_eagerly(features: Sequence[Feature]) -> Sequence[Tensor]:
     try:
         inputs = _checked(features)

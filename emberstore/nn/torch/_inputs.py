@@ -9,7 +9,11 @@ from emberstore._base import checks
 from emberstore._base.record import Ints
 from emberstore.nn._request import MODES, IdRequest
 
+CPU = torch.device("cpu")
+
 _MODES = (*MODES, "max")
+_new = tuple.__new__
+_is_tracing, _is_transforming = torch._C._is_tracing, torch._C._are_functorch_transforms_active
 
 
 class Input(NamedTuple):
@@ -38,6 +42,14 @@ def to_numpy(tensor: Tensor) -> Any:
 
 def of_ids(ids: object) -> Input:
     ids = _tensor(ids, "input")
+    if ids.dtype is torch.int64:
+        try:
+            array = ids.numpy()
+        except (RuntimeError, TypeError):  # It is nested, sparse or on a GPU.
+            pass
+        else:  # The usual case takes a third of the time without the checks and the keywords.
+            request = _new(IdRequest, (array.flatten(), array.shape, None, None, "sum", None))
+            return _new(Input, (request, CPU, None, None, None))
     if ids.is_nested:
         values, offsets = _unnest(ids)
         return of_ids(values)._replace(offsets=offsets)
@@ -156,7 +168,7 @@ def _values(weights: Tensor | None) -> Any:
 
 def _tensor(value: object, argument: str) -> Tensor:
     # A trace would keep the example's ids, and give their vectors for any input.
-    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+    if _is_tracing() or _is_transforming():
         raise RuntimeError(
             "emberstore's layers call Python, so torch.jit.trace and torch.func cannot take them. "
             "Look the vectors up first, and pass them in"

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from emberstore._base import checks
 from emberstore.nn import _sharded
-from emberstore.nn._link import Link, Use
+from emberstore.nn._link import EVALUATE, REPEAT, TRAIN, Link, Use
 from emberstore.nn.torch import _autograd, _compiled, _inputs
 from emberstore.nn.torch._anchor import AnchorWatch
 from emberstore.nn.torch._mailbox import Mailbox
@@ -79,16 +79,21 @@ class TableLayer(HoldsTable):
         mailbox, watch, anchor = self._mailbox, self._watch, self._parameters.get("anchor")
         anchor = self.anchor if anchor is None else anchor  # A wrapper may have replaced it.
         trainable = anchor.requires_grad if trainable is None else trainable
-        use = _autograd.current_use(mailbox.link, recording, training, trainable)
+        link = mailbox.link
+        if recording and trainable:
+            link.expect_gradient()
+        use = link.use(training=training, trainable=trainable) if recording else EVALUATE
+        if use is TRAIN and torch._C._current_graph_task_id() != -1:
+            use = REPEAT  # Checkpointing reads twice, but counts once.
         wrapper = DistributedDataParallel._active_ddp_module
         if (wrapper is not None or watch.sharded is not None) and self._may_drift:
             self._warn_if_replicated(wrapper, use)
-        return _autograd.Read(mailbox, watch, anchor, given, use)
+        return tuple.__new__(_autograd.Read, (mailbox, watch, anchor, given, use))
 
     def _warn_if_replicated(self, wrapper: Any, use: Use) -> None:
         sharded: Any = self._watch.sharded
         ranks = sharded.device_mesh if wrapper is None else wrapper.process_group
-        if use is Use.TRAIN and ranks.size() > 1:
+        if use is TRAIN and ranks.size() > 1:
             self._may_drift = False
             warnings.warn(
                 f"table {self.table.name!r} is in a plain Store, so each of the {ranks.size()} "
@@ -110,16 +115,16 @@ class Embedding(TableLayer):
             operands = _compiled.Operands(self, "ids", input)
             if _compiled.can_take(operands):
                 return _compiled.read([operands])[0]
-        return self._eager(input)  # type: ignore[no-any-return]
+        return self._eager(input)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @_autograd.outside_compiler
     def _eager(self, input: Tensor) -> Tensor:
         try:
             given = _inputs.of_ids(input)
         except Exception:
             with _sharded.sharing_errors([self.table.store]):
                 raise
-        return _autograd.run([self._read(given, _autograd.is_recording(), self.training)])[0]
+        return _autograd.run_one(self._read(given, _autograd.is_recording(), self.training))
 
 
 class EmbeddingBag(TableLayer):
@@ -156,7 +161,7 @@ class EmbeddingBag(TableLayer):
             operands = _compiled.Operands(self, form, input, offsets, per_sample_weights)
             if _compiled.can_take(operands):
                 return _compiled.read([operands])[0]
-        return self._eager(input, offsets, per_sample_weights)  # type: ignore[no-any-return]
+        return self._eager(input, offsets, per_sample_weights)
 
     def extra_repr(self) -> str:
         """The table's name, its dim and the mode, for the model's `repr`."""
@@ -166,7 +171,7 @@ class EmbeddingBag(TableLayer):
     def _pooling(self) -> str:  # type: ignore[override]
         return self.mode
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @_autograd.outside_compiler
     def _eager(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
         try:
             closed = self.include_last_offset
@@ -174,4 +179,4 @@ class EmbeddingBag(TableLayer):
         except Exception:
             with _sharded.sharing_errors([self.table.store]):
                 raise
-        return _autograd.run([self._read(given, _autograd.is_recording(), self.training)])[0]
+        return _autograd.run_one(self._read(given, _autograd.is_recording(), self.training))

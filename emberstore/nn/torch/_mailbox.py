@@ -37,7 +37,7 @@ class Mailbox:
         if _is_shared(grads):
             grads = grads.clone(memory_format=torch.contiguous_format)
         version, link = grads._version, self.link
-        name = link.table.name
+        name = link.name
 
         def guard() -> None:
             if grads._version != version:

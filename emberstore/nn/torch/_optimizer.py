@@ -15,7 +15,7 @@ from emberstore._base import checks, interrupts
 from emberstore.nn import _callers
 from emberstore.nn._link import MAX_GRADIENT_MEMORY, MAX_MICRO_BATCHES
 from emberstore.nn._stepper import Stepper
-from emberstore.nn.torch import _state
+from emberstore.nn.torch import _autograd, _state
 from emberstore.nn.torch._groups import Group, TableGroup, TableParameter
 from emberstore.nn.torch._layers import TableLayer
 
@@ -245,7 +245,7 @@ class TableOptimizer(torch.optim.Optimizer):
         self.param_groups[:] = [*known, *present]
         self.state = dense.state
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @_autograd.outside_compiler
     def _step(self) -> None:
         if self._dense is None:
             self._step_tables()
