@@ -41,7 +41,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-BENCHMARKS := training spill calls capacity policy layers small_batches options snapshots upkeep disk distributed
+BENCHMARKS := training spill calls capacity policy layers small_batches first_run options \
+	snapshots upkeep disk distributed
 
 # One after the other, even under make -j: nothing else may run while they are timed.
 bench:

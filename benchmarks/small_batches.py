@@ -79,13 +79,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=20)
     rounds = parser.parse_args().rounds
-    print(f"{machine()}\n{ROWS:,} rows of dim {DIM} in each table, all cached; medians, quartiles\n")
+    print(
+        f"{machine()}\n{ROWS:,} rows of dim {DIM} in each table, all cached; medians, quartiles\n"
+    )
     with es.Store() as store:
         print(f"{FEATURES} features of one id each, against nn.Embedding")
         for shared in (False, True):
             label = "one table" if shared else f"{FEATURES} tables"
             with torch.no_grad():
-                race(f"{label}, serving", collection(store, shared=shared, training=False), 4, rounds)
+                race(
+                    f"{label}, serving", collection(store, shared=shared, training=False), 4, rounds
+                )
             race(f"{label}, training", collection(store, shared=shared, training=True), 4, rounds)
         print(f"A step of {STEP_IDS} ids, against the NumPy API")
         race("lookup, backward pass and update", step(store), 1.7, rounds)

@@ -14,6 +14,15 @@ from tests.support import ROOT
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need a framework or several ranks, and run among the tests of those.
 RUN_ELSEWHERE = ("distributed.md", "frameworks.md", "migration.md")
+# What other packages say of this machine, and of their own use of PyTorch.
+NOISE = {
+    "converting.md": ["ignore::DeprecationWarning:torch", "ignore:(?s).*Failed to import"],
+    "trainers.md": [
+        "ignore::UserWarning:lightning",
+        "ignore:.*LeafSpec",
+        "ignore:torch.distributed is disabled",
+    ],
+}
 
 
 def blocks_of(page, language):
@@ -36,9 +45,15 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def with_marks(page):
+    return pytest.param(
+        page, marks=[pytest.mark.filterwarnings(*NOISE[page.name])] if page.name in NOISE else []
+    )
+
+
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks_of(page, "python") and page.name not in RUN_ELSEWHERE],
+    [with_marks(p) for p in PAGES if blocks_of(p, "python") and p.name not in RUN_ELSEWHERE],
     ids=lambda page: page.name,
 )
 def test_the_python_on_a_page_runs(page, in_empty_folder):

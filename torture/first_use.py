@@ -80,7 +80,8 @@ def main(readme: str, *options: str) -> None:
         assert Path("run.png").read_bytes().startswith(b"\x89PNG")
         return
     for snippet in re.findall(r"```python\n(.*?)```", Path(readme).read_text("utf-8"), re.DOTALL):
-        exec(snippet, {})
+        if "import torch" not in snippet:  # These environments have only the library.
+            exec(snippet, {})
     train()
     if "--library" not in options:
         use_the_command()

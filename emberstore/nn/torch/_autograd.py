@@ -16,7 +16,6 @@ from emberstore.nn.torch._inputs import CPU, Input, to_numpy
 from emberstore.nn.torch._mailbox import Mailbox
 
 
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
