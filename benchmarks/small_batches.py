@@ -38,7 +38,21 @@ def collection(store: es.Store, *, shared: bool, training: bool) -> tuple[Call, 
     return lambda n: ours(batches[n % len(batches)]), peer
 
 
-def step(store: es.Store) -> tuple[Call, Call]:
+class Bare(torch.autograd.Function):
+    """The least that any layer could do: it checks nothing, and steps in the backward pass."""
+
+    @staticmethod
+    def forward(ctx, anchor: torch.Tensor, table: es.Table, ids: torch.Tensor) -> torch.Tensor:
+        ctx.table, ctx.ids = table, ids.numpy()
+        return torch.from_numpy(table.lookup(ctx.ids))
+
+    @staticmethod
+    def backward(ctx, grads: torch.Tensor) -> tuple:
+        ctx.table.update(ctx.ids, grads.numpy())
+        return None, None, None
+
+
+def step(store: es.Store, *, bare: bool = False) -> tuple[Call, Call]:
     """A step through a layer and its optimizer, and the same through the NumPy API."""
     layer, table = enn.Embedding(filled(store, "layer")), filled(store, "numpy")
     optimizer, rng = enn.TableOptimizer(layer), np.random.default_rng(0)
@@ -51,11 +65,14 @@ def step(store: es.Store) -> tuple[Call, Call]:
         layer(tensors[n % len(ids)]).backward(of_tensors)
         optimizer.step()
 
+    def least(n: int) -> None:
+        Bare.apply(layer.anchor, layer.table, tensors[n % len(ids)]).backward(of_tensors)
+
     def peer(n: int) -> None:
         table.lookup(ids[n % len(ids)])
         table.update(ids[n % len(ids)], grads)
 
-    return ours, peer
+    return least if bare else ours, peer
 
 
 def race(label: str, calls: tuple[Call, Call], target: float, rounds: int) -> None:
@@ -70,7 +87,7 @@ def race(label: str, calls: tuple[Call, Call], target: float, rounds: int) -> No
     ours, theirs = (own[1:] for own in times)  # The first round loads kernels.
     low, ratio, high = statistics.quantiles(np.divide(ours, theirs))
     print(
-        f"  {label:<40}{statistics.median(ours):>6.0f} µs against {statistics.median(theirs):>4.0f}:"
+        f"  {label:<40}{np.median(ours):>6.0f} µs against {np.median(theirs):>4.0f}:"
         f" {ratio:.2f} times ({low:.2f} to {high:.2f}; target {target})"
     )
 
@@ -79,9 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=20)
     rounds = parser.parse_args().rounds
-    print(
-        f"{machine()}\n{ROWS:,} rows of dim {DIM} in each table, all cached; medians, quartiles\n"
-    )
+    print(f"{machine()}\n{ROWS:,} rows of dim {DIM} in each table, all cached; medians\n")
     with es.Store() as store:
         print(f"{FEATURES} features of one id each, against nn.Embedding")
         for shared in (False, True):
@@ -92,7 +107,8 @@ def main() -> None:
                 )
             race(f"{label}, training", collection(store, shared=shared, training=True), 4, rounds)
         print(f"A step of {STEP_IDS} ids, against the NumPy API")
-        race("lookup, backward pass and update", step(store), 1.7, rounds)
+        race("a layer and its optimizer", step(store), 1.7, rounds)
+        race("a bare autograd.Function", step(store, bare=True), 1.7, rounds)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 RUN_ELSEWHERE = ("distributed.md", "frameworks.md", "migration.md")
 # What other packages say of this machine, and of their own use of PyTorch.
 NOISE = {
-    "converting.md": ["ignore::DeprecationWarning:torch", "ignore:(?s).*Failed to import"],
+    "converting.md": ["ignore::DeprecationWarning:torch", "ignore:(?s).*fbgemm_gpu"],
     "trainers.md": [
         "ignore::UserWarning:lightning",
         "ignore:.*LeafSpec",
@@ -46,8 +46,11 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 def with_marks(page):
+    """A page that imports other packages is slow."""
+    if page.name not in NOISE:
+        return page
     return pytest.param(
-        page, marks=[pytest.mark.filterwarnings(*NOISE[page.name])] if page.name in NOISE else []
+        page, marks=[pytest.mark.slow, pytest.mark.filterwarnings(*NOISE[page.name])]
     )
 
 

@@ -11,7 +11,7 @@ from emberstore._base.intrinsics import load8, load32, load64
 from emberstore._base.jit import inline, kernel
 from emberstore._base.record import Ints
 
-_LISTS = list | tuple | np.ndarray
+_LISTS = list, tuple, np.ndarray
 
 _P1 = np.uint64(0x9E3779B185EBCA87)
 _P2 = np.uint64(0xC2B2AE3D27D4EB4F)
@@ -20,7 +20,7 @@ _P4 = np.uint64(0x85EBCA77C2B2AE63)
 _P5 = np.uint64(0x27D4EB2F165667C5)
 
 
-def hash_ids(values: Any, salt: int | str = 0) -> Any:
+def hash_ids(values: Any, salt: int | str = 0) -> "Ints | pa.LargeListArray":
     """Int64 ids, in the shape of `values`, that are the same in every process and release.
 
     `values` holds text, bytes or integers. Give each feature that shares a table its own `salt`,

@@ -17,5 +17,5 @@ def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def is_inside(module: str) -> bool:
-    return any(module_of(frame) == module for frame in frames())
+def is_inside(module: str, function: str | None = None) -> bool:
+    return any(module_of(f) == module and function in (None, f.f_code.co_name) for f in frames())

@@ -17,7 +17,6 @@ from emberstore._base.record import Floats
 from emberstore.nn import _gradients, _sharded
 from emberstore.nn._gradients import Gradient
 from emberstore.nn._request import IdRequest
-from emberstore.store import peek
 from emberstore.store.store import Table
 
 MAX_MICRO_BATCHES = 32
@@ -97,7 +96,7 @@ class Link:
 
     def require_table(self) -> None:
         """Raise if the table was dropped, since a call by name could reach its replacement."""
-        peek.require_live(self.table)
+        _ = self.table.dim
 
     def use(self, *, training: bool, trainable: bool) -> Use:
         """`training` is false in evaluation mode, and where gradients are turned off."""

@@ -6,6 +6,7 @@ from typing import Any
 from emberstore._base.record import Floats
 from emberstore.nn._link import FROZEN, TRAIN, Link, Use
 from emberstore.nn._request import IdRequest
+from emberstore.store import peek
 from emberstore.store.multi_table import Bags
 
 
@@ -27,12 +28,13 @@ def read_all(reads: Sequence[tuple[Link, IdRequest, Use]]) -> list[Floats]:
         found = _look_up(store, use, call, reads)
         for link, positions in call.items():
             vectors, start = found[link.name], 0
+            if len(positions) == 1 and len(reads[positions[0]][1].shape) == 1:
+                results[positions[0]] = vectors
+                continue
             for position in positions:
-                request, part = reads[position][1], vectors
-                if len(positions) > 1:
-                    part = vectors[start : (start := start + request.size)]
-                flat = len(request.shape) == 1
-                results[position] = part if flat else part.reshape(*request.shape, link.dim)
+                request = reads[position][1]
+                part = vectors[start : (start := start + request.size)]
+                results[position] = part.reshape(*request.shape, link.dim)
     return results
 
 
@@ -40,9 +42,9 @@ def _look_up(
     store: Any, use: Use, call: dict[Link, list[int]], reads: Sequence[tuple[Link, IdRequest, Use]]
 ) -> dict[str, Floats]:
     """Make one lookup. `call` has the positions of each table's reads."""
+    peek.require_live(store, [link.table for link in call])
     wanted = {}
     for link, positions in call.items():
-        link.require_table()
         if use is TRAIN:
             link.begin_pass()
         if len(positions) == 1:

@@ -1,5 +1,6 @@
 """What layers ask of a store beyond its public calls: chiefly, what a commit holds."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from emberstore._base.files import storage_errors
@@ -25,9 +26,14 @@ def of_commit(store: Store, name: str | None, *, with_extra: bool = True) -> Pre
     return Preview(number, tokens, None if packed is None else extra_format.unpack(packed))
 
 
-def require_live(table: Table) -> None:
-    """Raise if a table was dropped. It takes no lock, and so a sixth of a property's time."""
-    table._live()
+def require_live(store: Store, tables: Iterable[Table]) -> None:
+    """Raise if one of a store's tables was dropped. Asking each would slow a small batch."""
+    store._session.check_process()
+    present = store._session.engine().tables
+    for table in tables:
+        found = present.get(table._name)
+        if found is None or found.state.table_id != table._table_id:
+            _ = table.dim
 
 
 def of_present(store: Store) -> Preview:

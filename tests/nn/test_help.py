@@ -7,7 +7,7 @@ import re
 import pytest
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning:torch", "ignore:(?s).*Failed to import"
+    "ignore::DeprecationWarning:torch", "ignore:(?s).*fbgemm_gpu"
 )
 CALLED_BY_LIGHTNING = {"setup", "on_fit_start", "on_fit_end"}
 

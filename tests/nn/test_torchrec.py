@@ -83,6 +83,7 @@ class Flat(torch.nn.Module):
         return self.model(dense, KeyedJaggedTensor(KEYS, values, lengths=lengths))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_converted_dlrm_matches_the_original_and_so_does_its_exported_copy(store):
     theirs, ours = dlrm(), enn.convert(dlrm(), store, optimizer=RULE, capacity=4)

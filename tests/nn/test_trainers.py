@@ -218,3 +218,13 @@ def test_folders_can_be_chosen_saved_again_and_deleted_by_hand(store, folder, ot
     (first / "emberstore.json").write_text("{}")
     with pytest.raises(es.CorruptionError, match="is damaged"):
         checkpoints.resume()
+
+
+def test_a_stored_rate_of_zero_is_warned_of_under_accelerate_too(store):
+    model = model_over(store)
+    store["embedding"].update([], [])
+    store["embedding"].optimizer.lr = 0
+    optimizer = accelerate.Accelerator(cpu=True).prepare(trainers.optimizer_for(model)[0])
+    model(batches(1)[0]).backward()
+    with pytest.warns(UserWarning, match="stored with lr=0"):
+        optimizer.step()

@@ -1,8 +1,8 @@
 """Keeps a table's gathered gradients in step with Paddle's ways of clearing gradients.
 
 Each layer has one parameter, its anchor: a single number that nothing reads. Autograd calls the
-layer back because of it, `stop_gradient` freezes the layer through it, and its `clear_gradient` tells
-that the model's gradients were cleared. The value of its gradient is never looked at.
+layer back because of it, `stop_gradient` freezes the layer through it, and its `clear_gradient`
+tells that the model's gradients were cleared. The value of its gradient is never looked at.
 """
 
 import functools

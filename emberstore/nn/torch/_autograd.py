@@ -15,7 +15,6 @@ from emberstore.nn.torch._anchor import AnchorWatch
 from emberstore.nn.torch._inputs import CPU, Input, to_numpy
 from emberstore.nn.torch._mailbox import Mailbox
 
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
@@ -73,7 +72,8 @@ def run(reads: Sequence[Read]) -> Sequence[Tensor]:
 def run_one(read: Read) -> Tensor:
     """As `run`. A lone read that is neither nested, weighted nor of maxima has a shorter way."""
     _, _, anchor, (_, _, weights, offsets, maxima), use = read
-    if use is TRAIN and weights is offsets is maxima is None and torch.is_grad_enabled():
+    is_plain = weights is None and offsets is None and maxima is None
+    if use is TRAIN and is_plain and torch.is_grad_enabled():
         function: Any = super(torch.autograd.Function, _ReadOneFunction)
         return function.apply(read, anchor)  # type: ignore[no-any-return]
     return run([read])[0]

@@ -55,7 +55,7 @@ def handle_for(layer: Any) -> Tensor:
 
 def can_take(operands: Operands) -> bool:
     """Other inputs, bad ones among them, are read outside the graph."""
-    if torch.compiler.is_exporting():
+    if _is_exporting():
         raise RuntimeError(
             "an exported program cannot reach a store. Export emberstore.nn.torch.materialize("
             "model), or look the vectors up first and pass them in"
@@ -70,6 +70,12 @@ def can_take(operands: Operands) -> bool:
     if ids is None or form == "ids":
         return ids is not None
     return bool(ids.dim() > 1 if form == "rows" else bounds is not None and bounds.dim() == 1)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Older releases of PyTorch take this to be true wherever they trace it."""
+    return torch.compiler.is_exporting()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -132,7 +138,7 @@ def _read(
         inputs = [*map(_input, parsed, ids, bounds, weights)]
     for plan, layer, anchor, given in zip(parsed, layers, anchors, inputs, strict=True):
         recording = bool(plan.recording) or _autograd.is_recording()
-        read = layer._read(given, recording, bool(plan.training), bool(plan.trainable))
+        read = layer._read(given, recording, (bool(plan.training), bool(plan.trainable)))
         reads.append(read._replace(anchor=anchor))
     weighted = [i for i, plan in enumerate(parsed) if plan.weights_learn]
     results, kept = _autograd.forward(reads, weighted)
@@ -144,7 +150,7 @@ def _read(
     return results
 
 
-@torch.library.register_fake("emberstore::read")
+@torch.library.register_fake("emberstore::read")  # type: ignore[untyped-decorator]
 def _(
     plans: str,
     handles: list[Tensor],
@@ -158,7 +164,7 @@ def _(
         if plan.form in ("ids", "rows"):
             shape = each.shape if plan.form == "ids" else each.shape[:-1]
         else:
-            shape = torch.Size([ends.shape[0] - (plan.form == "offsets")])
+            shape = torch.Size([ends.shape[0] - int(plan.form == "offsets")])
         device = each.device if anchor.device.type == "cpu" else anchor.device
         results.append(anchor.new_empty((*shape, plan.dim), device=device))
         if plan.weights_learn:
@@ -194,7 +200,7 @@ def _gather(
     return anchor.new_zeros(anchor.shape), _autograd.weight_gradient(read, grad, entries)
 
 
-@torch.library.register_fake("emberstore::gather")
+@torch.library.register_fake("emberstore::gather")  # type: ignore[untyped-decorator]
 def _(
     plan: str,
     handle: Tensor,

@@ -55,7 +55,7 @@ def _read_eagerly(features: Sequence[Feature]) -> Sequence[Tensor]:
         refuse(error, [layer for _, layer, _ in features])
     recording = _autograd.is_recording()
     pairs = zip(features, inputs, strict=True)
-    return _autograd.run([f[1]._read(given, recording, f[1].training) for f, given in pairs])
+    return _autograd.run([layer._read(given, recording) for (_, layer, _), given in pairs])
 
 
 def _checked(features: Sequence[Feature]) -> list[_inputs.Input]:

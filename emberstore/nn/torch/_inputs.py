@@ -12,7 +12,7 @@ from emberstore.nn._request import MODES, IdRequest
 CPU = torch.device("cpu")
 
 _MODES = (*MODES, "max")
-_new = tuple.__new__
+_INT64, _new = torch.int64, tuple.__new__
 _is_tracing, _is_transforming = torch._C._is_tracing, torch._C._are_functorch_transforms_active
 
 
@@ -41,8 +41,7 @@ def to_numpy(tensor: Tensor) -> Any:
 
 
 def of_ids(ids: object) -> Input:
-    ids = _tensor(ids, "input")
-    if ids.dtype is torch.int64:
+    if type(ids) is Tensor and ids.dtype is _INT64 and not (_is_tracing() or _is_transforming()):
         try:
             array = ids.numpy()
         except (RuntimeError, TypeError):  # It is nested, sparse or on a GPU.
@@ -50,6 +49,7 @@ def of_ids(ids: object) -> Input:
         else:  # The usual case takes a third of the time without the checks and the keywords.
             request = _new(IdRequest, (array.flatten(), array.shape, None, None, "sum", None))
             return _new(Input, (request, CPU, None, None, None))
+    ids = _tensor(ids, "input")
     if ids.is_nested:
         values, offsets = _unnest(ids)
         return of_ids(values)._replace(offsets=offsets)

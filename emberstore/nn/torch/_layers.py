@@ -74,15 +74,17 @@ class TableLayer(HoldsTable):
         return self.anchor if self._watch.sharded is None else self._watch.sharded
 
     def _read(
-        self, given: _inputs.Input, recording: bool, training: bool, trainable: bool | None = None
+        self, given: _inputs.Input, recording: bool, traced: tuple[bool, bool] | None = None
     ) -> _autograd.Read:
+        """`traced` says whether the layer was training and trainable when it was compiled."""
         mailbox, watch, anchor = self._mailbox, self._watch, self._parameters.get("anchor")
         anchor = self.anchor if anchor is None else anchor  # A wrapper may have replaced it.
-        trainable = anchor.requires_grad if trainable is None else trainable
-        link = mailbox.link
-        if recording and trainable:
-            link.expect_gradient()
-        use = link.use(training=training, trainable=trainable) if recording else EVALUATE
+        if not recording:
+            return tuple.__new__(_autograd.Read, (mailbox, watch, anchor, given, EVALUATE))
+        training, trainable = traced or (self.training, anchor.requires_grad)
+        if trainable:
+            mailbox.link.expect_gradient()
+        use = mailbox.link.use(training=training, trainable=trainable)
         if use is TRAIN and torch._C._current_graph_task_id() != -1:
             use = REPEAT  # Checkpointing reads twice, but counts once.
         wrapper = DistributedDataParallel._active_ddp_module
@@ -124,7 +126,7 @@ class Embedding(TableLayer):
         except Exception:
             with _sharded.sharing_errors([self.table.store]):
                 raise
-        return _autograd.run_one(self._read(given, _autograd.is_recording(), self.training))
+        return _autograd.run_one(self._read(given, _autograd.is_recording()))
 
 
 class EmbeddingBag(TableLayer):
@@ -179,4 +181,4 @@ class EmbeddingBag(TableLayer):
         except Exception:
             with _sharded.sharing_errors([self.table.store]):
                 raise
-        return _autograd.run_one(self._read(given, _autograd.is_recording(), self.training))
+        return _autograd.run_one(self._read(given, _autograd.is_recording()))

@@ -159,7 +159,6 @@ class TableOptimizer(torch.optim.Optimizer):
         """The groups, and the state of `dense`. That of the tables' rules is in their rows."""
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
-        self._happened.add("saved")
         self._follow_dense()
         inner = (
             {"state": {}, "param_groups": []} if self._dense is None else self._dense.state_dict()
@@ -195,8 +194,8 @@ class TableOptimizer(torch.optim.Optimizer):
             self._dense.load_state_dict(state_dict | {"param_groups": of_dense})
         for table, saved in zip(self._tables, of_tables, strict=True):
             table.take(saved)
-            if "saved" not in self._happened:  # Accelerate loads an optimizer's own state into it.
-                table.starts_at_zero = False
+            # Accelerate's wrapper begins by loading an optimizer's own state into it.
+            table.starts_at_zero &= _callers.is_inside("accelerate.optimizer", "__init__")
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 

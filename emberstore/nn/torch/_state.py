@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch.utils.weak import WeakIdKeyDictionary
 
 from emberstore.nn import _callers, _token
 from emberstore.store.store import Table
@@ -32,8 +32,9 @@ _WRITERS = {
 }
 _DCP_SAVER = "torch.distributed.checkpoint.state_dict_saver"
 
-_PARENTS: "weakref.WeakKeyDictionary[Module, weakref.WeakSet[Module]]" = weakref.WeakKeyDictionary()
-_TOKENS_IN_USE: Any = WeakTensorKeyDictionary()
+# These go by identity, since a module may define its own hash, or be only half made.
+_PARENTS: Any = WeakIdKeyDictionary()  # for each module, those that hold it
+_TOKENS_IN_USE: Any = WeakIdKeyDictionary()
 _WARNED: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
@@ -74,7 +75,7 @@ def guard(model: Module) -> None:
     """Make a model, and all that are known to hold it, check the tokens before they load."""
     if not _guards_of(model):
         model._register_load_state_dict_pre_hook(_check_tokens, with_module=True)  # type: ignore[no-untyped-call]
-        for parent in list(_PARENTS.get(model, ())):
+        for parent in list(_PARENTS.pop(model, {}).values()):
             guard(parent)
 
 
@@ -98,10 +99,10 @@ def _note_parent(parent: Module, _name: str, child: Module | None) -> None:
     """PyTorch loads modules one after another, and a module does not know what holds it."""
     if child is None or torch.compiler.is_compiling() or isinstance(parent, torch.jit.ScriptModule):
         return
-    if type(child).__hash__ and type(parent).__hash__:  # type: ignore[truthy-function]
-        _PARENTS.setdefault(child, weakref.WeakSet()).add(parent)  # It may get a layer later.
-        if isinstance(child, HoldsTable) or _guards_of(child):
-            guard(parent)
+    if isinstance(child, HoldsTable) or _guards_of(child):
+        guard(parent)
+    else:  # It may get a layer later.
+        _PARENTS.setdefault(child, weakref.WeakValueDictionary())[id(parent)] = parent
 
 
 def _warn_if_uncommitted(table: Table, remedy: str) -> None:
