@@ -52,6 +52,7 @@ class ModelTable:
         self.dtype = np.dtype("float32" if dtype in NARROW else dtype)
         self.settings = settings
         self.records = {}  # a counter is a record without "vector"
+        self.words = {}  # each id's word, and when it was last given while it had no record
         self.updates = 0
         self.snapshot = None  # the last one written or restored
         self.slim_snapshot = None  # the folder of the last one without state
@@ -125,15 +126,24 @@ class ModelTable:
             if i != self.settings["padding_id"]:
                 self._set(self._use(i, now), vector)
 
+    def learn(self, i, word, now):
+        seen = self.words.setdefault(i, (word, math.floor(now)))[1]
+        if i not in self.records and self.settings["max_cold_secs"] is not None:
+            self.words[i] = word, max(seen, math.floor(now))
+
+    def words_of(self, ids):
+        return [self.words.get(i, [None])[0] for i in ids]
+
     def delete(self, ids):
-        return sum(
-            "vector" in self.records.pop(i, {})
-            for i in ids
-            if i != self.settings.get("fallback_id")
-        )
+        doomed = {*ids} & self.records.keys() - {self.settings.get("fallback_id")}
+        self.words = {i: word for i, word in self.words.items() if i not in doomed}
+        return sum("vector" in self.records.pop(i) for i in doomed)
 
     def evict(self, now):
         limit = self.settings["max_cold_secs"]
+        for i, (_, seen) in [*self.words.items()]:
+            if limit is not None and i not in self.records and math.floor(now) - seen > limit:
+                del self.words[i]
         idle = {i: math.floor(now) - record["last_seen"] for i, record in self.records.items()}
         return self.delete([i for i in idle if limit is not None and idle[i] > limit])
 

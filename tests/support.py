@@ -45,6 +45,22 @@ def contents(table):
     return by_id
 
 
+def colliding_salt(word, other):
+    """The salt that gives a word of under 4 bytes the id that another has without one.
+
+    Up to its last mixing, XXH64 takes such a word in steps that can each be undone.
+    """
+    p1, p5, mask = 0x9E3779B185EBCA87, 0x27D4EB2F165667C5, 2**64 - 1
+    state = p5 + len(other)
+    for byte in other.encode():
+        state ^= byte * p5 & mask
+        state = (state << 11 | state >> 53) * p1 & mask
+    for byte in reversed(word.encode()):
+        state = state * pow(p1, -1, 2**64) & mask
+        state = (state >> 11 | state << 53) & mask ^ byte * p5 & mask
+    return state - p5 - len(word) & mask
+
+
 def column(table, name, ids):
     return table.rows(ids)[name].to_pylist()
 

@@ -9,7 +9,7 @@ from emberstore._base import checks
 from emberstore._base.arrays import as_ids
 from emberstore._base.intrinsics import load8, load32, load64
 from emberstore._base.jit import inline, kernel
-from emberstore._base.record import Ints
+from emberstore._base.record import Bytes, Ints
 
 _P1 = np.uint64(0x9E3779B185EBCA87)
 _P2 = np.uint64(0xC2B2AE3D27D4EB4F)
@@ -25,23 +25,40 @@ def hash_ids(values: Any, salt: int | str = 0) -> Ints:
     such as its name. An id is XXH64 of the UTF-8 bytes (of an integer's eight little-endian
     bytes), seeded with the salt; a text salt stands for its own id.
     """
-    seed = hash_ids(salt).item() if isinstance(salt, str) else checks.row_id("salt", salt)
-    text = _as_text(values)
-    if text is None:
-        numbers, shape = as_ids(values, "values")
-        data, offsets = numbers.view(np.uint8), np.arange(0, 8 * len(numbers) + 1, 8)
-    else:
-        array, shape = text
-        _, offset_buffer, data_buffer = array.buffers()
-        data = np.frombuffer(data_buffer or b"", np.uint8)
-        offsets = np.frombuffer(offset_buffer, np.int64, len(array) + 1, 8 * array.offset)
+    seed, text = seed_of(salt), text_of(values)
+    if text is not None:
+        return hash_text(text[0], seed).reshape(text[1])
+    numbers, shape = as_ids(values, "values")
+    offsets = np.arange(0, 8 * len(numbers) + 1, 8)
+    return _hashed(numbers.view(np.uint8), offsets, seed).reshape(shape)
+
+
+def seed_of(salt: int | str) -> int:
+    return int(hash_ids(salt).item()) if isinstance(salt, str) else checks.row_id("salt", salt)
+
+
+def hash_text(array: pa.Array, seed: int) -> Ints:
+    return _hashed(*buffers_of(array), seed)
+
+
+def buffers_of(array: pa.Array) -> tuple[Bytes, Ints]:
+    """The bytes of a large_binary array, and where each value starts and the last one ends."""
+    array = array if len(array) else _NO_TEXT
+    _, offsets, data = array.buffers()
+    return (
+        np.frombuffer(data or b"", np.uint8),
+        np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset),
+    )
+
+
+def _hashed(data: Bytes, offsets: Ints, seed: int) -> Ints:
     ids = np.empty(len(offsets) - 1, np.int64)
     data.flags.writeable = offsets.flags.writeable = False  # This saves a second compilation.
     _hash_each(data, offsets, seed, ids)
-    return ids.reshape(shape)
+    return ids
 
 
-def _as_text(values: Any) -> tuple[pa.Array, tuple[int, ...]] | None:
+def text_of(values: Any, name: str = "values") -> tuple[pa.Array, tuple[int, ...]] | None:
     """The values as flat Arrow bytes and their shape, or None if they are not text."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         array, shape = values, (len(values),)
@@ -58,12 +75,12 @@ def _as_text(values: Any) -> tuple[pa.Array, tuple[int, ...]] | None:
         try:
             array = pa.array(items, pa.large_binary())
         except (pa.ArrowException, UnicodeError) as error:
-            raise TypeError(f"values must be all text or all integers: {error}") from None
+            raise TypeError(f"{name} must be all text or all integers: {error}") from None
     if not any(kind in str(array.type).split("<")[0] for kind in ("string", "binary")):
         return None
     if array.null_count:
         position = array.is_null().to_pylist().index(True)
-        raise ValueError(f'values[{position}] is missing; fill it first, for example with ""')
+        raise ValueError(f'{name}[{position}] is missing; fill it first, for example with ""')
     array = array.cast(pa.large_binary())
     if len(array) == 0:
         return _NO_TEXT, shape

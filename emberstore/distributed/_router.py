@@ -10,15 +10,21 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from emberstore._base.arrays import require_finite
+from emberstore._base.hashing import buffers_of
 from emberstore._base.record import Bools, Bytes, Floats, Ints, Records, joined
 from emberstore.cache import parallel
+from emberstore.distributed._calls import Message
 from emberstore.distributed._coordinator import RankCoordinator
 from emberstore.distributed._routing import Answer, Counted, Route
+from emberstore.format.shards import owners
+from emberstore.format.words import WordBatch
 from emberstore.store import multi_table
 from emberstore.store.multi_table import TableCall
 from emberstore.store.session import Session
+from emberstore.tiers import vocabulary
 from emberstore.tiers.engine import Engine
 from emberstore.tiers.table import MAX_REMEMBERED_IDS, TieredTable
 
@@ -193,6 +199,28 @@ class Router:
         replies = self._reply(lambda rank: table.rows(arrival.part(arrival.ids, rank).copy()))
         return route.batch.in_order(joined([replies.view(table.state.settings.layout.record)]))
 
+    def learn(self, table: TieredTable, ids: Ints, words: pa.Array) -> None:
+        """An owner may find that another word has an id, so the ranks decide before any writes."""
+        call, (ids, words) = self._ranks.current, vocabulary.distinct(ids, words)
+        call.same["tables"] = [table.state.name]
+        if self._ranks.leads:
+            call.now = self._session.now()
+        ranks = owners(ids, self._world_size)
+        parts = (np.flatnonzero(ranks == rank) for rank in range(self._world_size))
+        arrived = _received(call.exchange([_to_send(ids[p], words.take(p)) for p in parts]))
+        learning = vocabulary.begin_learning(table.residency, arrived.ids, arrived.words, self._now)
+        revisions = _revisions([table])
+        self._ranks.decide()
+        vocabulary.finish_learning(table.residency, learning)
+        self._ranks.last_round([table], _changed([table], revisions), times_only=True)
+
+    def words(self, table: TieredTable, ids: Ints) -> WordBatch:
+        (arrival,), _ = self._send([table], [Route.of(ids, self._world_size)], [NO_IDS])
+        asked = (arrival.part(arrival.ids, rank).copy() for rank in range(self._world_size))
+        found = (vocabulary.words_of(table.residency, part) for part in asked)
+        replies = [_to_send(batch.ids, batch.words) for batch in found]
+        return _received(self._ranks.current.exchange(replies, last=True))
+
     @property
     def _now(self) -> int:
         """Rank 0's time, after a first round that was `timed`."""
@@ -281,6 +309,21 @@ class Router:
         answers = [[answer(rank)] for rank in range(self._world_size)]
         messages = self._ranks.current.exchange(answers, last=last)
         return np.concatenate([message.arrays[0] for message in messages])
+
+
+def _to_send(ids: Ints, words: pa.Array) -> list[Any]:
+    data, offsets = buffers_of(words)
+    return [ids, offsets - offsets[0], data[offsets[0] : offsets[-1]]]
+
+
+def _received(messages: Sequence[Message]) -> WordBatch:
+    """All ranks' words, given what `_to_send` made of them."""
+    parts = []
+    for ids, *buffers in (message.arrays for message in messages):
+        held = [None, *map(pa.py_buffer, buffers)]
+        words = pa.Array.from_buffers(pa.large_binary(), len(ids) // 8, held)
+        parts.append(WordBatch.of(ids.view(np.int64), words))
+    return WordBatch.joined(parts)
 
 
 def _revisions(tables: Sequence[TieredTable]) -> list[int]:

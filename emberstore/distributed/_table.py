@@ -13,11 +13,12 @@ from emberstore._base.arrays import (
     as_vectors,
     require_finite,
 )
-from emberstore._base.record import Bools
+from emberstore._base.record import Bools, Ints
 from emberstore.distributed._router import Router
 from emberstore.format.manifest import TableState
 from emberstore.store.multi_table import Read, TableCall
 from emberstore.store.store import Store, Table
+from emberstore.store.words import hashed, spread
 from emberstore.tiers.table import TieredTable
 
 
@@ -77,6 +78,18 @@ class ShardedTable(Table):
         with self._calling("rows") as table:
             found = self._router.rows(table, as_ids(ids)[0])
             return pa.Table.from_batches([table.state.settings.layout.readable(found)])
+
+    def ids_of(self, words: Any, salt: int | str = 0) -> Ints:
+        """As `Table.ids_of`. Each word is kept by the rank that owns its id."""
+        with self._calling("ids_of", writing=True) as table:
+            ids, text, shape = hashed(words, salt)
+            self._router.learn(table, ids, text)
+        return ids.reshape(shape)
+
+    def words(self, ids: ArrayLike) -> Any:
+        with self._calling("words") as table:
+            flat, shape = as_ids(ids)
+            return spread(self._router.words(table, flat), flat, shape)
 
     def __contains__(self, row_id: int) -> bool:
         with self._calling("contains") as table:

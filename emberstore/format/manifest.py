@@ -22,6 +22,7 @@ _MAX_CHANGE = 2**31 - 1  # a record's stamp holds twice this in 32 bits
 # The chains of snapshots, with state and without. A table has a base for each that it has begun.
 FULL, SLIM = CHAINS = range(2)
 _NO_BASE = {"snapshot_id": None, "snapshot_change": 0, "snapshot_revision": -1, "noted": 0}
+_NO_LEARNED_WORDS = {"learned": 0, "learned_bytes": 0, "words_noted": -1}
 
 Check = Callable[[str, Any], Any]
 
@@ -46,6 +47,7 @@ class TrackedBase:
     snapshot_revision: int  # while `revision` equals this, the table is that snapshot's replica
     noted: int  # writes since then whose ids are noted in the disk tier; -1 unless all are
     deletions_left: int  # how many more are noted for it, once another chain has a later base
+    words_noted: int = 0  # as `noted`, for learned words; with -1 the next delta has them all
 
     @property
     def tracks_changes(self) -> bool:
@@ -63,13 +65,15 @@ class TableState:
     family: str = field(default_factory=new_id)  # the name of its records in the disk tier
     rows: int = 0
     waiting: int = 0  # counters of ids without a row
-    words: int = 0  # ids that have a word
+    words: int = 0  # ids that have an imported word
+    learned: int = 0  # other ids, whose word `ids_of` has learned
+    learned_bytes: int = 0  # the size of those words
     updates: int = 0
     revision: int = 0  # calls that changed the table
     change: int = 1  # what changed records are stamped with; commits and snapshots raise it
     bases: dict[int, TrackedBase] = field(default_factory=dict)  # by chain
-    words_change: int = 0  # the change number when a word was last set
-    oldest_seen: int = checks.INT64_MAX  # no record's last_seen is below this
+    words_change: int = 0  # the change number when an imported word was last set
+    oldest_seen: int = checks.INT64_MAX  # nothing that can expire has a lower last_seen
     heat_clock: float = 0.0
     last_token: str = field(default_factory=new_id)
     token_revision: int = 0  # the revision that `last_token` stands for
@@ -84,9 +88,8 @@ class TableState:
         """The state of a table that is to replace this one, before its records are loaded."""
         # Every row changes, so the next delta holds the whole table.
         bases = {chain: replace(base, snapshot_change=-1) for chain, base in self.bases.items()}
-        return replace(
-            self, settings=settings, family=new_id(), rows=0, waiting=0, words=0, bases=bases
-        )
+        empty = replace(self, rows=0, waiting=0, words=0, learned=0, learned_bytes=0)
+        return replace(empty, settings=settings, family=new_id(), bases=bases)
 
     def new_base(self, snapshot_id: str, *, replica: bool = True) -> TrackedBase:
         """For a snapshot that holds the table as it is now, or without `replica` a part of it."""
@@ -102,12 +105,14 @@ class TableState:
     @property
     def version(self) -> int:
         """The oldest format version that can hold this table."""
-        return max(self.settings.version, 2 if self.bases.keys() - {FULL} else 1)
+        return max(self.settings.version, 2 if self.learned or self.bases.keys() - {FULL} else 1)
 
     @property
     def info(self) -> TableInfo:
         counts = self.rows, self.waiting, self.words, self.updates
-        return TableInfo(self.name, self.table_id, self.settings, *counts, self.token())
+        return TableInfo(
+            self.name, self.table_id, self.settings, *counts, self.token(), self.learned
+        )
 
     def to_data(self) -> dict[str, Any]:
         self.token()  # what is stored must be the token that the live table goes on giving
@@ -120,6 +125,7 @@ class TableState:
     def from_data(cls, data: dict[str, Any]) -> Self:
         # Release 0.1.0 notes no ids, and leaves these keys out of the commits that it makes.
         data = {"noted": -1, "deletions_left": data["rows"], "bases": []} | data
+        data = _NO_LEARNED_WORDS | data
         state, full = cls(**_checked(cls, data)), TrackedBase(**_checked(TrackedBase, data))
         if full.snapshot_id is not None:
             state.bases[FULL] = full
@@ -231,7 +237,9 @@ _count = partial(checks.integer, low=0, high=2**62)
 _CHECKS: dict[str, Check] = {
     **dict.fromkeys(("name", "table_id", "family", "last_token", "store_id"), checks.name),
     **dict.fromkeys(("snapshot_id", "id"), _optional(checks.name)),
-    **dict.fromkeys(("rows", "waiting", "words", "number", "latest"), _count),
+    **dict.fromkeys(
+        ("rows", "waiting", "words", "learned", "learned_bytes", "number", "latest"), _count
+    ),
     **dict.fromkeys(("parent", "explicit"), _optional(_count)),
     # A restored table may start at the highest count, and must still be able to go on.
     **dict.fromkeys(("updates", "revision"), partial(checks.integer, low=0, high=3 * 2**61)),
@@ -239,12 +247,12 @@ _CHECKS: dict[str, Check] = {
     **dict.fromkeys(("change", "words_change"), partial(checks.integer, low=0, high=_MAX_CHANGE)),
     "bases": lambda _, bases: {
         checks.integer("chain", base["chain"], SLIM, CHAINS[-1]): TrackedBase(
-            **_checked(TrackedBase, base)
+            **_checked(TrackedBase, _NO_LEARNED_WORDS | base)
         )
         for base in bases
     },
     "deletions_left": _count,
-    "noted": partial(checks.integer, low=-1),
+    **dict.fromkeys(("noted", "words_noted"), partial(checks.integer, low=-1)),
     "snapshot_change": partial(checks.integer, low=-1, high=_MAX_CHANGE),
     "heat_clock": partial(checks.real, at_least=0, at_most=2**31),
     "rank": partial(checks.integer, low=0, high=MAX_SHARDS - 1),

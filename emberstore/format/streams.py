@@ -13,13 +13,14 @@ import pyarrow as pa
 from emberstore._base.record import HEADER, Chunk, Ints, Records, joined, select
 from emberstore.errors import CorruptionError
 from emberstore.format.settings import TableSettings
+from emberstore.format.words import MAX_WORD_BYTES as MAX_WORD_BYTES
+from emberstore.format.words import WORDS_SCHEMA as WORDS_SCHEMA
+from emberstore.format.words import WordBatch, overlay_words
 
 Progress = Callable[[int, int], object]  # called with (done, total)
 Layer = Iterable[Sequence[Records]]  # see `overlay_changes`
 
 ID = np.dtype([("id", "<i8")])  # in a stream of records, a bare id stands for a deletion
-WORDS_SCHEMA = pa.schema([("id", pa.int64()), ("word", pa.binary())])
-MAX_WORD_BYTES = 1 << 16
 
 _CHUNK_BYTES = 2 << 20
 _MAX_CHUNK_RECORDS = 1 << 14
@@ -41,9 +42,14 @@ class TableInfo:
     settings: TableSettings
     rows: int
     waiting: int
-    words: int
+    words: int  # imported ones
     updates: int
     token: str
+    learned: int = 0  # words
+
+    @property
+    def all_words(self) -> int:
+        return self.words + self.learned
 
 
 class TableStream(NamedTuple):
@@ -54,6 +60,13 @@ class TableStream(NamedTuple):
     words: Iterable[pa.RecordBatch]
     deletions: Iterable[Ints] = ()
     whole: bool = True
+    learned: Iterable[WordBatch] = ()
+    all_learned: bool = True  # if not, `learned` has the changes since the base
+
+    def all_words(self) -> Iterator[pa.RecordBatch]:
+        """A whole table's imported and learned words, in the order of their ids."""
+        both = overlay_words([map(WordBatch.from_arrow, self.words), self.learned])
+        return (batch.to_arrow(WORDS_SCHEMA) for batch in both)
 
 
 def chunk_records(record_dtype: np.dtype[np.void]) -> int:

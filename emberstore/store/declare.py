@@ -145,7 +145,7 @@ def _load_with_fresh_state(empty: TieredTable, source: TieredTable) -> None:
         return Chunk(rows, chunk.counters)
 
     stream = bulk.read(source.residency)
-    empty.residency.load(map(with_fresh_state, stream.chunks), stream.words)
+    empty.residency.load(map(with_fresh_state, stream.chunks), stream.words, stream.learned)
 
 
 def warn_of_capacities(tables: Iterable[TieredTable]) -> bool:

@@ -62,7 +62,11 @@ class TableImport:
     def finish(self, *, replace: bool, keep_counts: bool) -> TableInfo:
         """Put the rows in place of the live table's, or over them. Returns what was loaded."""
         live, loaded, imported = self._live, self._loaded, self._loaded.state.info
-        if live and not replace and (live.state.rows or live.state.waiting or live.state.words):
+        if (
+            live
+            and not replace
+            and (live.state.rows or live.state.waiting or live.state.info.all_words)
+        ):
             bulk.merge(live.residency, loaded.residency, keep_counts=keep_counts)
         else:
             loaded.add_fallback(loaded.missing_fallback(loaded.state.settings, self._now))

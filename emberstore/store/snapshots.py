@@ -19,11 +19,12 @@ from emberstore.format.snapshot.history import History
 from emberstore.format.snapshot.manifest import Form, Manifest, SavedTable
 from emberstore.format.snapshot.reader import Snapshot
 from emberstore.format.streams import Meter, Progress, TableInfo, check_counts
+from emberstore.format.words import check_word_count
 from emberstore.store import upkeep
 from emberstore.store.coordinator import Coordinator, all_shared_settings
 from emberstore.store.session import Session
 from emberstore.store.tasks import Task
-from emberstore.tiers import bulk
+from emberstore.tiers import bulk, vocabulary
 from emberstore.tiers.engine import Engine, Staging
 from emberstore.tiers.frozen import FrozenTable, Preserved
 from emberstore.tiers.residency import PendingBase, Residency, carried_over
@@ -99,8 +100,12 @@ def begin(
                 "settings": all_shared_settings(engine),
             }
         )
+        chain = request.form.chain
+        word_deltas = {n for n in deltas if engine.tables[n].state.bases[chain].words_noted >= 0}
         if request.base:  # a shard may have given up its notes, and then all write the table whole
-            deltas.intersection_update(*coordinator.gather(sorted(deltas)))
+            for theirs, their_words in coordinator.gather([sorted(deltas), sorted(word_deltas)]):
+                deltas.intersection_update(theirs)
+                word_deltas.intersection_update(their_words)
         extra = engine.extra if coordinator.leads else None
         shard, tables = coordinator.shard, [engine.tables[name].residency for name in names]
         manifest = dataclasses.replace(
@@ -109,7 +114,9 @@ def begin(
         with interrupts.deferred:
             task.path = path
             session.tasks.add(task, names)
-            frozen = _freeze(session, task, tables, deltas, manifest, track=request.track)
+            frozen = _freeze(
+                session, task, tables, deltas, word_deltas, manifest, track=request.track
+            )
     made = task.cleanup.enter_context(writer.draft_for(path)) if coordinator.leads else path
     draft = path.parent / coordinator.gather(made.name)[0]
     if not draft.is_dir():
@@ -144,6 +151,7 @@ def _freeze(
     task: Task,
     tables: list[Residency],
     deltas: set[str],
+    word_deltas: set[str],
     manifest: Manifest,
     *,
     track: bool,
@@ -163,9 +171,9 @@ def _freeze(
     task.on_settling = settle if track else None
     chain = manifest.form.chain
     for table in tables:
-        frozen.append(
-            FrozenTable(table, preserved, delta=chain if table.state.name in deltas else None)
-        )
+        name = table.state.name
+        delta, all_learned = chain if name in deltas else None, name not in word_deltas
+        frozen.append(FrozenTable(table, preserved, delta=delta, all_learned=all_learned))
         task.cleanup.callback(frozen[-1].close)
         if track:
             base = table.state.new_base(manifest.id, replica=manifest.form == Form())
@@ -206,9 +214,11 @@ def restore(session: Session, coordinator: Coordinator, request: RestoreRequest)
         coordinator.require_same(
             {"snapshot": manifest.id, "tables": names, "dtype": dtype, "state_dtype": state_dtype}
         )
-        by_rank = coordinator.gather([(info.rows, info.waiting) for info in infos])
+        by_rank = coordinator.gather([(info.rows, info.waiting, info.learned) for info in infos])
         for history, *counts in zip(histories, *by_rank, strict=True):
-            check_counts(history.info, *map(sum, zip(*counts, strict=True)))
+            rows, waiting, learned = map(sum, zip(*counts, strict=True))
+            check_counts(history.info, rows, waiting)
+            check_word_count(history.info.name, history.info.learned, learned)
         coordinator.decide()
         with engine.health.changing:
             session.tasks.cancel(lambda task: any(name in task.tables for name in names))
@@ -284,11 +294,12 @@ def _joined(draft: Path, parts: Sequence[dict[str, object]]) -> SavedTable:
         tables[0].info,
         rows=sum(table.info.rows for table in tables),
         waiting=sum(table.info.waiting for table in tables),
+        learned=sum(table.info.learned for table in tables),
     )
     files = tuple(file for table in tables for file in table.files)
     for file in files:
         file.check_size(draft)
-    return SavedTable(info, tables[0].whole, files)
+    return SavedTable(info, tables[0].whole, files, tables[0].all_learned)
 
 
 def _held(engine: Engine, info: TableInfo, chain: int) -> str | None:
@@ -318,7 +329,7 @@ def _load(
         bases={manifest.form.chain: TrackedBase(manifest.id, 0, 0, 0, info.rows + info.waiting)},
     )
     chunks = (changes.chunk for changes in history.changes(meter))
-    staging.add(state).residency.load(chunks, history.words())
+    staging.add(state).residency.load(chunks, history.words(), history.learned())
     return state.info
 
 
@@ -327,13 +338,15 @@ def _try_deltas(table: TieredTable, history: History, meter: Meter) -> TableInfo
     rows, waiting = bulk.counts_after(table.residency, history.changes(meter))
     for _ in history.words():
         pass
-    return dataclasses.replace(history.info, rows=rows, waiting=waiting)
+    learned = vocabulary.count_after(table.residency, history.learned(), whole=history.all_learned)
+    return dataclasses.replace(history.info, rows=rows, waiting=waiting, learned=learned)
 
 
 def _apply_deltas(
     table: TieredTable, history: History, info: TableInfo, manifest: Manifest
 ) -> None:
     if history.snapshots:
+        table.residency.apply_learned(history.learned(), whole=history.all_learned)
         table.residency.apply_delta(history.changes(Meter(None, [])), history.words(), info)
     table.configure(_settings(info, table))
     table.residency.start_tracking(manifest.form.chain, manifest.id)

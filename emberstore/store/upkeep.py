@@ -164,14 +164,15 @@ def begin_eviction(
             if not task.cancelled:  # rows that are as good as deleted would stay for ever
                 residency.health.fail(f"an evict was cut short halfway by {error!r}", error)
             raise
-        rows, counters = map(sum, zip(*peers.gather((sweep.rows, sweep.counters)), strict=True))
+        by_rank = peers.gather((sweep.rows, sweep.counters, sweep.words))
+        rows, counters, words = map(sum, zip(*by_rank, strict=True))
         with contextlib.suppress(CancelledError), task.holding(lock):
             coordinator.note_expired(table, rows - sweep.rows)
-            if rows or counters:
+            if rows or counters or words:
                 residency.note_touch()
-                # The shards get here at different times. A later call's token wins on all of them.
-                if state.token() == token:
-                    residency.set_token(new_token)
+            # The shards get here at different times. A later call's token wins on all of them.
+            if (rows or counters) and state.token() == token:
+                residency.set_token(new_token)
         if 2 * rows > before and coordinator.leads:
             logging.getLogger("emberstore").warning(
                 "evict deleted %d of the %d rows of table %r, idle for more than %d seconds. "

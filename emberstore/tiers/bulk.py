@@ -27,6 +27,7 @@ from emberstore.format.streams import (
     counted,
     overlay,
 )
+from emberstore.format.words import WordBatch, counted_words
 from emberstore.tiers.residency import Residency
 from emberstore.tiers.rules import Prepared
 
@@ -38,9 +39,14 @@ class Transformed(NamedTuple):
 
 def read(table: Residency, meter: Meter | None = None) -> TableStream:
     """Unlike a scan this writes nothing back, so a table that is all cached needs no disk."""
-    chunks = counted(_records(table), table.state.info)
+    info = table.state.info
+
+    def learned() -> Iterator[WordBatch]:
+        yield from counted_words(table.disk.freeze().learned(), info.name, info.learned)
+
+    chunks = counted(_records(table), info)
     return TableStream(
-        table.state.info, meter.watch(chunks) if meter else chunks, table.disk.words()
+        info, meter.watch(chunks) if meter else chunks, table.disk.words(), learned=learned()
     )
 
 

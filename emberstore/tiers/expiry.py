@@ -10,6 +10,7 @@ from emberstore._base import checks
 from emberstore._base.record import Ints
 from emberstore.cache.arena import Arena
 from emberstore.format.streams import chunk_records
+from emberstore.format.words import WordBatch
 from emberstore.tiers.disk import DiskView
 from emberstore.tiers.residency import NO_SLOTS, Residency, Sweep
 
@@ -46,6 +47,9 @@ def finish(table: Residency, now: int, hold: Hold, check: Callable[[], None]) ->
         for ids in _candidates(table, sweep, hold, check):
             with hold():
                 table.peek(ids)  # this deletes those whose current record is doomed
+        for ids in _old_words(table, sweep, hold, check):
+            with hold():
+                table.expire_words(ids)
         with hold():
             table.sweep = None
     demote_idle(table, now, hold)
@@ -101,6 +105,24 @@ def _old_ids(table: Residency, sweep: Sweep, view: DiskView) -> Iterator[Ints]:
             listed += len(part)
 
 
+def _old_words(
+    table: Residency, sweep: Sweep, hold: Hold, check: Callable[[], None]
+) -> Iterator[Ints]:
+    """The ids of the learned words whose time has passed since the last sweep.
+
+    Most have a record by now, and go with that, so each word is looked at only once.
+    """
+    if not table.state.learned:  # a word that is learned from now on is not doomed
+        return
+    with contextlib.ExitStack() as stack:
+        with hold():
+            view = stack.enter_context(contextlib.closing(table.disk.freeze()))
+        size = min(4 * chunk_records(table.rows.dtype), _IDS_PER_HOLD)
+        for ids in view.learned_between(sweep.start, sweep.cutoff):
+            check()
+            yield from (ids[start : start + size] for start in range(0, len(ids), size))
+
+
 def clamp_times(table: Residency, now: int) -> int:
     """Bring every `last_seen` that is later than `now` back to it. Returns how many were."""
     count = 0
@@ -109,4 +131,11 @@ def clamp_times(table: Residency, now: int) -> int:
             ahead = chunk.where(lambda records: records["last_seen"] > now)
             table.set_last_seen(ahead, now)
             count += ahead.size
+        for learned in table.disk.freeze().learned() if table.state.learned else ():
+            late = learned.take(learned.headers["last_seen"] > now)
+            bare = late.take(~np.isin(late.ids, table.recorded(late.ids)))
+            if bare.size:
+                table.put_learned(WordBatch.of(bare.ids, bare.words, now), bare)
+                table.note_touch()
+            count += bare.size
     return count

@@ -23,6 +23,7 @@ from emberstore.cache.arena import Arena
 from emberstore.cache.index import Words
 from emberstore.errors import StorageError
 from emberstore.format.streams import Meter, TableStream, chunk_records, counted, overlay
+from emberstore.format.words import counted_words
 from emberstore.tiers.residency import Residency
 
 _SLOTS_PER_HOLD = 1 << 15
@@ -157,9 +158,14 @@ class _FrozenArena:
 
 
 class FrozenTable:
-    """Make it with the table's lock held. `delta` is a chain, if it is to have only changes."""
+    """Make it with the table's lock held. `delta` is a chain, if it is to have only changes.
 
-    def __init__(self, table: Residency, preserved: Preserved, *, delta: int | None) -> None:
+    Even then it has every learned word, if `all_learned`.
+    """
+
+    def __init__(
+        self, table: Residency, preserved: Preserved, *, delta: int | None, all_learned: bool = True
+    ) -> None:
         state = table.state
         # The settings are copied, since the optimizer's `lr` can be set in place.
         self.info = dataclasses.replace(state.info, settings=dataclasses.replace(state.settings))
@@ -168,6 +174,7 @@ class FrozenTable:
         self._chain, base = delta or 0, None if delta is None else state.bases[delta]
         self._since = base.snapshot_change if base else None
         self._has_words = not base or state.words_change > base.snapshot_change
+        self._all_learned = all_learned or not base
         self._noted = base is not None and base.noted >= 0
         self._all_cached = table.all_cached and not self._noted
         self._arenas = [
@@ -178,10 +185,19 @@ class FrozenTable:
     def stream(self, meter: Meter) -> TableStream:
         words, since = self.view.words() if self._has_words else (), self._since
         chunks = self._noted_records(meter) if self._noted else meter.watch(self._records())
+        if self._all_learned:
+            learned = counted_words(self.view.learned(), self.info.name, self.info.learned)
+        else:
+            learned = self.view.learned_changes(self._chain)
+        stream = TableStream(
+            self.info, chunks, words, learned=learned, all_learned=self._all_learned
+        )
         if since is None:
-            return TableStream(self.info, chunks, words)
+            return stream
         changed = (chunk.where(lambda records: changed_since(records, since)) for chunk in chunks)
-        return TableStream(self.info, changed, words, self.view.deletions(self._chain), whole=False)
+        return stream._replace(
+            chunks=changed, deletions=self.view.deletions(self._chain), whole=False
+        )
 
     def close(self) -> None:
         self.view.close()

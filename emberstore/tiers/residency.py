@@ -9,12 +9,16 @@ It keeps these invariants between calls, and `Residency.check` asserts them:
 3. Each arena is within its capacity. Counters have their own, so they never displace a row. Under a
    memory budget a capacity is what the arena's claim holds, or one record if that is nothing.
 4. A prefetched record lands only if its id was neither written nor cached since it was announced.
-5. `rows`, `waiting` and `words` count the current rows, counters and words of all tiers.
+5. `rows`, `waiting`, `words` and `learned` count the current rows, counters, imported words and
+   learned words of all tiers. No id has two words.
 6. No record was last seen before `oldest_seen`, unless the pending sweep dooms it or it is the
-   fallback row, and none is stamped later than `change`.
+   fallback row, and none is stamped later than `change`. So it is with a learned word whose id has
+   no record.
 7. For each base, present or pending, that tracks changes and whose `noted` is not -1, the disk tier
    has noted for its chain the id of each of its records that changed since that snapshot.
-8. No call is given a record that the pending sweep dooms: whoever meets one deletes it.
+8. No call is given a record that the pending sweep dooms: whoever meets one deletes it. It also
+   dooms the old learned words without a record, and no id is given a record while it has one.
+9. `known_words` has entries only for ids that have a word.
 """
 
 import dataclasses
@@ -39,10 +43,12 @@ from emberstore._base.record import (
 )
 from emberstore.cache import kernels, parallel, policy
 from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
+from emberstore.cache.known_words import KnownWords
 from emberstore.format.layout import headers_of
 from emberstore.format.manifest import TableState, TrackedBase
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Changes, TableInfo, counted
+from emberstore.format.words import NO_WORDS, WordBatch
 from emberstore.tiers.budget import Claim
 from emberstore.tiers.disk import DiskTable, DiskTier, DiskView
 from emberstore.tiers.prefetch import Landing, Prefetcher
@@ -77,6 +83,7 @@ class Sweep:
     fallback_id: int | None
     rows: int = 0
     counters: int = 0
+    words: int = 0  # those that went without a record
 
     def dooms(self, records: Records) -> Bools:
         doomed: Bools = (records["last_seen"] < self.cutoff) & ~changed_since(records, self.change)
@@ -127,6 +134,7 @@ class Residency:
         record, huge_pages = state.settings.layout.record, runtime.resources.huge_pages
         self.rows, self.counters = Arena(record, 1, huge_pages), Arena(HEADER, 1, huge_pages)
         self.disk = DiskTable(disk, state)  # others only read from it
+        self.known_words = KnownWords()
         self.prefetcher = Prefetcher(state.family, self.arenas, self.disk, runtime, disk.path)
         self._budget = budget = runtime.resources.budget
         self.claims: dict[Arena, Claim] = {}  # empty without a budget
@@ -173,6 +181,8 @@ class Residency:
             # Sweeps have passed over that row, which can expire from now on.
             row = self.peek(np.array([former])).rows
             self.state.oldest_seen = min(self.state.oldest_seen, oldest_use(row))
+        if settings.max_cold_secs != self.state.settings.max_cold_secs:
+            self.known_words.clear()  # without expiry, no word is ever marked as used again
         self.state.settings = settings
         capacity = min(capacity_rows(settings) or MAX_RECORDS, MAX_RECORDS)
         if budget := self._budget:
@@ -293,6 +303,22 @@ class Residency:
             found = found.where(lambda records: ~sweep.dooms(records))
         return Chunk.joined([Chunk(rows, counters), found])
 
+    def recorded(self, ids: Ints) -> Ints:
+        """Those of some distinct ids that have a row or a counter."""
+        self.expire_cached(ids)
+        cached = self.rows.find(ids)[0] >= 0
+        return np.concatenate([ids[cached], self.peek(ids[~cached]).ids])
+
+    def read_learned(self, ids: Ints) -> WordBatch:
+        """The learned words of distinct ids, in any order."""
+        if self.sweep and self.state.learned:
+            self.expire_words(ids)
+        return self.disk.read_learned(ids) if self.state.learned else NO_WORDS
+
+    def expire_words(self, ids: Ints) -> None:
+        """Delete the doomed among the learned words of distinct ids."""
+        self._expire_words(ids[~np.isin(ids, self.recorded(ids))])
+
     def scan(self) -> Iterator[Chunk]:
         """Every record as of this call, in the order of their ids and in bounded memory."""
         self.flush()
@@ -322,6 +348,8 @@ class Residency:
 
     def add_rows(self, rows: Records, counter_slots: Ints, now: int) -> Ints:
         """Cache new rows in place of their counters, if they had any. Returns their slots."""
+        if self.sweep:
+            self._expire_words(rows["id"][counter_slots < 0])
         state, slots = self.state, self.rows.append(rows, dirty=True)
         if len(rows):
             replaced = counter_slots[counter_slots >= 0]
@@ -334,6 +362,8 @@ class Residency:
 
     def add_counters(self, headers: Records, now: int) -> Ints:
         """Cache counters for ids that had no record. Returns their slots."""
+        if self.sweep:
+            self._expire_words(headers["id"])
         self.state.waiting += len(headers)
         self._log_uses(self.counters, headers["id"], created=True)
         self.state.oldest_seen = min(self.state.oldest_seen, now)
@@ -341,6 +371,8 @@ class Residency:
 
     def put_rows(self, rows: Records, replaced: Chunk) -> None:
         """Write rows straight to the disk tier, in place of the records that their ids have now."""
+        if self.sweep:
+            self._expire_words(rows["id"][~np.isin(rows["id"], replaced.ids)])
         rows["stamp"] = self.state.change << 1
         self._write_through(rows)
         self._uncache(replaced.ids)
@@ -359,8 +391,23 @@ class Residency:
             self.note_touch()
 
     def put_words(self, batch: pa.RecordBatch, among: Ints | None = None) -> None:
+        """Import words, in place of any that their ids have."""
+        self.known_words.clear()
+        if self.state.learned:
+            self._forget(self.disk.read_learned(batch["id"].to_numpy()))
         self.state.words += self.disk.put_words(batch, among)
         self.state.words_change = self.state.change
+
+    def put_learned(self, batch: WordBatch, replaced: WordBatch) -> None:
+        """Write learned words, in place of those that their ids have now."""
+        state = self.state
+        batch.headers["stamp"] = state.change << 1
+        self.known_words.remove(replaced.ids)
+        self.disk.write_learned(batch)
+        state.learned += batch.size - replaced.size
+        state.learned_bytes += batch.word_bytes - replaced.word_bytes
+        state.oldest_seen = min(state.oldest_seen, oldest_use(batch.headers))
+        self._note_words(batch.ids)
 
     def erase(self, doomed: Chunk) -> None:
         """Delete from every tier. Only the headers are read, and they must be current."""
@@ -393,7 +440,12 @@ class Residency:
         )
         return self._expire(Chunk(*old).where(self.sweep.dooms))
 
-    def load(self, chunks: Iterable[Chunk], words: Iterable[pa.RecordBatch] = ()) -> None:
+    def load(
+        self,
+        chunks: Iterable[Chunk],
+        words: Iterable[pa.RecordBatch] = (),
+        learned: Iterable[WordBatch] = (),
+    ) -> None:
         """Fill an empty table, which nobody can see yet, from streams in the order of the ids."""
         state = self.state
 
@@ -409,6 +461,18 @@ class Residency:
 
         self.disk.load(map(counting_records, chunks))
         self.disk.load_words(map(counting_words, words))
+        self._load_learned(learned)
+
+    def apply_learned(self, changes: Iterable[WordBatch], *, whole: bool) -> None:
+        """The part of a delta that has learned words: their changes, or with `whole` all."""
+        self.known_words.clear()
+        if whole:
+            self._load_learned(changes)
+        for batch in () if whole else changes:
+            old, forgotten = self.read_learned(batch.ids), batch.forgotten
+            gone = np.isin(old.ids, batch.ids[forgotten])
+            self._forget(old.take(gone))
+            self.put_learned(batch.take(~forgotten), old.take(~gone))
 
     def apply_delta(
         self, changes: Iterable[Changes], words: Iterable[pa.RecordBatch], outcome: TableInfo
@@ -498,9 +562,68 @@ class Residency:
             for records in on_disk if base.noted >= 0 else ():
                 changed = records["id"][changed_since(records, base.snapshot_change)]
                 assert np.isin(changed, noted[chain]).all(), "a delta would miss a record"
+        self._check_words(current.ids)
+
+    def _check_words(self, recorded: Ints) -> None:
+        state, (learned, noted) = self.state, self.disk.read_all_learned()
+        sizes = learned.size, learned.word_bytes
+        assert sizes == (state.learned, state.learned_bytes), "the count of words is wrong"
+        every = np.concatenate([learned.ids, *(batch["id"] for batch in self.disk.words())])
+        assert len(np.unique(every)) == len(every), "an id has two words"
+        assert np.isin(self.known_words.entries()[0], every).all(), "a word that is gone is known"
+        bare = select(learned.headers, ~np.isin(learned.ids, recorded))
+        spared = select(bare, ~self.sweep.dooms(bare)) if self.sweep else bare
+        assert oldest_use(spared) >= state.oldest_seen, "expiry would pass over a word"
+        for chain, base in self._tracking:
+            if base.words_noted >= 0:
+                changed = learned.ids[changed_since(learned.headers, base.snapshot_change)]
+                assert np.isin(changed, noted[chain]).all(), "a delta would miss a word"
+
+    def _load_learned(self, batches: Iterable[WordBatch]) -> None:
+        state = self.state
+
+        def counting(batch: WordBatch) -> WordBatch:
+            state.learned += batch.size
+            state.learned_bytes += batch.word_bytes
+            state.oldest_seen = min(state.oldest_seen, oldest_use(batch.headers))
+            return batch
+
+        state.learned = state.learned_bytes = 0
+        self.disk.load_learned(map(counting, batches))
+
+    def _forget(self, learned: WordBatch) -> None:
+        if learned.size:
+            self.known_words.remove(ids := learned.ids)
+            self.disk.delete_learned(ids)
+            self.state.learned -= learned.size
+            self.state.learned_bytes -= learned.word_bytes
+            self._note_words(ids)
+
+    def _expire_words(self, unrecorded: Ints) -> None:
+        if self.sweep and self.state.learned and len(unrecorded):
+            learned = self.disk.read_learned(unrecorded)
+            if (doomed := self.sweep.dooms(learned.headers)).any():
+                with self.health.changing:
+                    self._forget(learned.take(doomed))
+                    self.sweep.words += int(doomed.sum())
+
+    def _note_words(self, ids: Ints) -> None:
+        """Once a base's notes far outnumber the words, a delta is better off with all of those."""
+        chains = set()
+        for chain, base in self._tracking:
+            if base.words_noted >= 0:
+                base.words_noted += len(ids)
+                if base.words_noted > 2 * self.state.learned + _MIN_NOTES:
+                    base.words_noted = -1
+                else:
+                    chains.add(chain)
+        for chain in chains if len(ids) else ():
+            self.disk.note_learned(chain, ids)
 
     def _erase(self, doomed: Chunk) -> None:
         state, newest = self.state, self._newest_base
+        if state.learned:
+            self._forget(self.disk.read_learned(doomed.ids))
         self._delete(doomed.ids)
         self._note_deletions(doomed.where(lambda records: existed_at(records, newest)).ids)
         state.rows -= len(doomed.rows)

@@ -7,6 +7,7 @@ from emberstore.tools.importing import Imported, import_table
 from emberstore.tools.inspecting import Inspection, TableReport, inspect
 from emberstore.tools.merging import merge
 from emberstore.tools.planning import BudgetReport, CapacityReport, Plan, ShareReport, plan
+from emberstore.tools.searching import Nearest, Neighbour, nearest
 from emberstore.tools.stressing.options import StressOptions
 from emberstore.tools.stressing.report import StressReport
 from emberstore.tools.stressing.run import stress
@@ -18,6 +19,8 @@ __all__ = [
     "Compaction",
     "Imported",
     "Inspection",
+    "Nearest",
+    "Neighbour",
     "Plan",
     "ShareReport",
     "StressOptions",
@@ -30,6 +33,7 @@ __all__ = [
     "import_table",
     "inspect",
     "merge",
+    "nearest",
     "plan",
     "stress",
     "verify",

@@ -210,6 +210,34 @@ def _compact(
         say(f"{format_bytes(report.held_bytes)} is still held by {' and '.join(report.held_by)}")
 
 
+# An id may be negative, and must not pass for an option.
+@app.command("nearest", context_settings={"ignore_unknown_options": True})
+def _nearest(
+    source: StoreOrSnapshot,
+    key: Annotated[str, Argument(help="An id, or a word.")],
+    table: Annotated[str | None, Option(help="Needed if there are several.")] = None,
+    k: Annotated[int, Option("-k", help="How many rows to show.")] = 10,
+    metric: Annotated[str, Option(help="cosine or dot.")] = "cosine",
+    salt: Annotated[str, Option(help="The word's: an integer, or text.")] = "0",
+    as_json: AsJson = False,
+) -> None:
+    """Show the rows that are nearest to one. A store is read at its last commit."""
+    seed = int(salt) if salt.removeprefix("-").isdecimal() else salt
+    with progress_bar("Reading") as progress:
+        report = tools.nearest(
+            source, key, table=table, k=k, metric=metric, salt=seed, progress=progress
+        )
+    if as_json:
+        display.show_json(report)
+        return
+    named = "" if report.word is None else f" ({report.word})"
+    say(f"nearest to {report.id}{named} in table {report.table}")
+    has_words = any(row.word is not None for row in report.neighbours)
+    say(f"{report.metric:>11}  {'id':>20}" + "  word" * has_words)
+    for row in report.neighbours:
+        say(f"{row.score:11.5g}  {row.id:20}" + ("" if row.word is None else f"  {row.word}"))
+
+
 @app.command("stress")
 def _stress(
     context: typer.Context,

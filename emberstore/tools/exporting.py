@@ -35,7 +35,7 @@ def export_table(
 
     `source` is a snapshot, a delta, or a store, which is read at its last commit and may be
     training meanwhile. `table` may be left out if there is only one. The file has `id`, `vector`
-    and, if the table was imported with words, `word`. `with_state` adds `count`, `last_seen`, the
+    and, if the table has words, `word`. `with_state` adds `count`, `last_seen`, the
     optimizer's state and, where the format has room, the table's settings.
     """
     min_count = checks.integer("min_count", min_count, 0)
@@ -64,9 +64,9 @@ def export_table(
         schema = _in_dtype(pa.RecordBatch.from_pylist([], columns), dtype).schema
         if with_state:
             schema = schema.with_metadata({b"emberstore": _describe(stream.info)})
-        if stream.info.words:
+        if has_words := stream.info.all_words:
             schema = schema.append(WORDS_SCHEMA.field("word"))
-        exported = _with_words(batches(), stream.words) if stream.info.words else batches()
+        exported = _with_words(batches(), stream.all_words()) if has_words else batches()
         path = checks.path("out", out)
         with storage_errors(f"write {path}", but=(FileExistsError, FileNotFoundError)):
             return write_vectors(path, schema, exported, format=format, force=force)

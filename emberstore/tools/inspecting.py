@@ -95,7 +95,7 @@ def _report(source: Source, name: str, meter: Meter | None) -> TableReport:
             _tally(idle, _IDLE_SECS, source.time - rows["last_seen"].astype(np.float64))
     settings = info.settings.to_data() | {"state": dict(info.settings.state)}
     return TableReport(
-        info.rows, info.waiting, info.words, info.updates, size_bytes, settings, counts, idle
+        info.rows, info.waiting, info.all_words, info.updates, size_bytes, settings, counts, idle
     )
 
 

@@ -96,6 +96,11 @@ def _read_tables(source: Source, result: Verification, progress: Progress | None
                     raise CorruptionError("a lookup misses rows that a scan finds")
                 result.rows += len(chunk.rows)
             deque(stream.words, 0)
+            for learned in stream.learned:
+                sample = learned.ids[::_LOOKUP_EVERY]
+                if table and table.read_learned(sample).size != len(sample):
+                    raise CorruptionError("a lookup misses words that a scan finds")
             if table:
                 for chain in table.state.bases:
                     deque(table.disk.freeze().deletions(chain), 0)
+                    deque(table.disk.freeze().learned_changes(chain), 0)

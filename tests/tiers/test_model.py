@@ -24,7 +24,8 @@ import emberstore as es
 from tests.model import ModelTable
 from tests.support import EDGE_IDS, Background, Clock, Gates, arrow_files, contents, in_small_slices
 
-POOL = [*EDGE_IDS, *range(1, 14)]
+WORDS = {int(es.hash_ids(word)): word for word in ("", "a", "8 bytes!", "é" * 9, "b", "c", "d")}
+POOL = [*EDGE_IDS, *range(1, 7), *WORDS]
 names = st.sampled_from(["a", "A"])
 # Large batches overflow the cache. Small ones of the first few ids find padding and cached rows.
 batches = st.lists(st.sampled_from(POOL), min_size=6, max_size=24) | st.lists(
@@ -123,6 +124,7 @@ class StoreAgainstDicts(RuleBasedStateMachine):
     def begin(self, shape, capacity, declared, ids, pool):
         self.open(pool)
         self.create("a", shape, capacity, declared)
+        self.ids_of("a", [*WORDS][::2], train=False)
         self.train("a", POOL + ids, 0)
         self.snapshot(delta=False, track=True)
         self.commit(0, None)
@@ -165,6 +167,19 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         vectors, found = table.lookup(ids, train=train, return_found=True)
         np.testing.assert_array_equal(vectors, expected, strict=True)
         assert found.tolist() == [i in model.rows for i in ids]
+
+    @rule(name=names, ids=st.lists(st.sampled_from([*WORDS]), max_size=9), train=st.booleans())
+    def ids_of(self, name, ids, train):
+        table, model = self.pair(name)
+        assert table.ids_of([WORDS[i] for i in ids]).tolist() == ids
+        for i in ids:
+            model.learn(i, WORDS[i], self.clock.now)
+        self.lookup(name, ids[::2], train)
+
+    @rule(name=names, ids=batches)
+    def words(self, name, ids):
+        table, model = self.pair(name)
+        assert table.words(ids) == model.words_of(ids)
 
     @rule(name=names, fallback=st.sampled_from([None, -1, 3, 3]))
     def set_fallback(self, name, fallback):
@@ -287,6 +302,7 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         table, model = self.pair(name)
         self.sweeps.append((table.evict(wait=False), model.evict(self.clock.now)))
         self.advance(slices)
+        self.ids_of(name, [i for i in ids[::2] if i in WORDS], train=False)
         self.train(name, ids, 0)
 
     @rule()
@@ -351,6 +367,7 @@ class StoreAgainstDicts(RuleBasedStateMachine):
                 model.slim_snapshot = folder
                 found = {i: row["vector"] for i, row in contents(other[name]).items()}
                 assert found == {i: row["vector"] for i, row in model.contents().items()}
+                assert other[name].words(POOL) == model.words_of(POOL)
 
     @precondition(lambda self: not self.writing)
     @rule(
@@ -411,6 +428,7 @@ class StoreAgainstDicts(RuleBasedStateMachine):
             assert other.tables.keys() == saved.keys()
             for name, model in saved.items():
                 assert contents(other[name]) == model.contents()
+                assert other[name].words(POOL) == model.words_of(POOL)
                 assert other[name].stats().waiting == len(model.records) - len(model.rows)
 
     @rule(back=st.integers(0, 3))
@@ -436,6 +454,7 @@ class StoreAgainstDicts(RuleBasedStateMachine):
             table, stats = self.store[name], self.store[name].stats()
             assert {row.pop("id"): row for row in table.rows(POOL).to_pylist()} == model.contents()
             assert table.contains(POOL).tolist() == [i in model.rows for i in POOL]
+            assert table.words(POOL) == model.words_of(POOL)
             assert (len(table), table.updates) == (len(model.rows), model.updates)
             assert stats.waiting == len(model.records) - len(model.rows)
             capacity = stats.capacity_rows or len(POOL)

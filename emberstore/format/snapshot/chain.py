@@ -11,6 +11,7 @@ from emberstore.format.snapshot.history import History
 from emberstore.format.snapshot.manifest import MANIFEST, Base
 from emberstore.format.snapshot.reader import Snapshot
 from emberstore.format.streams import Meter, TableStream, counted
+from emberstore.format.words import counted_words
 
 
 def base_of(folder: Path, base: Snapshot) -> Base:
@@ -40,7 +41,8 @@ class Chain:
     def stream(self, name: str) -> TableStream:
         history = self.history(name)
         chunks = (changes.chunk for changes in history.changes(Meter(None, [])))
-        return TableStream(history.info, counted(chunks, history.info), history.words())
+        info, learned = history.info, counted_words(history.learned(), name, history.info.learned)
+        return TableStream(info, counted(chunks, info), history.words(), learned=learned)
 
     def history(self, name: str, held: str | None = None, shard: Shard = WHOLE) -> History:
         """A table's snapshots, back to the newest that has all of it or to the `held` one."""

@@ -8,8 +8,10 @@ import pyarrow as pa
 from emberstore._base.record import Records, select
 from emberstore.errors import CorruptionError
 from emberstore.format.shards import WHOLE, Shard
+from emberstore.format.snapshot.manifest import LEARNED_KINDS
 from emberstore.format.snapshot.reader import Snapshot
 from emberstore.format.streams import Changes, Meter, TableInfo, overlay_changes
+from emberstore.format.words import WordBatch, overlay_words, remembered
 
 # Within a delta, a record wins over a deletion: its id was deleted and came back.
 _KINDS = ("rows", "counters", "deleted")
@@ -47,7 +49,7 @@ class History(NamedTuple):
         return overlay_changes(layers, layout.record)
 
     def words(self) -> Iterator[pa.RecordBatch]:
-        """A table's words are written whole, only when they have changed, and never sharded."""
+        """Imported words are written whole, only when they have changed, and never sharded."""
         name, count = self.info.name, 0
         holder = next(
             (s for s in self.snapshots if s.manifest.tables[name].files_of("words")), None
@@ -60,6 +62,24 @@ class History(NamedTuple):
             raise CorruptionError(
                 f"table {name!r} should have {self.info.words} words, not {count}"
             )
+
+    @property
+    def all_learned(self) -> bool:
+        """Whether `learned` gives all such words, and not the changes to those of the caller."""
+        return any(s.manifest.tables[self.info.name].all_learned for s in self.snapshots)
+
+    def learned(self) -> Iterator[WordBatch]:
+        name = self.info.name
+
+        def layer(snapshot: Snapshot, rank: int, kind: str) -> Iterator[WordBatch]:
+            for batch in snapshot.batches(name, kind, rank):
+                words = WordBatch.from_arrow(batch, snapshot.manifest.time)
+                yield words if self.shard == WHOLE else words.take(self.shard.owns(words.ids))
+
+        wholes = (n for n, s in enumerate(self.snapshots, 1) if s.manifest.tables[name].all_learned)
+        sources = self._replace(snapshots=self.snapshots[: next(wholes, None)])._sources()
+        changes = overlay_words([layer(*each, kind) for each in sources for kind in LEARNED_KINDS])
+        return remembered(changes) if self.all_learned else changes
 
     def _sources(self) -> list[tuple[Snapshot, int]]:
         """Only ranks with files are listed, so that a declared number of ranks costs nothing."""

@@ -16,12 +16,14 @@ from emberstore.format.manifest import FULL, SLIM, small_file
 from emberstore.format.precision import CODE_BITS, DTYPES
 from emberstore.format.settings import TableSettings
 from emberstore.format.shards import MAX_SHARDS
-from emberstore.format.streams import WORDS_SCHEMA, TableInfo
+from emberstore.format.streams import TableInfo
+from emberstore.format.words import LEARNED_SCHEMA, WORDS_SCHEMA
 
 MANIFEST = "manifest.msgpack"
 UNFINISHED_SUFFIX = ".emberstore-partial"
 MAX_FILE_BYTES = 128 << 20  # a file is checked and read in one piece
-KINDS = ("rows", "counters", "deleted", "words")
+LEARNED_KINDS = ("learned", "forgotten")
+KINDS = ("rows", "counters", "deleted", "words", *LEARNED_KINDS)
 
 
 class Form(NamedTuple):
@@ -53,6 +55,8 @@ def schema_of(kind: str, settings: TableSettings, form: Form) -> pa.Schema:
         "counters": pa.schema([rows.field(name) for name in ("id", "count", "last_seen")]),
         "deleted": pa.schema([rows.field("id")]),
         "words": WORDS_SCHEMA,
+        "learned": LEARNED_SCHEMA if form.with_state else WORDS_SCHEMA,
+        "forgotten": pa.schema([rows.field("id")]),
     }[kind]
 
 
@@ -76,6 +80,11 @@ class SavedTable:
     info: TableInfo  # the whole table's, in a delta too
     whole: bool  # if not, the files hold only the changes since the base
     files: tuple[ArrowFile, ...]
+    all_learned: bool = True  # as `whole`, for its learned words
+
+    @property
+    def has_learned(self) -> bool:
+        return self.info.learned > 0 or any(file.kind in LEARNED_KINDS for file in self.files)
 
     def files_of(self, kind: str, rank: int = 0) -> list[ArrowFile]:
         return [file for file in self.files if file.kind == kind and file.rank == rank]
@@ -84,6 +93,7 @@ class SavedTable:
         return vars(self.info) | {
             "settings": self.info.settings.to_data(),
             "whole": self.whole,
+            "all_learned": self.all_learned,
             "files": [asdict(file) for file in self.files],
         }
 
@@ -99,9 +109,14 @@ class SavedTable:
             TableSettings.from_data(data["settings"]),
             *(rows, waiting, words, updates),
             checks.name("a table's token", data["token"]),
+            checks.integer("learned", data.get("learned", 0), 0, 2**62),
         )
         files = tuple(ArrowFile(**fields_of(ArrowFile, file)) for file in data["files"])
-        return cls(info, checks.flag("whole", data["whole"]), files)
+        whole = checks.flag("whole", data["whole"])
+        all_learned = checks.flag("all_learned", data.get("all_learned", True))
+        if whole and not all_learned:
+            raise ValueError(f"table {info.name!r} is whole, but its learned words are not")
+        return cls(info, whole, files, all_learned)
 
 
 @dataclass(frozen=True)
@@ -147,7 +162,7 @@ class Manifest:
         return [*files, self.extra] if self.extra else files
 
     def to_data(self) -> dict[str, Any]:
-        versions = [table.info.settings.version for table in self.tables.values()]
+        versions = [2 if t.has_learned else t.info.settings.version for t in self.tables.values()]
         # A reader of version 1 would write a delta of another form on this snapshot.
         form = {} if self.form == Form() else {"version": 2, **self.form._asdict()}
         return {key: value for key, value in vars(self).items() if key != "form"} | {

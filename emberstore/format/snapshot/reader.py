@@ -17,7 +17,8 @@ from emberstore.format.layout import from_arrow, values_of
 from emberstore.format.precision import is_finite
 from emberstore.format.settings import TableSettings
 from emberstore.format.snapshot.manifest import ArrowFile, Manifest, schema_of
-from emberstore.format.streams import ID, MAX_WORD_BYTES, chunk_records
+from emberstore.format.streams import ID, chunk_records
+from emberstore.format.words import MAX_WORD_BYTES
 
 
 class Snapshot(NamedTuple):
@@ -107,7 +108,10 @@ def _check_values(
             raise ValueError(f"column {name!r} has a value that is not finite")
         if name == "count" and not 0 <= values_of(column).min() <= values_of(column).max() < 2**62:
             raise ValueError("a count is out of range")
-    if kind == "words" and pc.max(pc.binary_length(batch["word"])).as_py() > MAX_WORD_BYTES:
+    if (
+        "word" in batch.schema.names
+        and pc.max(pc.binary_length(batch["word"])).as_py() > MAX_WORD_BYTES
+    ):
         raise ValueError(f"a word is over {MAX_WORD_BYTES} bytes long")
     ids = values_of(batch["id"])
     if (ids[1:] <= ids[:-1]).any() or (last_id is not None and ids[0] <= last_id):

@@ -29,10 +29,12 @@ from emberstore.format.snapshot.manifest import (
     schema_of,
 )
 from emberstore.format.streams import ID, TableStream
+from emberstore.format.words import WordBatch, in_batches_of, remembered
 
 FILE_BYTES = 32 << 20
 DELTA_FILE_BYTES = 4 << 20  # reading a chain holds one file of each delta in memory
 _BATCH_BYTES = 1 << 20
+_WORDS_PER_BATCH = 1024  # even the longest words then fit in a file
 _EXTRA = "extra.msgpack"
 
 
@@ -183,7 +185,9 @@ def _write_table(number: int, table: TableStream, form: Form, saver: _Saver) -> 
             lambda part, contents: saver(f"{stem}-{part:05}.arrow", kind, contents),
         )
 
-    rows, counters, deleted, words = all_series = [series_of(kind) for kind in KINDS]
+    rows, counters, deleted, words, learned, forgotten = all_series = [
+        series_of(kind) for kind in KINDS
+    ]
     for chunk in table.chunks:
         for series, records in zip((rows, counters), chunk, strict=True):
             series.add_records(records)
@@ -192,10 +196,17 @@ def _write_table(number: int, table: TableStream, form: Form, saver: _Saver) -> 
         deleted.add_records(ids.view(ID))
     for batch in table.words if saver.shard.rank == 0 else ():  # every rank has them all
         words.add(batch)
+
+    def listing_forgotten(changes: WordBatch) -> WordBatch:
+        forgotten.add_records(changes.ids[changes.forgotten].view(ID))
+        return changes
+
+    for kept in in_batches_of(_WORDS_PER_BATCH, remembered(map(listing_forgotten, table.learned))):
+        learned.add(kept.to_arrow(learned.schema))
     for series in all_series:
         series.end_file()
     files = tuple(file.result() for series in all_series for file in series.files)
-    return SavedTable(table.info, table.whole, files)
+    return SavedTable(table.info, table.whole, files, table.all_learned)
 
 
 @contextlib.contextmanager

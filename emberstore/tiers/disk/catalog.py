@@ -10,7 +10,7 @@ import numpy as np
 from emberstore._base import aio
 from emberstore._base.jit import kernel
 from emberstore._base.record import Ints
-from emberstore.format.streams import MAX_WORD_BYTES
+from emberstore.format.words import MAX_WORD_BYTES
 from emberstore.tiers.disk.families import Family
 from emberstore.tiers.disk.keys import Space, rank_of
 from emberstore.tiers.disk.live_files import (
@@ -39,6 +39,7 @@ class _Listing(NamedTuple):
     described: Any  # those of them that have records
     held: list[tuple[LiveFile, object, object]]  # each of those, and what its addresses point into
     has_words: bool  # whether any of those may have words too
+    space: Space
 
 
 class _Wish(NamedTuple):
@@ -87,10 +88,15 @@ class Catalog:
             listing = self._renew(family)
         self._search(listing, ascending, found)
 
-    def read_from(self, files: Files, ascending: Ints, found: Found) -> None:
-        """As `read`, from files that get no memory on that account."""
+    def read_from(
+        self, files: Files, ascending: Ints, found: Found, space: Space = Space.RECORD
+    ) -> None:
+        """As `read`, from files that get no memory on that account.
+
+        For imported words it passes over the files that have other spaces too.
+        """
         with self._lock:
-            listing = self._list(files)
+            listing = self._list(files, space)
         self._search(listing, ascending, found)
 
     def follow(self, family: Family) -> None:
@@ -106,10 +112,13 @@ class Catalog:
     def _search(self, listing: _Listing, ids: Ints, found: Found) -> None:
         # Whoever wrote it, a block ends at the latest with the record that fills it.
         block_bytes, before = 2 * BLOCK_BYTES + found.rows.strides[0], found.counts.copy()
+        block_bytes += MAX_WORD_BYTES if found.takes_values else 0
         # RocksDB may fill a file's last block of records with the first word.
         spare_bytes = MAX_WORD_BYTES if listing.has_words else 0
         for _ in range(2):  # the kernel does not say why it failed, and the cause may have passed
-            space = search.Workspace.for_ids(len(ids), block_bytes, self._alignment, spare_bytes)
+            space = search.Workspace.for_ids(
+                len(ids), block_bytes, self._alignment, spare_bytes, listing.space
+            )
             if (failed := search.search(listing.described, ids, space, found)) < 0:
                 return
             file, found.counts[:] = listing.held[failed][0], before
@@ -131,14 +140,17 @@ class Catalog:
                 listing = self._listings[family] = self._list(files)
             return listing
 
-    def _list(self, files: Files) -> _Listing:
-        searched = [file for file in files if file.has_records]
+    def _list(self, files: Files, space: Space = Space.RECORD) -> _Listing:
+        if space == Space.RECORD:
+            searched = [file for file in files if file.has_records]
+        else:
+            searched = [file for file in files if file.space == space]
         if searched and self._resources.direct_io and self._alignment is None:
             self._alignment = _direct_alignment(searched[0].path)
         held = [(file, file.sst.filters, file.sst.index) for file in searched]
         described = np.array([_describe(*each) for each in held], search.FILE)
         has_words = any(file.space is None for file in searched)
-        return _Listing(files, described, [*held], has_words)
+        return _Listing(files, described, [*held], has_words, space)
 
     def _share_memory(self) -> set[_Wish]:
         """The wishes that fit. The files of the others let go of what they hold."""
@@ -178,7 +190,7 @@ def _describe(file: LiveFile, filters: Filters | None, index: IndexEntries | Non
     index_entries = sst.index_blocks if index is None else index
     return (
         rank_of(file.first),
-        rank_of(file.last) if file.space == Space.RECORD else 2**64 - 1,
+        rank_of(file.last) if file.space is not None else 2**64 - 1,
         *(_address(sst.c_path), sst.salt),
         *(_address(filter_entries), len(filter_entries), _address(filters.data) if filters else 0),
         *(_address(index_entries), len(index_entries), index is None),

@@ -28,6 +28,9 @@ from emberstore.tiers.disk.sst import times
 from emberstore.tiers.disk.sst.scan import MergingScan, Run
 
 _FRAMING_BYTES = 24  # about what a file adds to a record: its key, and its share of the blocks
+_PADDING_BYTES = 4  # about what follows a learned word
+# A table's learned words are the records of a second family, whose name is its own and this.
+LEARNED = "-learned"
 
 
 class Fence:
@@ -64,8 +67,15 @@ class Family:
             live_bytes, row_bytes = bytes_of(files), 0
             if state:
                 framing = _FRAMING_BYTES + self.timed * times.ENTRY.itemsize
-                row_bytes = state.settings.layout.record.itemsize + framing
-                live_bytes = state.rows * row_bytes + state.waiting * (HEADER.itemsize + framing)
+                header_bytes = HEADER.itemsize + framing
+                if self.name.endswith(LEARNED):
+                    live_bytes = (
+                        state.learned * (header_bytes + _PADDING_BYTES) + state.learned_bytes
+                    )
+                    row_bytes = max(header_bytes, live_bytes // max(1, state.learned))
+                else:
+                    row_bytes = state.settings.layout.record.itemsize + framing
+                    live_bytes = state.rows * row_bytes + state.waiting * header_bytes
             known = self._partitioning = Partitioning(files, live_bytes, row_bytes)
         return known
 

@@ -81,7 +81,8 @@ class LiveFile:
     def sst(self) -> SstFile:
         if self._sst is None:
             self.check_footer()
-            sst = SstFile(self.path, direct_io=self.direct_io)
+            space = Space.WORD if self.space == Space.WORD else Space.RECORD
+            sst = SstFile(self.path, direct_io=self.direct_io, space=space)
             # Another thread may have been faster, and its search holds addresses into its own.
             self._sst = self._sst or sst
         return self._sst

@@ -2,10 +2,13 @@
 
 A write waits in a buffer, and then becomes part of a sorted file. A read tries the buffers, and
 then searches the files, so it sees every earlier write wherever that is by now. Each table is a
-column family, and each checkpoint is a database that RocksDB opens.
+column family, and from its first learned word on has a second one for those. Each checkpoint is a
+database that RocksDB opens.
 """
 
 import contextlib
+import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -15,16 +18,17 @@ import numpy as np
 import pyarrow as pa
 
 from emberstore._base.files import storage_errors
-from emberstore._base.record import Chunk, Ints, Records, as_matrix
+from emberstore._base.record import HEADER, Chunk, Ints, Records, as_matrix
 from emberstore.cache.index import Words
-from emberstore.errors import ClosedError, EmberstoreError
+from emberstore.errors import ClosedError, CorruptionError, EmberstoreError
 from emberstore.format.layout import values_of
 from emberstore.format.manifest import CHAINS, TableState
 from emberstore.format.streams import ID, Progress
-from emberstore.tiers.disk import opening, reading
+from emberstore.format.words import NO_WORDS, WordBatch
+from emberstore.tiers.disk import opening, reading, word_values
 from emberstore.tiers.disk.catalog import Catalog
 from emberstore.tiers.disk.checkpoint import Checkpoint
-from emberstore.tiers.disk.families import Family, Version
+from emberstore.tiers.disk.families import LEARNED, Family, Version
 from emberstore.tiers.disk.keys import CHANGES, DELETIONS, Entries, Space, as_bytes
 from emberstore.tiers.disk.live_files import MAX_FILE_BYTES, Files, bytes_of, file_errors
 from emberstore.tiers.disk.merger import Merger
@@ -33,6 +37,8 @@ from emberstore.tiers.disk.write_buffer import DELETED, WriteBuffers
 from emberstore.tiers.runtime import Runtime
 
 Item = TypeVar("Item")
+
+_WORDS_PER_READ = 2048
 
 
 class DiskTier:
@@ -51,15 +57,17 @@ class DiskTier:
 
     @property
     def families(self) -> list[str]:
-        return list(self._families.by_name)
+        """One name for each table."""
+        return [name for name in self._families.by_name if not name.endswith(LEARNED)]
 
     def create(self, family: str) -> None:
         self._families.by_name[family] = Family(family)
 
     def drop(self, family: str) -> None:
-        dropped = self._families.by_name[family]
-        self._buffers.discard(dropped)
-        self._families.drop(dropped)
+        for name in (family + LEARNED, family):
+            if dropped := self._families.by_name.get(name):
+                self._buffers.discard(dropped)
+                self._families.drop(dropped)
 
     def catch_up(self) -> None:
         """Write the buffers, and wait for the merging that a commit must not leave behind."""
@@ -93,10 +101,15 @@ class DiskTable:
             state.settings.layout.record,
         )
         self._family.state = state
+        self._learned = tier._families.by_name.get(state.family + LEARNED)
+        if self._learned:
+            self._learned.state = state
+        elif state.learned:
+            raise CorruptionError(f"there is no data for the learned words of table {state.name!r}")
 
     @property
     def size_bytes(self) -> int:
-        return bytes_of(self._family.files)
+        return sum(bytes_of(family.files) for family in self._families)
 
     def read(self, ids: Ints) -> Chunk:
         """The records of these distinct ids, in any order. Several threads share the work."""
@@ -118,8 +131,8 @@ class DiskTable:
 
         It is for checks: it holds them all at once and, unlike a scan, leaves the buffers alone.
         """
-        noted = [self._read_all(CHANGES[chain], ID).ids for chain in CHAINS]
-        return self._read_all(Space.RECORD, self._dtype), noted
+        noted = [self._read_all(self._family, CHANGES[chain], ID).ids for chain in CHAINS]
+        return self._read_all(self._family, Space.RECORD, self._dtype), noted
 
     def write(self, ids: Ints, records: Records, positions: Ints) -> None:
         """Buffer copies of the rows or counters at `positions`, which have these distinct ids."""
@@ -141,13 +154,15 @@ class DiskTable:
 
     def freeze(self) -> "DiskView":
         """The table as of this call, which returns at once."""
-        return DiskView(self)
+        view = DiskView(self._tier, self._family, self._dtype)
+        view._learned = self._learned and DiskView(self._tier, self._learned, HEADER)
+        return view
 
     def scan(self) -> Iterator[Chunk]:
-        return self.freeze().scan()
+        return DiskView(self._tier, self._family, self._dtype).scan()
 
     def words(self) -> Iterator[pa.RecordBatch]:
-        """As a view's. Words never wait in the buffers, so this leaves those alone."""
+        """As a view's. Imported words never wait in the buffers, so this leaves those alone."""
         return _checked(self._runtime, reading.words(self._family.files))
 
     def load_words(self, batches: Iterable[pa.RecordBatch]) -> None:
@@ -161,29 +176,106 @@ class DiskTable:
         """
         entries = _encode_words(batch.sort_by("id"))
         doubtful = entries.ids if among is None else entries.ids[np.isin(entries.ids, among)]
-        with _reading(self._runtime):
-            known = reading.count_words(self._family.files, doubtful)
+        known = self.read_words(doubtful).size
         self._tier._merger.admit(self._family, int(entries.sizes.sum()))
         self._add_run([entries])
         self._tier._merger.wake()
         return len(entries.ids) - known
 
+    def read_words(self, ids: Ints) -> WordBatch:
+        """The imported words of these distinct ids, in any order."""
+        files, ids, catalog = self._family.files, np.sort(ids), self._tier._catalog
+        with _reading(self._runtime):
+            # Release 0.1.0 wrote files with several spaces, which can be searched only for records.
+            if not len(ids) or any(f.space is None and f.covers(Space.WORD) for f in files):
+                return reading.words_by_scan(files, ids)
+            search = functools.partial(catalog.read_from, files, ids, space=Space.WORD)
+            return reading.searched(files, word_values.decode_imported, len(ids), search)
+
+    def read_learned(self, ids: Ints) -> WordBatch:
+        """The learned words of these distinct ids, in any order. Several threads share the work."""
+        if not ((family := self._learned) and len(ids)):
+            return NO_WORDS
+
+        def read_part(part: Ints) -> WordBatch:
+            def search(found: Found) -> None:
+                if len(rest := self._buffers.read(family, part, found)):
+                    self._tier._catalog.read(family, rest, found)
+
+            with _reading(self._runtime):
+                return reading.searched(family.files, word_values.decode_learned, len(part), search)
+
+        return WordBatch.joined(self._runtime.read_in_parts(read_part, np.sort(ids)))
+
+    def read_all_learned(self) -> tuple[WordBatch, list[Ints]]:
+        """As `read_all`, for learned words."""
+        if not (family := self._learned):
+            return NO_WORDS, [NO_WORDS.ids for _ in CHAINS]
+        buffered = self._buffers.ids(family, Space.RECORD)
+        in_files = _checked(self._runtime, reading.learned(family.files))
+        ids = np.unique(np.concatenate([buffered, *(batch.ids for batch in in_files)]))
+        noted = [self._read_all(family, CHANGES[chain], ID).ids for chain in CHAINS]
+        return self.read_learned(ids), noted
+
+    def write_learned(self, batch: WordBatch) -> None:
+        """Buffer the words of distinct ids."""
+        for ids, values in word_values.learned_by_size(batch):
+            self._put(Space.RECORD, ids, values, self._made_learned())
+
+    def delete_learned(self, ids: Ints) -> None:
+        self._put(Space.RECORD, ids, DELETED, self._made_learned())
+
+    def note_learned(self, chain: int, ids: Ints) -> None:
+        """Note for a chain's next delta that the words of distinct ids come, change or go."""
+        self._put(CHANGES[chain], ids, ids.reshape(-1, 1), self._made_learned())
+
+    def load_learned(self, batches: Iterable[WordBatch]) -> None:
+        """Replace all learned words and their notes, from batches in the order of the ids."""
+        if self._learned:
+            self._tier.drop(self._learned.name)
+            self._learned = None
+        chunks = (
+            Entries.within(Space.RECORD, b.ids, *word_values.encode_learned(b)) for b in batches
+        )
+        if first := next(chunks, None):
+            every = itertools.chain([first], chunks)
+            self._tier._families.add_run(self._made_learned(), every, file_bytes=MAX_FILE_BYTES)
+
     def compact(self, progress: Progress) -> None:
         """Merge away every replaced and deleted record. What `progress` raises ends that."""
-        self._buffers.drain(self._family)
-        self._tier._merger.compact(self._family, progress)
+        families = self._families
+        for family in families:
+            self._buffers.drain(family)
+        sizes = [bytes_of(family.files) for family in families]
+        for number, family in enumerate(families):
 
-    def _put(self, space: Space, ids: Ints, values: Words) -> None:
-        self._buffers.put(self._family, space, ids, values, np.arange(len(ids)))
+            def report(done: int, total: int, number: int = number) -> None:
+                progress(sum(sizes[:number]) + sizes[number] * done // max(1, total), sum(sizes))
+
+            self._tier._merger.compact(family, report if len(families) > 1 else progress)
+
+    @property
+    def _families(self) -> list[Family]:
+        return [family for family in (self._family, self._learned) if family]
+
+    def _made_learned(self) -> Family:
+        if not self._learned:
+            self._tier.create(name := self._family.name + LEARNED)
+            self._learned = self._tier._families.by_name[name]
+            self._learned.state = self._family.state
+        return self._learned
+
+    def _put(self, space: Space, ids: Ints, values: Words, family: Family | None = None) -> None:
+        self._buffers.put(family or self._family, space, ids, values, np.arange(len(ids)))
 
     def _add_run(self, chunks: Iterable[Entries], **how: int) -> None:
         self._buffers.wait_for_versions(self._family)
         self._tier._families.add_run(self._family, chunks, **how)
 
-    def _read_all(self, space: Space, dtype: np.dtype[np.void]) -> Chunk:
+    def _read_all(self, family: Family, space: Space, dtype: np.dtype[np.void]) -> Chunk:
         # The buffers go first, since the writer thread moves records from them into files.
-        buffered, known = self._buffers.read_all(self._family, space, dtype)
-        in_files = _checked(self._runtime, reading.records(self._family.files, space, dtype))
+        buffered, known = self._buffers.read_all(family, space, dtype)
+        in_files = _checked(self._runtime, reading.records(family.files, space, dtype))
         older = [chunk.where(lambda records: ~np.isin(records["id"], known)) for chunk in in_files]
         return Chunk.joined([buffered, *older])
 
@@ -191,8 +283,9 @@ class DiskTable:
 class DiskView:
     """A table in the disk tier at one moment. It needs no lock, and outlasts the table."""
 
-    def __init__(self, table: DiskTable) -> None:
-        self._tier, self._family, self._dtype = table._tier, table._family, table._dtype
+    def __init__(self, tier: DiskTier, family: Family, dtype: np.dtype[np.void]) -> None:
+        self._tier, self._family, self._dtype = tier, family, dtype
+        self._learned: DiskView | None = None  # of the family of learned words
         self._version = self._tier._buffers.version(self._family)
         self._fence = self._version.fence
 
@@ -217,8 +310,32 @@ class DiskView:
         return (chunk.ids for chunk in self._stream(reading.records, DELETIONS[chain], ID))
 
     def words(self) -> Iterator[pa.RecordBatch]:
-        """The words in the order of their ids. They come with an import, and outlast the rows."""
+        """The imported words, in the order of their ids."""
         return self._stream(reading.words)
+
+    def learned(self) -> Iterator[WordBatch]:
+        """The learned words, in the order of their ids."""
+        return self._learned._stream(reading.learned) if self._learned else iter(())
+
+    def learned_changes(self, chain: int) -> Iterator[WordBatch]:
+        """The words of the ids noted by `note_learned`, in order, and null for those without."""
+        if not (view := self._learned):
+            return
+        for noted in view.changes(chain):
+            for start in range(0, len(noted), _WORDS_PER_READ):
+                ids, files = noted[start : start + _WORDS_PER_READ], view._files
+                search = functools.partial(self._tier._catalog.read_from, files, ids)
+                with _reading(self._tier._runtime):
+                    found = reading.searched(files, word_values.decode_learned, len(ids), search)
+                # The position -1 is that of a null, which is added at the end.
+                every = WordBatch.joined([found, WordBatch.of(ids[:1])])
+                changes = every.take(found.positions_of(ids) % every.size)
+                changes.headers["id"] = ids
+                yield changes
+
+    def learned_between(self, start: int, stop: int) -> Iterator[Ints]:
+        """As `seen_between`, for learned words."""
+        return self._learned.seen_between(start, stop) if self._learned else iter(())
 
     def seen_between(self, start: int, stop: int) -> Iterator[Ints]:
         """The ids of the records with `start <= last_seen < stop`, and of some that once had that.
@@ -233,10 +350,14 @@ class DiskView:
             self._tier._runtime.check_running()
             self._tier._buffers.wait_for_versions(self._family)
         self._tier._families.forget_notes(self._family, chain, self._fence.run)
+        if self._learned:
+            self._learned.forget_notes(chain)
 
     def close(self) -> None:
         """Let go of the files. Streams that were asked for go on, and `forget_notes` works."""
         vars(self).pop("_version", None)
+        if self._learned:
+            self._learned.close()
 
     @property
     def _files(self) -> Files:

@@ -166,13 +166,17 @@ class WriteBuffers:
     ) -> tuple[Chunk, Ints]:
         """The newest waiting values of a space, and all ids that have one or a waiting deletion."""
         with self._lock:
-            memtables = list(self._memtables(family, space))
-            listed = [np.empty(0, np.int64), *(memtable.ids for memtable in memtables)]
-            known = ids = np.unique(np.concatenate(listed))
+            known = ids = self.ids(family, space)
             found = Found.with_room(len(known), dtype)
-            for memtable in memtables:
+            for memtable in self._memtables(family, space):
                 ids = memtable.read(ids, found)
         return found.records(dtype), known
+
+    def ids(self, family: Family, space: Space) -> Ints:
+        """All that have a waiting value or deletion."""
+        with self._lock:
+            listed = [memtable.ids for memtable in self._memtables(family, space)]
+        return np.unique(np.concatenate([np.empty(0, np.int64), *listed]))
 
     def drain(self, family: Family | None = None) -> None:
         """Wait until synced files have all the writes, or all of one family's."""

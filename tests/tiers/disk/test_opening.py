@@ -157,11 +157,11 @@ def test_words_of_any_length_come_back_and_are_counted_in_any_range(
     assert [word for batch in batches for word in batch["word"].to_pylist()] == words
     for start in range(-3100, 3100, 97):
         asked = np.arange(start, start + 200, 2)
-        assert reading.count_words(tier.family.files, asked) == np.isin(asked, ids).sum()
+        assert reading.words_by_scan(tier.family.files, asked).size == np.isin(asked, ids).sum()
     monkeypatch.setattr(reading, "_WORDS_PER_BATCH", 20)
     for size in (1, 5, 50, 5000):
         asked = np.unique(tier.rng.integers(-3100, 3100, size))
-        assert reading.count_words(tier.family.files, asked) == np.isin(asked, ids).sum()
+        assert reading.words_by_scan(tier.family.files, asked).size == np.isin(asked, ids).sum()
 
 
 def test_rocksdb_may_merge_some_files_of_a_run_and_leave_others(open_tier):

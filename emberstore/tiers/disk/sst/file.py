@@ -46,7 +46,9 @@ class Filters(NamedTuple):
 class SstFile:
     """The top level of the index and of the filters is always held: a few bytes for each MB."""
 
-    def __init__(self, path: Path, *, direct_io: bool = False) -> None:
+    def __init__(self, path: Path, *, direct_io: bool = False, space: Space = Space.RECORD) -> None:
+        """`space` is the one that it can be searched for."""
+        self._space = space
         self.path, self._size_bytes, self._direct_io = path, path.stat().st_size, direct_io
         self.filters: Filters | None = None
         self.index: IndexEntries | None = None  # of the data blocks
@@ -84,7 +86,7 @@ class SstFile:
 
     def data_blocks(self, space: Space, rank: int) -> Iterator[IndexEntries]:
         """Their entries, some at a time, from where a key would be."""
-        if space == Space.RECORD and (index := self.index) is not None:
+        if space == self._space and (index := self.index) is not None:
             yield _starting_at(rank, index)
             return
         top = self._decoded(_entry_of(self.named_blocks[format.INDEX]), space)
@@ -148,7 +150,8 @@ class SstFile:
             raise Damaged(self.path)
         return data, moved
 
-    def _decoded(self, index_blocks: IndexEntries, space: Space = Space.RECORD) -> IndexEntries:
+    def _decoded(self, index_blocks: IndexEntries, space: Space | None = None) -> IndexEntries:
+        space = self._space if space is None else space
         data, moved = self._blocks(index_blocks)
         entries = np.empty((len(data) // _SMALLEST_ENTRY_BYTES, 2), np.uint64)
         if (count := _decode_all(data, moved, entries, int(space))) < 0:

@@ -138,14 +138,14 @@ def rank_in(key: Any) -> Any:
 
 
 @inline
-def seek(block: Any, size: Any, rank: Any, key: Any) -> Any:
-    """The address and size of a rank's record, or a negative size. `key` is scratch space."""
+def seek(block: Any, size: Any, space: Any, rank: Any, key: Any) -> Any:
+    """The address and size of a key's value, or a negative size. `key` is scratch space."""
     at, end = block, block + size - 4 - 4 * entry_count(block, size)
     while at < end:
         at, value_bytes = next_entry(at, end, key)
         if value_bytes == UNREADABLE:
             return 0, UNREADABLE
-        if key[0] != RECORD or rank_in(key) > rank:
+        if key[0] != space or rank_in(key) > rank:
             return 0, ABSENT
         if rank_in(key) == rank:
             return at, value_bytes

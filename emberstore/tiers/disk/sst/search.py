@@ -11,16 +11,24 @@ import numpy as np
 from numba import types
 
 from emberstore._base import aio
-from emberstore._base.intrinsics import address, close_file, load64, open_file, pread, prefetch
+from emberstore._base.intrinsics import (
+    address,
+    close_file,
+    load64,
+    open_file,
+    pread,
+    prefetch,
+    store64,
+)
 from emberstore._base.jit import inline, kernel
 from emberstore._base.record import HEADER, Chunk, Ints
 from emberstore.cache import simd
 from emberstore.cache.index import Words
+from emberstore.tiers.disk.keys import Space
 from emberstore.tiers.disk.sst import format
 from emberstore.tiers.disk.sst.format import (
     ABSENT,
     DELETED,
-    RECORD,
     SIGN,
     SIZE_BITS,
     SLACK_BYTES,
@@ -61,7 +69,11 @@ _clock_gettime = types.ExternalFunction("clock_gettime", types.int32(types.int32
 
 
 class Found(NamedTuple):
-    """Where kernels put the records that they find, whose length tells rows from counters."""
+    """Where kernels put the records that they find, whose length tells rows from counters.
+
+    One that is made by `for_values` has no counters. Its `rows` are a heap, in which each value
+    follows its size, and its count goes on rising once that is full.
+    """
 
     rows: Words
     counters: Words
@@ -73,6 +85,21 @@ class Found(NamedTuple):
             np.empty((records, dtype.itemsize // 8), np.int64) for dtype in (row_dtype, HEADER)
         )
         return cls(rows, counters, np.zeros(2, np.int64))
+
+    @classmethod
+    def for_values(cls, heap_bytes: int) -> "Found":
+        heap = np.empty((heap_bytes // 8, 1), np.int64)
+        return cls(heap, np.empty((0, 0), np.int64), np.zeros(2, np.int64))
+
+    @property
+    def takes_values(self) -> bool:
+        return not self.counters.shape[1]
+
+    def values(self) -> tuple[Ints, Ints]:
+        """Their addresses and sizes, if they all had room."""
+        addresses, sizes = np.empty((2, self.counts[1]), np.int64)
+        _list_values(self.rows, addresses, sizes)
+        return addresses, sizes
 
     def records(self, row_dtype: np.dtype[np.void]) -> Chunk:
         rows, counters = self.counts.tolist()
@@ -86,11 +113,33 @@ def deliver(found: Found, source: Any, size_bytes: Any) -> bool:
     """Copy a record from an address. Returns False if it has the size of neither kind."""
     kind = 0 if size_bytes == 8 * found.rows.shape[1] else 1
     records = found.counters if kind else found.rows
+    if not found.counters.shape[1]:
+        return _deliver_value(found, source, size_bytes)
     if size_bytes != 8 * records.shape[1]:
         return False
     simd.copy(address(records, found.counts[kind]), source, records.shape[1], records)
     found.counts[kind] += 1
     return True
+
+
+@inline
+def _deliver_value(found: Found, source: Any, size_bytes: Any) -> bool:
+    """It copies up to 7 bytes too many, which every block has after its values."""
+    start, length = found.counts[0], (size_bytes + 7) // 8
+    found.counts[0] += 1 + length
+    found.counts[1] += 1
+    if found.counts[0] <= len(found.rows):
+        store64(address(found.rows, start), size_bytes)
+        simd.copy(address(found.rows, start + 1), source, length, found.rows)
+    return True
+
+
+@kernel
+def _list_values(heap: Words, addresses: Ints, sizes: Ints) -> None:
+    at = 0
+    for i in range(len(sizes)):
+        addresses[i], sizes[i] = address(heap, at + 1), heap[at, 0]
+        at += 1 + (sizes[i] + 7) // 8
 
 
 @kernel
@@ -207,6 +256,7 @@ class Workspace(NamedTuple):
     """What one search works in. Files are opened only while they are read, so none stays open."""
 
     flags: int
+    key_space: int
     window: Window
     chosen: Ints  # the positions of the ids that the window is for
     hashes: Any  # each id's hash for the filters
@@ -218,12 +268,18 @@ class Workspace(NamedTuple):
 
     @classmethod
     def for_ids(
-        cls, count: int, block_bytes: int, direct_alignment: int | None, spare_bytes: int
+        cls,
+        count: int,
+        block_bytes: int,
+        direct_alignment: int | None,
+        spare_bytes: int,
+        key_space: Space,
     ) -> "Workspace":
         """One block of each file may be larger by `spare_bytes`."""
         window = Window.for_ids(count, block_bytes, direct_alignment or 1, spare_bytes)
         return cls(
             os.O_RDONLY | os.O_CLOEXEC | (getattr(os, "O_DIRECT", 0) if direct_alignment else 0),
+            int(key_space),
             window,
             np.empty_like(window.handles),
             np.empty(count, np.uint64),
@@ -248,7 +304,7 @@ def search(files: Any, ids: Ints, space: Workspace, found: Found) -> int:
 @kernel
 def _search(files: Any, ids: Ints, space: Workspace, found: Found, queue: int) -> int:
     for i in range(len(ids)):
-        space.hashes[i], space.lines[i] = format.filter_hash(RECORD, _rank(ids[i])), 0
+        space.hashes[i], space.lines[i] = format.filter_hash(space.key_space, _rank(ids[i])), 0
     for number, file in enumerate(files):
         if file.highest >= _rank(ids[0]) and file.lowest <= _rank(ids[-1]):
             start, stop = _count_below(ids, file.lowest), len(ids)
@@ -392,7 +448,8 @@ def _descend(ids: Ints, count: Any, space: Workspace) -> Any:
     for j in range(count):
         block, size = _block_at(space.window, j)
         if block != decoded:
-            decoded, entry_count = block, format.decode_index(block, size, space.entries, RECORD)
+            decoded = block
+            entry_count = format.decode_index(block, size, space.entries, space.key_space)
             if entry_count <= 0:
                 return UNREADABLE
         entry = _entry_for(address(space.entries, 0), entry_count, _rank(ids[space.chosen[j]]))
@@ -405,7 +462,7 @@ def _settle(file: Any, ids: Ints, count: Any, space: Workspace, found: Found) ->
     """Deliver what the data blocks in the window hold."""
     for j in range(count):
         (block, size), i = _block_at(space.window, j), space.chosen[j]
-        value, length = format.seek(block, size, _rank(ids[i]), space.key)
+        value, length = format.seek(block, size, space.key_space, _rank(ids[i]), space.key)
         if length != ABSENT:
             space.lines[i] = _SETTLED
             if length != DELETED and not deliver(found, value, length):
