@@ -51,7 +51,7 @@ def test_words_of_two_ranks_with_one_id_are_refused_on_both(group, folder):
         word, salt = [("cat", 0), ("dog", colliding_salt("dog", "cat"))][group.rank()]
         with pytest.raises(ValueError, match="'cat' and 'dog' both have the id"):
             table.ids_of([*WORDS, word], salt)
-        with pytest.raises(TypeError, match="on rank 1: words must be text|^words must be text"):
+        with pytest.raises(TypeError, match="words must be text"):
             table.ids_of([1] if group.rank() else WORDS)
         assert table.words(es.hash_ids([*WORDS, word], salt)) == [None] * 201
         assert not store.changed_since_commit

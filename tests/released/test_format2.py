@@ -51,6 +51,21 @@ def test_a_writer_trains_on_and_continues_both_chains(files, clock, store):
         assert_codes_at_step(store, step, 255)
 
 
+@pytest.mark.parametrize("chain", ["full", "slim"])
+def test_learned_words_open_expire_and_continue_their_chains(files, clock, store, chain):
+    words, folder = ["no row", "deleted", "größer", "second", "third"], files / "words" / chain
+    ids = es.hash_ids(words, "salt")
+    assert tools.verify(files / "words/store").ok
+    with es.Store(files / "words/store", clock=clock) as writer:
+        clock.now = 111
+        writer["t"].touch(ids)
+        writer["t"].evict()
+        writer.snapshot(folder / "3", base=folder / "2", with_state=chain == "full")
+    for step, known in (("1", [0, 1, 2]), ("2", [0, 2, 3]), ("3", [2, 3, 4])):
+        store.restore(folder / step)
+        assert store["t"].words(ids) == [w if n in known else None for n, w in enumerate(words)]
+
+
 def test_a_store_of_codes_and_the_new_rules_open(files):
     with es.Store(files / "server", read_only=True) as store:
         assert_codes_at_step(store, 3, 15)

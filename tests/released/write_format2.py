@@ -36,6 +36,23 @@ def write(folder):
             table.assign([1], [[1, 2]])
             table.update([1], [[3, 4]])
         store.commit()
+    write_words(folder / "words")
+
+
+def write_words(folder):
+    """Two chains, in which "deleted" goes and "second" comes, and a store that also has "third"."""
+    clock = Clock(100)
+    with es.Store(folder / "store", clock=clock) as store:
+        table = store.table("t", 2, max_cold_secs=10)
+        table.lookup(table.ids_of(["no row", "deleted", "größer"], "salt")[1:])
+        for step, word in enumerate(["second", "third"], 1):
+            for chain in ("full", "slim"):
+                base = folder / chain / "1" if step == 2 else None
+                store.snapshot(folder / chain / str(step), base=base, with_state=chain == "full")
+            clock.now += 1
+            table.delete(es.hash_ids("deleted", "salt"))
+            table.ids_of(word, "salt")
+        store.commit()
 
 
 if __name__ == "__main__":

@@ -306,7 +306,7 @@ def test_damaged_words_raise_and_a_refused_restore_changes_nothing(path, tmp_pat
     (tmp_path / "1/manifest.msgpack").write_bytes(envelope.seal(Manifest.KIND, manifest.to_data()))
     next((tmp_path / "1").glob("*.arrow")).unlink()
     assert "should have 2001 learned words" in tools.verify(tmp_path / "1").problems[0]
-    with es.Store() as other:
+    with es.Store(tmp_path / "other") as other:
         other.restore(tmp_path / "0")
         other.commit()
         with pytest.raises(es.CorruptionError, match="should have 2001 learned words"):

@@ -9,6 +9,7 @@ import pyarrow as pa
 import emberstore as es
 from emberstore.format.layout import to_arrow
 from emberstore.format.settings import TableSettings
+from emberstore.format.words import LEARNED_SCHEMA, WordBatch
 from emberstore.tiers.rules import TableRules
 from tests.released import history
 from torture.crashing import ranks
@@ -50,7 +51,9 @@ class Trainer:
         b.prefetch(ids)
         a.update(ids, a.lookup(ids) + rng.standard_normal((len(ids), _DIM)))
         b.lookup(ids)
-        b.delete(ids[:50])
+        named = b.ids_of([f"word {n}" for n in ids[:300] % 1000])
+        b.lookup(named[:200])  # the others expire without a record
+        b.delete(np.append(ids[:50], named[:20]))
         if evict and step % EVICT_EVERY == 0:
             a.evict()
             b.evict()
@@ -66,17 +69,19 @@ def load_rules() -> None:
 
 
 def digests(store: es.Store) -> dict[str, str]:
-    """For each table, of every bit of this shard's rows and of its waiting ids' counters."""
+    """For each table, of every bit of this shard's rows, counters and learned words."""
     found = {}
     for name, table in store.tables.items():
         with store._session.whole() as engine:
             chunks = list(engine.tables[name].residency.scan())
+            words = WordBatch.joined([*engine.tables[name].residency.disk.freeze().learned()])
             schema = engine.tables[name].state.settings.layout.schema
         rows = pa.Table.from_batches([to_arrow(rows, schema) for rows, _ in chunks], schema)
         waiting = hashlib.sha256()
         for _, counters in chunks:
             fields = [counters[field] for field in ("id", "count", "last_seen")]
             waiting.update(np.stack(fields, axis=1).tobytes())
+        waiting.update(repr(words.to_arrow(LEARNED_SCHEMA).to_pydict()).encode())
         counts = f"{len(table)} rows, {table.stats().waiting} waiting, {table.updates} updates"
         found[name] = f"{digest_rows(rows)} {waiting.hexdigest()[:16]} {counts}"
     return found
