@@ -71,12 +71,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--steps", type=int, default=20, help="steps in a round")
     parser.add_argument("--path", type=Path, help="a folder on the disk to measure")
+    parser.add_argument("--only", choices=["calls", "widths"])
     args = parser.parse_args()
     standard = Workload(rows=args.rows)
     print(f"{machine()}\n{standard}")
     with tempfile.TemporaryDirectory(dir=args.path) as scratch:
-        small_calls(standard, Path(scratch))
-        widths(standard, Path(scratch), args)
+        if args.only != "widths":
+            small_calls(standard, Path(scratch))
+        if args.only != "calls":
+            widths(standard, Path(scratch), args)
 
 
 if __name__ == "__main__":
