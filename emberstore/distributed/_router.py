@@ -131,7 +131,10 @@ class Router:
         ]
 
     def update(self, calls: Sequence[TableCall], *, average: bool = False) -> None:
-        """A call without `grads` has nothing to add; if no rank has, its table takes no step."""
+        """A call without `grads` has nothing to add; if no rank has, its table takes no step.
+
+        `average` is for a step of layers. Its ranks may differ in `observe`, and then none does.
+        """
         tables, calls = [call.table for call in calls], self._redirected(calls)
         routes = [self._route(call.table, call.ids) for call in calls]
         sums = [_finite_sums(call, route) for call, route in zip(calls, routes, strict=True)]
@@ -139,11 +142,13 @@ class Router:
             values /= self._world_size
         rules = {table.state.name: table.state.settings.optimizer for table in tables}
         self._ranks.require_same({"optimizer": {n: r and r._to_data() for n, r in rules.items()}})
-        self._ranks.require_same({"observe": [call.observe for call in calls]})
-        given = [call.grads is not None for call in calls]
-        arrivals, given_by_rank = self._send(tables, routes, sums, given, timed=True)
+        given, observe = [c.grads is not None for c in calls], all(c.observe for c in calls)
+        if not average:
+            self._ranks.require_same({"observe": observe})
+        arrivals, notes = self._send(tables, routes, sums, (given, observe), timed=True)
+        given_by_rank, observe_by_rank = zip(*notes, strict=True)
         owned = [
-            arrival.call(table, grads=arrival.vectors(table), observe=calls[i].observe)
+            arrival.call(table, grads=arrival.vectors(table), observe=all(observe_by_rank))
             for i, (table, arrival) in enumerate(zip(tables, arrivals, strict=True))
             if any(flags[i] for flags in given_by_rank)
         ]

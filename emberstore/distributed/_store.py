@@ -113,10 +113,13 @@ class ShardedStore(Store):
             f"(rank {self.rank} of {self.world_size}{state})>"
         )
 
-    def _update_with_mean(self, updates: Mapping[str, tuple[Any, Any] | None]) -> None:
+    def _update_with_mean(
+        self, updates: Mapping[str, tuple[Any, Any] | None], observe: bool
+    ) -> None:
         """This and the next two are for layers: see nn/_sharded.py."""
         with self._updating("step", updates) as pairs:
-            self._router.update([_optional_update(*pair) for pair in pairs], average=True)
+            calls = [_optional_update(*pair)._replace(observe=observe) for pair in pairs]
+            self._router.update(calls, average=True)
 
     def _mean_gradient(
         self, name: str, update: tuple[Any, Any] | None

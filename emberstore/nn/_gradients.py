@@ -16,7 +16,7 @@ class Gradient(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        (ids, _, offsets, weights, _, order), values = self
+        (ids, _, offsets, weights, _, order, _, _), values = self
         total = ids.nbytes + values.nbytes
         for array in (offsets, weights, order):
             total += 0 if array is None else array.nbytes

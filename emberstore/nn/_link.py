@@ -74,6 +74,7 @@ class Link:
         self.dim, self.dtype, self.read_only = table.dim, table.dtype, table.read_only
         self.limits = _LIMITS_WITHOUT_OPTIMIZER
         self.lock = threading.RLock()
+        self.all_observed = True  # whether no waiting gradient is of a read with `observe=False`
         self._parts: list[Gradient] = []
         self._guards: list[Callable[[], None]] = []
         self._bytes = self._summed_bytes = 0
@@ -110,11 +111,12 @@ class Link:
 
     def read(self, request: IdRequest, use: Use) -> Floats:
         """Look up or pool the ids, into a new array of shape `request.shape + (dim,)`."""
-        table, train = self.table, use is TRAIN
-        if train:
+        table, train, found = self.table, use is TRAIN and request.observe, request.found
+        if use is TRAIN:
             self.begin_pass()
+        finds: Any = found is not None
         if request.offsets is None:
-            vectors = table.lookup(request.ids, train=train)
+            vectors: Floats = table.lookup(request.ids, train=train, return_found=finds)
         else:
             vectors = table.pool(
                 request.ids,
@@ -122,8 +124,11 @@ class Link:
                 mode=request.mode,
                 weights=request.weights,
                 train=train,
+                return_found=finds,
             )
-        if use is FROZEN:
+        if found is not None:
+            vectors, found[:] = vectors
+        if use is FROZEN and request.observe:
             table.touch(request.ids)
         return vectors if len(request.shape) == 1 else vectors.reshape(*request.shape, self.dim)
 
@@ -151,6 +156,7 @@ class Link:
             if large or len(self._parts) >= _MAX_PARTS:
                 self.summed()
             self._parts.append(gradient)
+            self.all_observed &= request.observe
             self._expects_gradient, self._idle_steps = False, 0
             if guard:
                 self._guards.append(guard)
@@ -197,6 +203,7 @@ class Link:
                 self._passes, self._in_backward = 0, False
             self._parts, self._guards, self._is_averaged = [], [], False
             self._bytes = self._summed_bytes = 0
+            self.all_observed = True
 
     def begin_pass(self) -> None:
         """Call before a training read, to warn a loop that never steps and to bound its memory."""

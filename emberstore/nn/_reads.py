@@ -11,21 +11,25 @@ from emberstore.store.multi_table import Bags
 
 
 def read_all(reads: Sequence[tuple[Link, IdRequest, Use]]) -> list[Floats]:
-    """Return `Link.read` of each. Reads that share a lookup are all counted before admission."""
+    """Return `Link.read` of each. Reads that share a lookup are all counted before admission.
+
+    Only a lone read may ask for `found`.
+    """
     if len(reads) == 1:
         link, request, use = reads[0]
         return [link.read(request, use)]
-    calls: list[tuple[tuple[object, Use, str], dict[Link, list[int]]]] = []
+    calls: list[tuple[tuple[object, Use, str, bool], dict[Link, list[int]]]] = []
     last: object = None
     for position, (link, request, use) in enumerate(reads):
-        if (kind := (link.store, use, request.mode)) != last:  # An enum is slow to hash.
+        # This is no key of a dict, since an enum is slow to hash.
+        if (kind := (link.store, use, request.mode, request.observe)) != last:
             last, call = kind, next((each for key, each in calls if key == kind), {})
             if not call:
                 calls.append((kind, call))
         call.setdefault(link, []).append(position)
     results: list[Any] = [None] * len(reads)
-    for (store, use, _), call in calls:
-        found = _look_up(store, use, call, reads)
+    for (store, use, _, observe), call in calls:
+        found = _look_up(store, use, observe, call, reads)
         for link, positions in call.items():
             vectors, start = found[link.name], 0
             if len(positions) == 1 and len(reads[positions[0]][1].shape) == 1:
@@ -39,7 +43,11 @@ def read_all(reads: Sequence[tuple[Link, IdRequest, Use]]) -> list[Floats]:
 
 
 def _look_up(
-    store: Any, use: Use, call: dict[Link, list[int]], reads: Sequence[tuple[Link, IdRequest, Use]]
+    store: Any,
+    use: Use,
+    observe: bool,
+    call: dict[Link, list[int]],
+    reads: Sequence[tuple[Link, IdRequest, Use]],
 ) -> dict[str, Floats]:
     """Make one lookup. `call` has the positions of each table's reads."""
     peek.require_live(store, [link.table for link in call])
@@ -51,8 +59,8 @@ def _look_up(
             wanted[link.name] = reads[positions[0]][1].for_store()
         else:
             wanted[link.name] = IdRequest.joined([reads[p][1] for p in positions]).for_store()
-    found: dict[str, Floats] = store.lookup(wanted, train=use is TRAIN)
-    for link in call if use is FROZEN else ():
+    found: dict[str, Floats] = store.lookup(wanted, train=use is TRAIN and observe)
+    for link in call if use is FROZEN and observe else ():
         ids = wanted[link.name]
         link.table.touch(ids.ids if isinstance(ids, Bags) else ids)
     return found

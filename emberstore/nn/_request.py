@@ -7,7 +7,7 @@ import numpy as np
 
 from emberstore._base import checks
 from emberstore._base.arrays import as_bags, as_ids, as_reals
-from emberstore._base.record import Floats, Ints
+from emberstore._base.record import Bools, Floats, Ints
 from emberstore.store.multi_table import Bags
 
 MODES = ("sum", "mean", "sqrtn")
@@ -31,6 +31,8 @@ class IdRequest(NamedTuple):
     weights: Floats | None = None  # flat, in float64
     mode: str = "sum"
     order: Ints | None = None  # where each entry was in the caller's input, if they were sorted
+    observe: bool = True  # whether a training read counts, admits and marks the ids as used
+    found: Bools | None = None  # if it is asked for, the read notes here which ids had a row
 
     @classmethod
     def of_ids(cls, ids: Any) -> Self:
@@ -103,6 +105,20 @@ class IdRequest(NamedTuple):
         if any(r.weights is not None for r in requests):
             weights = np.concatenate([r.weights_or_ones for r in requests])
         return cls(ids, (size,), offsets, weights, requests[0].mode)
+
+    def with_options(self, observe: object, return_found: object) -> Self:
+        """The request with the two options that every layer's call has."""
+        if observe is True and return_found is False:
+            return self
+        found = np.zeros(len(self.ids), bool) if checks.flag("return_found", return_found) else None
+        return self._replace(observe=checks.flag("observe", observe), found=found)
+
+    def found_as_given(self) -> Bools:
+        """After the read: `found` in the shape of lone ids, or flat in the caller's order."""
+        assert self.found is not None
+        if self.offsets is None:
+            return self.found.reshape(self.shape)
+        return self.found if self.order is None else self.found[self.order.argsort()]
 
     def for_store(self) -> Ints | Bags:
         """The request in the form that `Store.lookup` and `Store.update` take."""

@@ -17,7 +17,9 @@ Result = TypeVar("Result")
 class Sharded(Protocol):
     """All three methods are collective. None stands for a rank that has no gradient for a table."""
 
-    def _update_with_mean(self, updates: Mapping[str, tuple[Any, Any] | None]) -> None: ...
+    def _update_with_mean(
+        self, updates: Mapping[str, tuple[Any, Any] | None], observe: bool
+    ) -> None: ...
 
     def _mean_gradient(
         self, name: str, update: tuple[Any, Any] | None
@@ -30,8 +32,9 @@ def is_sharded(store: object) -> TypeGuard[Sharded]:
     return hasattr(store, "_update_with_mean")
 
 
-def update(store: Sharded, gradients: Mapping[str, Gradient | None]) -> None:
-    store._update_with_mean({name: _pair(gradient) for name, gradient in gradients.items()})
+def update(store: Sharded, gradients: Mapping[str, Gradient | None], observe: bool) -> None:
+    """The step marks its rows as used only if all ranks say `observe`."""
+    store._update_with_mean({name: _pair(each) for name, each in gradients.items()}, observe)
 
 
 def mean(store: Sharded, name: str, gradient: Gradient | None) -> Gradient | None:

@@ -74,14 +74,16 @@ class Stepper:
                     _require_finite(pending)
         for store, pending in stores.items():
             links: Iterable[Link] = pending
+            # Observed ids were marked as used by their reads, so the step need not mark any.
+            observe = all([link.all_observed for link in pending])  # noqa: C419 (it is faster)
             try:
                 if _sharded.is_sharded(store):
                     links = self._links_of(store)
                     for link in links:
                         link.require_table()
-                    _sharded.update(store, {k.table.name: pending.get(k) for k in links})
+                    _sharded.update(store, {k.name: pending.get(k) for k in links}, observe)
                 elif pending:
-                    _update(pending)
+                    _update(pending, observe)
             except ValueError:
                 _require_finite(pending)  # Its message suits a layer's user better.
                 raise
@@ -101,7 +103,7 @@ class Stepper:
             link.discard()
 
 
-def _update(pending: dict[Link, Gradient]) -> None:
+def _update(pending: dict[Link, Gradient], observe: bool) -> None:
     """Step tables of one store, all or none."""
     link, (request, values) = next(iter(pending.items()))
     if len(pending) > 1:
@@ -109,12 +111,17 @@ def _update(pending: dict[Link, Gradient]) -> None:
         for link, (request, values) in pending.items():
             link.require_table()
             updates[link.table.name] = request.for_store(), values
-        link.table.store.update(updates)
+        link.table.store.update(updates, observe=observe)
     elif request.offsets is None:
-        link.table.update(request.ids, values)
+        link.table.update(request.ids, values, observe=observe)
     else:
         link.table.update_pooled(
-            request.ids, request.offsets, values, mode=request.mode, weights=request.weights
+            request.ids,
+            request.offsets,
+            values,
+            mode=request.mode,
+            weights=request.weights,
+            observe=observe,
         )
 
 

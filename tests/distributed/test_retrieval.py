@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
 import emberstore as es
+import emberstore.nn.torch as enn
 from emberstore.distributed import ShardedStore
 from tests.distributed.ranks import on_ranks
 from tests.distributed.support import assert_same_table, on_all
@@ -69,3 +71,32 @@ def test_what_one_rank_refuses_is_refused_on_all(group, folder):
             with pytest.raises(ValueError, match=message):
                 call()
         assert table.updates == 0
+
+
+@on_ranks(2)
+def test_layers_train_negatives_and_the_fallback_row_as_in_one_store(group, folder):
+    """Only rank 0's loss uses its negatives, so the ranks' steps differ in what they observed."""
+    clock, rank, rule = Clock(), group.rank(), {"optimizer": es.optim.SGD(1), "max_cold_secs": 5}
+    with ShardedStore(folder, group, clock=clock) as store, es.Store(clock=clock) as one:
+        tables = [s.table("t", 2, fallback_id=-1, **SETTINGS | rule) for s in (store, one)]
+        for table in tables:
+            table.assign(np.arange(-1, 20), np.arange(42).reshape(21, 2))
+        sharded, plain = (enn.Embedding(table) for table in tables)
+        optimizers = enn.TableOptimizer(sharded), enn.TableOptimizer(plain)
+        seen, drawn = torch.tensor([[1, 2, 0, 50], [2, 3, 51, 52]]), torch.arange(10, 30)
+        for step in range(3):
+            clock.now += 3
+            ours, found = sharded(seen[rank], return_found=True)
+            theirs, expected = plain(seen, return_found=True)
+            assert torch.equal(found, expected[rank])
+            assert torch.equal(ours, theirs[rank])
+            negatives = sharded(drawn, observe=False)
+            (ours.sum() + (0 if rank else negatives.sum())).backward()
+            ((theirs.sum() + plain(drawn, observe=False).sum()) / 2).backward()
+            for optimizer in optimizers:
+                if step == 1:  # The ranks' gradients are then averaged before the step.
+                    optimizer.clip_grad_value_(100)
+                optimizer.step()
+        assert_same_table(*tables, exact=True)
+        tables[0].evict()
+        assert tables[0].to_numpy()[0].tolist() == [-1, 1, 2, 3, 50, 51, 52]

@@ -427,3 +427,125 @@ def test_a_batch_of_padding_only_gives_zeros_and_finite_gradients(store, mode):
     optimizer.step()
     assert_array_equal(grad, np.zeros((2, 3)))
     assert len(table) == 0
+
+
+class Asking:
+    """Stands for a layer, in an adapter's call that has no place for these options."""
+
+    def __init__(self, layer, **options):
+        self.layer, self.options = layer, options
+
+    def __call__(self, *inputs, **options):
+        return self.layer(*inputs, **options, **self.options)
+
+    def set_train(self, mode):
+        self.layer.set_train(mode)
+        return self
+
+
+@pytest.mark.parametrize("others", ["none", "this table", "another table"])
+@pytest.mark.parametrize("form", ["lone ids", *fw.BAG_FORMS])
+def test_unobserved_ids_train_but_expire_on_time_and_get_no_row(store, clock, form, others):
+    table, other = (
+        filled(store, n, max_cold_secs=50, admission=es.admit.MinCount(2)) for n in "tu"
+    )
+    drawn = nn.Embedding(table) if form == "lone ids" else nn.EmbeddingBag(table, mode="sum")
+    seen = nn.Embedding(other if others == "another table" else table)
+    optimizer, before = nn.TableOptimizer(fw.model(drawn, seen)), contents(table)
+    negatives = np.array([1, 2, 500, 2, 500])
+
+    def loss():
+        if form == "lone ids":
+            vectors = fw.call(drawn, fw.tensor(negatives), observe=False)
+        else:
+            unobserved = Asking(drawn, observe=False)
+            vectors = fw.BAG_FORMS[form](unobserved, negatives, np.array([0, 3, 5]), None)
+        return fw.total(vectors) + (0 if others == "none" else fw.total(fw.call(seen, ids(2, 3))))
+
+    for _ in range(2):
+        clock.now += 30
+        fw.backward(loss)
+        optimizer.step()
+    observed = [2, 3] if others == "this table" else []
+    moves = 2 * np.bincount([1, 2, 2, *observed], minlength=ROWS)
+    assert_allclose(matrix(table), START - moves[:, None], atol=1e-6)
+    assert column(table, "count", [1, 2]) == [
+        before[1]["count"],
+        before[2]["count"] + len(observed),
+    ]
+    table.lookup([500])  # Had any draw been counted, this sighting would admit it.
+    table.evict()
+    assert sorted(contents(table)) == observed
+    assert len(other) - other.evict() == (2 if others == "another table" else 0)
+
+
+def test_a_step_marks_rows_again_once_no_unobserved_gradient_waits(store, clock):
+    table = filled(store)
+    layer, start = nn.Embedding(table), clock.now
+    optimizer = nn.TableOptimizer(fw.model(layer))
+    for end in (optimizer.step, optimizer.zero_grad):
+        fw.backward(lambda: fw.total(fw.call(layer, ids(1), observe=False)))
+        end()
+        learn(layer, 2)
+        clock.now += 10
+        optimizer.step()
+        assert column(table, "last_seen", [1, 2]) == [start, clock.now]
+
+
+def test_a_frozen_layer_does_not_keep_unobserved_rows(store, clock):
+    table = filled(store, max_cold_secs=50)
+    fw.freeze(layer := nn.Embedding(table))
+    clock.now += 100
+    fw.call(layer, ids(1), observe=False)
+    fw.call(layer, ids(2))
+    table.evict()
+    assert list(contents(table)) == [2]
+
+
+def test_found_says_which_ids_have_a_row_and_the_others_train_the_fallback(store):
+    table = filled(store, admission=es.admit.MinCount(2), fallback_id=0, padding_id=PADDING)
+    layer, batch = nn.Embedding(table), np.array([[3, 500, 500], [501, PADDING, 502]])
+    optimizer, results = nn.TableOptimizer(fw.model(layer)), []
+    vectors, found = fw.call(layer, fw.tensor(batch), training=False, return_found=True)
+    assert_array_equal(fw.numpy(found), batch == 3, strict=True)
+    assert_array_equal(fw.numpy(vectors)[1], [START[0], np.zeros(DIM), START[0]])
+
+    def loss():
+        results[:] = fw.call(layer, fw.tensor(batch), return_found=True)
+        return fw.total(results[0]) + fw.total(fw.call(layer, ids(503), observe=False))
+
+    fw.backward(loss)
+    optimizer.step()
+    assert_array_equal(fw.numpy(results[1]), [[True] * 3, [False] * 3], strict=True)
+    assert_allclose(matrix(table)[[0, 3]], [START[0] - 3, START[3] - 1], atol=1e-6)
+    assert len(table) == ROWS + 1
+
+
+@pytest.mark.parametrize("form", [*fw.BAG_FORMS, "padded"])
+def test_a_bags_found_is_flat_and_in_the_order_of_its_input(store, form):
+    table = filled(store, admission=es.admit.MinCount(9), fallback_id=0, padding_id=PADDING)
+    layer = nn.EmbeddingBag(table, mode="mean")
+    optimizer, finding = nn.TableOptimizer(fw.model(layer)), Asking(layer, return_found=True)
+    bag_ids, offsets, results = np.array([1, 2, 500, 4, 501, PADDING]), np.array([0, 3, 6]), []
+
+    def loss():
+        if form == "padded":
+            results[:] = fw.padded(finding, bag_ids.reshape(2, 3), None)
+        else:
+            results[:] = fw.BAG_FORMS[form](finding, bag_ids, offsets, None)
+        return fw.total(results[0])
+
+    fw.backward(loss)
+    optimizer.step()
+    given = bag_ids[::-1] if form.startswith(("coo", "sparse", "matrix")) else bag_ids
+    assert_array_equal(fw.numpy(results[1]), given < ROWS, strict=True)
+    assert_allclose(fw.numpy(results[0]), [START[:3].mean(0), START[[0, 4]].mean(0)], atol=1e-6)
+    assert_allclose(matrix(table)[0], START[0] - 1 / 3 - 1 / 2, atol=1e-6)
+
+
+@pytest.mark.parametrize("option", ["observe", "return_found"])
+def test_an_option_that_is_no_flag_is_refused(store, option):
+    table = store.table("t", DIM)
+    with pytest.raises(TypeError, match=f"{option} must be True or False"):
+        fw.call(nn.Embedding(table), ids(1), **{option: "no"})
+    assert len(table) == 0

@@ -196,3 +196,26 @@ def test_bad_declarations_are_named(tables):
         enn.EmbeddingBagCollection(tables, {"seen": "sum", "user.id": "sum"})
     with pytest.raises(KeyError, match="no feature 'sold'"):
         enn.EmbeddingCollection(tables)["sold"]
+
+
+@pytest.mark.parametrize("kind", [enn.EmbeddingCollection, enn.EmbeddingBagCollection])
+@pytest.mark.parametrize("freeze", [False, True])
+def test_unobserved_features_leave_no_trace_but_their_step(tables, clock, kind, freeze):
+    model = kind(tables)
+    model["user.id"].requires_grad_(not freeze)
+    optimizer, before = enn.TableOptimizer(model), [contents(t) for t in tables.values()]
+    clock.now += 100
+    results = model(dict.fromkeys(tables, torch.tensor([[1, 500]])), observe=False)
+    sum(each.sum() for each in results.values()).backward()
+    optimizer.step()
+    for (feature, table), rows in zip(tables.items(), before, strict=True):
+        after = contents(table)
+        assert (after[1].pop("vector") == rows[1].pop("vector")) == (freeze and "." in feature)
+        assert after == rows
+
+
+def test_found_is_nested_as_the_ids_are(store):
+    ids = torch.nested.nested_tensor_from_jagged(torch.tensor([1, 500, 2]), STARTS[1:])
+    vectors, found = enn.Embedding(filled(store)).eval()(ids, return_found=True)
+    assert found.values().tolist() == [True, False, True]
+    assert_close((vectors * found.unsqueeze(-1)).values(), vectors.values())

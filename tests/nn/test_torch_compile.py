@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import emberstore as es
 import emberstore.nn.torch as enn
 from tests.nn.support import Model, batches, filled, matrix
-from tests.support import column
+from tests.support import column, contents
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning:torch", "ignore:The .grad attribute of a"
@@ -70,6 +70,35 @@ def test_every_layer_trains_the_same_in_a_full_graph(store, backend):
         assert_alike(*tables)
         assert_close(*(torch.tensor(table.lookup(range(200, 240))) for table in tables))
         assert_close(ours.weights, theirs.weights)
+
+
+class Retrieving(torch.nn.Module):
+    def __init__(self, table):
+        super().__init__()
+        self.single, self.most = enn.Embedding(table), enn.EmbeddingBag(table, "max")
+        self.many = enn.EmbeddingBagCollection({"a": table, "b": table})
+
+    def forward(self, ids):
+        vectors, found = self.single(ids * 2, return_found=True)
+        most, in_bags = self.most(ids + 20, observe=False, return_found=True)
+        drawn = self.many({"a": ids, "b": ids + 30}, observe=False)
+        bags = most * in_bags.view(ids.shape).sum(1, True) + drawn["a"] * drawn["b"]
+        return ((vectors * (1 + found[..., None])).sum(1) + bags).tanh().sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_negatives_and_found_are_the_same_in_a_full_graph(store, clock, backend):
+    with es.Store(clock=clock) as other:
+        settings = {"admission": es.admit.MinCount(4), "fallback_id": 0}
+        tables = [filled(each, **settings) for each in (store, other)]
+        ours, theirs = map(Retrieving, tables)
+        clock.now += 10
+        run(ours, torch.compile(ours, backend=backend, fullgraph=True), batches(2))
+        run(theirs, theirs, batches(2))
+        assert_alike(*tables)
+        for key, row in contents(tables[0]).items():
+            assert key % 2 == 0 or (key < 40 and row["last_seen"] < clock.now)
 
 
 @pytest.mark.parametrize("how", ["inside", "around", "around, reentrant"])

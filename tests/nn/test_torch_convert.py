@@ -216,3 +216,37 @@ def test_materialize_refuses_what_it_would_lose(store):
     model.append(enn.Embedding(store["0"]))
     with pytest.raises(ValueError, match="layer 1 over table '0' was not made by convert"):
         enn.materialize(model)
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_fallback_row_hinders_neither_the_weights_nor_their_way_back(store, declared):
+    theirs, settings = nn.Embedding(5, 2), {"fallback_id": -1}
+    if declared:
+        store.table("embedding", 2, **settings)
+    ours = enn.convert(theirs, store, optimizer=RULE, **settings).eval()
+    assert torch.equal(ours(torch.arange(5)), theirs.weight)
+    ours.table.delete([3])
+    expected = torch.cat([theirs.weight[:3], ours(torch.tensor([-1])), theirs.weight[4:]])
+    assert torch.equal(enn.materialize(ours).weight, expected)
+    ours.table.lookup([8])
+    with pytest.raises(ValueError, match=r"1 rows outside .* such as id 8"):
+        enn.materialize(ours)
+
+
+def test_weights_that_a_declared_table_refuses_halfway_are_all_copied_next_time(store, monkeypatch):
+    monkeypatch.setattr("emberstore.nn.torch._converted._PART_VALUES", 4)
+    table, theirs = store.table("embedding", 2, dtype="float16"), nn.Embedding(6, 2)
+    theirs.weight.data[5] = 1e6
+    with pytest.raises(ValueError, match="float16"):
+        enn.convert(theirs, store, optimizer=RULE)
+    assert len(table) == 0
+    theirs.weight.data[5] = 1
+    enn.convert(theirs, store, optimizer=RULE)
+    assert_close(table.to_numpy()[1], theirs.weight.data.numpy(), atol=2e-3, rtol=1e-3)
+
+
+def test_a_padding_row_that_stays_a_row_is_not_found(store):
+    theirs = nn.Embedding.from_pretrained(torch.ones(3, 2), freeze=False, padding_idx=1)
+    ours = enn.convert(theirs, store, optimizer=RULE)
+    vectors, found = ours(torch.arange(4), observe=False, return_found=True)
+    assert (vectors[:, 0].tolist(), found.tolist()) == ([1, 1, 1, 0], [True, False, True, False])

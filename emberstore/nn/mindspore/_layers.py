@@ -51,16 +51,25 @@ class TableLayer(ms.nn.Cell):
             self.state_token.set_data(saved)
         super()._load_from_state_dict(state, prefix, *args, **options)
 
-    def _read(self, given: _inputs.Input) -> Tensor:
-        return _autograd.read(self._link, self.anchor, given, training=self.training)
+    def _read(self, given: _inputs.Input, observe: bool, return_found: bool) -> Any:
+        given = given._replace(request=given.request.with_options(observe, return_found))
+        vectors = _autograd.read(self._link, self.anchor, given, training=self.training)
+        if not return_found:
+            return vectors
+        return vectors, _inputs.from_numpy(given.request.found_as_given(), given.device)
 
 
 class Embedding(TableLayer):
     """`mindspore.nn.Embedding` over a table. A `TableOptimizer` trains it."""
 
-    def construct(self, ids: Tensor) -> Tensor:
-        """Vectors of shape `ids.shape + (dim,)`, on the device of the ids."""
-        return self._read(_inputs.of_ids(uncompiled(ids)))
+    def construct(self, ids: Tensor, *, observe: bool = True, return_found: bool = False) -> Any:
+        """Vectors of shape `ids.shape + (dim,)`, on the device of the ids.
+
+        With `observe=False`, as for sampled negatives, existing rows train, but no id is counted,
+        admitted or marked as used. With `return_found` the result is a pair, whose second tensor
+        says in the shape of `ids` which were read from a row of their own.
+        """
+        return self._read(_inputs.of_ids(uncompiled(ids)), observe, return_found)
 
 
 class EmbeddingBag(TableLayer):
@@ -71,13 +80,24 @@ class EmbeddingBag(TableLayer):
         self.mode = checked_mode(mode)
 
     def construct(
-        self, ids: Any, offsets: Tensor | None = None, weights: Tensor | None = None
-    ) -> Tensor:
+        self,
+        ids: Any,
+        offsets: Tensor | None = None,
+        weights: Tensor | None = None,
+        *,
+        observe: bool = True,
+        return_found: bool = False,
+    ) -> Any:
         """`ids` is flat with `offsets`, or padded or sparse with a bag in each row.
 
         In a COO or CSR matrix, the column numbers are the ids and the values their weights.
+
+        `observe` and `return_found` are as for `Embedding`, but the second tensor is flat, with an
+        entry for each id of each bag.
         """
-        return self._read(_inputs.of_bags(uncompiled(ids), offsets, weights, self.mode))
+        return self._read(
+            _inputs.of_bags(uncompiled(ids), offsets, weights, self.mode), observe, return_found
+        )
 
     def extend_repr(self) -> str:
         return f"{super().extend_repr()}, mode={self.mode!r}"

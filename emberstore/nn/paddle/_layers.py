@@ -61,16 +61,25 @@ class TableLayer(paddle.nn.Layer):
         workaround = "leave out the keys that end in 'state_token'"
         _token.require(self.table, np.asarray(saved), workaround)
 
-    def _read(self, given: _inputs.Input) -> Tensor:
-        return _autograd.read(self._mailbox, self.anchor, given, training=self.training)
+    def _read(self, given: _inputs.Input, observe: bool, return_found: bool) -> Any:
+        given = given._replace(request=given.request.with_options(observe, return_found))
+        vectors = _autograd.read(self._mailbox, self.anchor, given, training=self.training)
+        if not return_found:
+            return vectors
+        return vectors, _inputs.from_numpy(given.request.found_as_given(), given.place)
 
 
 class Embedding(TableLayer):
     """`paddle.nn.Embedding` over a table. A `TableOptimizer` trains it."""
 
-    def forward(self, ids: Tensor) -> Tensor:
-        """Vectors of shape `ids.shape + (dim,)`, in the place of the ids."""
-        return self._read(_inputs.of_ids(ids))
+    def forward(self, ids: Tensor, *, observe: bool = True, return_found: bool = False) -> Any:
+        """Vectors of shape `ids.shape + (dim,)`, in the place of the ids.
+
+        With `observe=False`, as for sampled negatives, existing rows train, but no id is counted,
+        admitted or marked as used. With `return_found` the result is a pair, whose second tensor
+        says in the shape of `ids` which were read from a row of their own.
+        """
+        return self._read(_inputs.of_ids(ids), observe, return_found)
 
 
 class EmbeddingBag(TableLayer):
@@ -81,13 +90,22 @@ class EmbeddingBag(TableLayer):
         self.mode = checked_mode(mode)
 
     def forward(
-        self, ids: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
-    ) -> Tensor:
+        self,
+        ids: Tensor,
+        offsets: Tensor | None = None,
+        weights: Tensor | None = None,
+        *,
+        observe: bool = True,
+        return_found: bool = False,
+    ) -> Any:
         """`ids` is flat with `offsets`, or padded or sparse with a bag in each row.
 
         In a COO or CSR matrix, the column numbers are the ids and the values their weights.
+
+        `observe` and `return_found` are as for `Embedding`, but the second tensor is flat, with an
+        entry for each id of each bag.
         """
-        return self._read(_inputs.of_bags(ids, offsets, weights, self.mode))
+        return self._read(_inputs.of_bags(ids, offsets, weights, self.mode), observe, return_found)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

@@ -16,6 +16,7 @@ class Input(NamedTuple):
     weights: tf.Tensor | None
     shape: tf.TensorShape  # of the result without its last axis, as far as it is known
     nest: Callable[[tf.Tensor], Any] = lambda vectors: vectors  # gives a ragged result its rows
+    pooled: bool = True
 
 
 def of_ids(ids: Any) -> Input:
@@ -24,7 +25,7 @@ def of_ids(ids: Any) -> Input:
     if isinstance(ids, tf.SparseTensor):
         raise TypeError("a sparse tensor holds bags; give it to an EmbeddingBag")
     ids = _integers(ids, "ids")
-    return Input(IdRequest.of_ids, (ids,), None, ids.shape)
+    return Input(IdRequest.of_ids, (ids,), None, ids.shape, pooled=False)
 
 
 def of_bags(ids: Any, offsets: Any, weights: Any, mode: str) -> Input:

@@ -66,7 +66,11 @@ class TableLayer(keras.layers.Layer):
         workaround = "pass skip_mismatch=True to load_weights"
         _token.require(self.table, store["state_token"], workaround)
 
-    def _read(self, given: _inputs.Input, training: bool | None) -> Any:
+    def _read(
+        self, given: _inputs.Input, training: bool | None, observe: bool, return_found: bool
+    ) -> Any:
+        observe = checks.flag("observe", observe)
+        return_found = checks.flag("return_found", return_found)
         if in_save_context():
             raise unexportable(self._mailbox)
         link, anchor, guessed = self._mailbox.link, tf.identity(self.anchor.value), training is None
@@ -76,8 +80,19 @@ class TableLayer(keras.layers.Layer):
         use = link.use(training=bool(training), trainable=self.trainable)
         doubtful = guessed and use is Use.EVALUATE and self.trainable and not link.read_only
         watched = recording and self.trainable
-        vectors = _ops.read(self._mailbox, given, use, anchor, guessed=doubtful, watched=watched)
-        return tf.cast(vectors, self.compute_dtype)
+        result = _ops.read(
+            self._mailbox,
+            given,
+            use,
+            anchor,
+            guessed=doubtful,
+            watched=watched,
+            observe=observe,
+            return_found=return_found,
+        )
+        if return_found:
+            return tf.cast(result[0], self.compute_dtype), result[1]
+        return tf.cast(result, self.compute_dtype)
 
 
 @keras.saving.register_keras_serializable("emberstore")
@@ -91,19 +106,42 @@ class Embedding(TableLayer):
             raise ValueError(f"mask_padding needs a padding_id, and table {table.name!r} has none")
         self.supports_masking = mask_padding
 
-    def call(self, ids: Any, training: bool | None = None) -> Any:
-        """Vectors of shape `ids.shape + (dim,)`, which are ragged if the ids are."""
-        return self._read(_inputs.of_ids(ids), training)
+    def call(
+        self,
+        ids: Any,
+        training: bool | None = None,
+        *,
+        observe: bool = True,
+        return_found: bool = False,
+    ) -> Any:
+        """Vectors of shape `ids.shape + (dim,)`, which are ragged if the ids are.
+
+        With `observe=False`, as for sampled negatives, existing rows train, but no id is counted,
+        admitted or marked as used. With `return_found` the result is a pair, whose second tensor
+        says in the shape of `ids` which were read from a row of their own.
+        """
+        return self._read(_inputs.of_ids(ids), training, observe, return_found)
 
     def compute_mask(self, ids: Any, previous_mask: Any = None) -> Any:
         if not self.mask_padding or (padding_id := self.table.padding_id) is None:
             return None
         return keras.ops.not_equal(keras.ops.cast(ids, "int64"), np.int64(padding_id))
 
-    def compute_output_spec(self, ids: Any, training: bool | None = None) -> keras.KerasTensor:
+    def compute_output_spec(
+        self,
+        ids: Any,
+        training: bool | None = None,
+        *,
+        observe: bool = True,
+        return_found: bool = False,
+    ) -> Any:
         _inputs.require_integers(ids.dtype, "ids")
-        shape = (*ids.shape, self.output_dim)
-        return keras.KerasTensor(shape, self.compute_dtype, ragged=getattr(ids, "ragged", False))
+        ragged = getattr(ids, "ragged", False)
+        vectors = keras.KerasTensor(
+            (*ids.shape, self.output_dim), self.compute_dtype, ragged=ragged
+        )
+        found = keras.KerasTensor(ids.shape, "bool", ragged=ragged)
+        return (vectors, found) if return_found else vectors
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"mask_padding": self.mask_padding}
@@ -118,23 +156,42 @@ class EmbeddingBag(TableLayer):
         self.mode = checked_mode(mode)
 
     def call(
-        self, ids: Any, offsets: Any = None, weights: Any = None, training: bool | None = None
+        self,
+        ids: Any,
+        offsets: Any = None,
+        weights: Any = None,
+        training: bool | None = None,
+        *,
+        observe: bool = True,
+        return_found: bool = False,
     ) -> Any:
         """`ids` is flat with `offsets`, or padded, ragged or sparse with a bag in each row.
 
         `weights` has the form of `ids`. In a sparse tensor of reals, the column numbers are the ids
         and the values their weights.
+
+        `observe` and `return_found` are as for `Embedding`, but the second tensor is flat, with an
+        entry for each id of each bag.
         """
-        return self._read(_inputs.of_bags(ids, offsets, weights, self.mode), training)
+        given = _inputs.of_bags(ids, offsets, weights, self.mode)
+        return self._read(given, training, observe, return_found)
 
     def compute_output_spec(
-        self, ids: Any, offsets: Any = None, weights: Any = None, training: bool | None = None
-    ) -> keras.KerasTensor:
+        self,
+        ids: Any,
+        offsets: Any = None,
+        weights: Any = None,
+        training: bool | None = None,
+        *,
+        observe: bool = True,
+        return_found: bool = False,
+    ) -> Any:
         if not getattr(ids, "sparse", False):
             _inputs.require_integers(ids.dtype, "ids")
         bags = tuple(ids.shape[:-1]) if offsets is None else (None,)
         ragged = getattr(ids, "ragged", False) and len(bags) > 1
-        return keras.KerasTensor((*bags, self.output_dim), self.compute_dtype, ragged=ragged)
+        vectors = keras.KerasTensor((*bags, self.output_dim), self.compute_dtype, ragged=ragged)
+        return (vectors, keras.KerasTensor((None,), "bool")) if return_found else vectors
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"mode": self.mode}

@@ -31,32 +31,36 @@ def read(
     *,
     guessed: bool,
     watched: bool = False,
+    observe: bool = True,
+    return_found: bool = False,
 ) -> Any:
     """Read vectors. Differentiating by `anchor`, a float32 scalar, gathers the table's gradient.
 
     Nothing is kept in Python between the two passes, so a graph may run either any number of times.
     `guessed` says that the caller did not choose the use, and `watched` that a tape records a
-    layer that is not frozen.
+    layer that is not frozen. `observe` and `return_found` are those of a layer's call.
     """
     link, dtype = mailbox.link, tf.as_dtype(mailbox.link.dtype)
     weights = [] if given.weights is None else [given.weights]
     # The weights' gradient needs the rows as they were before any step. Evaluation seldom asks.
     keeps_entries = bool(weights) and use is not Use.EVALUATE
     borrowed = not tf.executing_eagerly()  # A graph reuses the memory of the arrays it passes in.
-    this_read = object()
+    this_read, found = object(), list[tf.Tensor]()
+    dtypes = [dtype] * (1 + keeps_entries) + [tf.bool] * return_found
 
     def forward(*arrays: Any) -> list[Any]:
-        request = given.make(*arrays)
+        request = given.make(*arrays).with_options(observe, return_found)
         if use is Use.TRAIN:
             mailbox.flush()
         if watched:
             link.expect_gradient()
-        return [link.read(request, use), *([link.entries(request)] if keeps_entries else [])]
+        results = [link.read(request, use), *([link.entries(request)] if keeps_entries else [])]
+        return [*results, request.found_as_given()] if return_found else results
 
     def gather(caller: object, grads: Any, *arrays: Any) -> list[Any]:
         grads = grads.copy() if borrowed else grads
         mailbox.warn_if_repeated(this_read, caller, grads)
-        mailbox.deliver(given.make(*arrays), grads)
+        mailbox.deliver(given.make(*arrays).with_options(observe, False), grads)
         # NaN lets a loss scaler see an overflow that only the table's gradient has.
         return [np.float32(0 if np.isfinite(grads).all() else "nan")]
 
@@ -68,7 +72,9 @@ def read(
     @tf.custom_gradient
     def differentiable(_anchor: tf.Tensor, *weights: tf.Tensor) -> Any:
         tensors = [*given.tensors, *weights]
-        vectors, *entries = call(forward, tensors, [dtype] * (1 + keeps_entries))
+        vectors, *entries = call(forward, tensors, dtypes)
+        if return_found:  # It has no gradient, so it is no result of this function.
+            found.append(entries.pop())
         vectors.set_shape(given.shape.concatenate([link.dim]))
 
         def backward(grads: Any) -> list[Any]:
@@ -87,13 +93,20 @@ def read(
 
         return vectors, backward
 
-    if not tf.executing_eagerly():  # TensorFlow moves a graph's tensors to where they are used.
-        return given.nest(differentiable(anchor, *weights))
-    vectors, device = differentiable(anchor, *weights), given.tensors[0].device
-    if vectors.device != device:
-        with tf.device(device):
-            vectors = tf.identity(vectors)
-    return given.nest(vectors)
+    vectors = given.nest(_beside(given.tensors[0], differentiable(anchor, *weights)))
+    if not return_found:
+        return vectors
+    flags = _beside(given.tensors[0], found[0])
+    flags.set_shape([None] if given.pooled else given.shape)
+    return vectors, flags if given.pooled else given.nest(flags)
+
+
+def _beside(ids: tf.Tensor, result: tf.Tensor) -> tf.Tensor:
+    # TensorFlow moves a graph's tensors to where they are used.
+    if not tf.executing_eagerly() or result.device == ids.device:
+        return result
+    with tf.device(ids.device):
+        return tf.identity(result)
 
 
 def _evaluated(name: str) -> NotSteppedWarning:

@@ -12,7 +12,7 @@ from emberstore.nn import _maxima
 from emberstore.nn._link import REPEAT, TRAIN, Use
 from emberstore.nn._reads import read_all
 from emberstore.nn.torch._anchor import AnchorWatch
-from emberstore.nn.torch._inputs import CPU, Input, to_numpy
+from emberstore.nn.torch._inputs import CPU, Input, found_in, to_numpy
 from emberstore.nn.torch._mailbox import Mailbox
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -77,6 +77,12 @@ def run_one(read: Read) -> Tensor:
         function: Any = super(torch.autograd.Function, _ReadOneFunction)
         return function.apply(read, anchor)  # type: ignore[no-any-return]
     return run([read])[0]
+
+
+def run_finding(read: Read, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """As `run_one`, and which of the `ids` had a row."""
+    vectors = run_one(read)
+    return vectors, _nested(found_in(read.input, ids).to(vectors.device), read)
 
 
 def forward(reads: Sequence[Read], weighted: Sequence[int]) -> tuple[list[Tensor], dict[int, Any]]:

@@ -39,8 +39,11 @@ class _Collection(torch.nn.Module, Generic[Layer]):
     def __len__(self) -> int:
         return len(self._layer_of)
 
-    def forward(self, features: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The vectors of each of this collection's features. Other entries are passed over."""
+    def forward(self, features: Mapping[str, Any], *, observe: bool = True) -> dict[str, Tensor]:
+        """The vectors of each of this collection's `features`. Other entries are passed over.
+
+        `observe` is as for `Embedding`, and holds for all of them.
+        """
         inverse = _features.inverse_indices(features)
         try:
             chosen = self._chosen(features)
@@ -48,7 +51,7 @@ class _Collection(torch.nn.Module, Generic[Layer]):
                 raise ValueError(f"the inverse_indices of features lack {missing}")
         except (TypeError, ValueError) as error:
             _features.refuse(error, list(self._layer_of.values()))
-        results = dict(zip(self._layer_of, _features.read(chosen), strict=True))
+        results = dict(zip(self._layer_of, _features.read(chosen, observe), strict=True))
         if inverse is None:
             return results
         return {name: _repeated(each, inverse[name]) for name, each in results.items()}

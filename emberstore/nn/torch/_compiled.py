@@ -32,6 +32,8 @@ class Operands(NamedTuple):
     ids: Any
     bounds: Any = None
     weights: Any = None
+    observe: Any = True
+    return_found: Any = False
 
 
 class _Plan(NamedTuple):
@@ -45,6 +47,8 @@ class _Plan(NamedTuple):
     trainable: int
     has_weights: int
     weights_learn: int
+    observe: int
+    return_found: int
 
 
 def handle_for(layer: Any) -> Tensor:
@@ -62,7 +66,9 @@ def can_take(operands: Operands) -> bool:
         )
     if _in_subgraph():
         return False
-    _, form, ids, bounds, weights = operands
+    _, form, ids, bounds, weights, observe, return_found = operands
+    if not (isinstance(observe, bool) and isinstance(return_found, bool)):
+        return False
     for each in (ids, bounds, weights):
         plain = isinstance(each, Tensor) and each.layout == torch.strided and not each.is_nested
         if not (plain or each is None):
@@ -90,14 +96,25 @@ def _in_subgraph() -> bool:
 
 
 def read(reads: Sequence[Operands]) -> list[Tensor]:
-    """What `_autograd.run` gives. This function is traced, and the operators' bodies are not."""
+    """What `_autograd.run` gives."""
+    return _call(reads)[: len(reads)]
+
+
+def read_one(operands: Operands) -> Any:
+    """What a layer's call gives."""
+    results = _call([operands])
+    return (results[0], results[2]) if operands.return_found else results[0]
+
+
+def _call(reads: Sequence[Operands]) -> list[Tensor]:
+    """This function is traced, and the operators' bodies are not."""
     plans, handles, anchors, ids, bounds, weights = [], [], [], [], [], []
     recording = torch.is_grad_enabled()
-    for layer, form, each_ids, each_bounds, each_weights in reads:
+    for layer, form, each_ids, each_bounds, each_weights, observe, return_found in reads:
         anchor, has_weights = layer.anchor, each_weights is not None
         weights_learn = recording and has_weights and each_weights.requires_grad
         flags = recording, layer.training, anchor.requires_grad, has_weights, weights_learn
-        numbers = " ".join(["1" if flag else "0" for flag in flags])
+        numbers = " ".join(["1" if flag else "0" for flag in (*flags, observe, return_found)])
         plans.append(f"{form} {layer._pooling} {layer._dim} {numbers}")
         handles.append(layer._handle)
         anchors.append(anchor if layer.training and not layer._read_only else anchor.detach())
@@ -105,7 +122,7 @@ def read(reads: Sequence[Operands]) -> list[Tensor]:
         bounds.append(each_ids if each_bounds is None else each_bounds)
         weights.append(each_weights if has_weights else each_ids)
     results: list[Tensor] = _read(",".join(plans), handles, anchors, ids, bounds, weights)
-    return results[: len(reads)]
+    return results
 
 
 def _parsed(plans: str) -> list[_Plan]:
@@ -114,13 +131,15 @@ def _parsed(plans: str) -> list[_Plan]:
 
 
 def _input(plan: _Plan, ids: Tensor, bounds: Tensor, weights: Tensor) -> _inputs.Input:
-    given = weights if plan.has_weights else None
+    factors = weights if plan.has_weights else None
     if plan.form == "ids":
-        return _inputs.of_ids(ids)
-    if plan.form == "lengths":
-        return _inputs.of_lengths((ids, bounds, given), plan.mode)
-    offsets = None if plan.form == "rows" else bounds
-    return _inputs.of_bags(ids, offsets, given, plan.mode, closed=plan.form != "starts")
+        given = _inputs.of_ids(ids)
+    elif plan.form == "lengths":
+        given = _inputs.of_lengths((ids, bounds, factors), plan.mode)
+    else:
+        offsets = None if plan.form == "rows" else bounds
+        given = _inputs.of_bags(ids, offsets, factors, plan.mode, closed=plan.form != "starts")
+    return _inputs.with_options(given, bool(plan.observe), bool(plan.return_found))
 
 
 @torch.library.custom_op("emberstore::read", mutates_args=())
@@ -132,7 +151,7 @@ def _read(
     bounds: list[Tensor],
     weights: list[Tensor],
 ) -> list[Tensor]:
-    """The results, and then for each what its backward pass needs, which may be nothing."""
+    """The results; for each what its backward pass needs, which may be nothing; and any `found`."""
     parsed, layers, reads = _parsed(plans), [_LAYERS[int(handle)] for handle in handles], []
     with _sharded.sharing_refusal(layer.table.store for layer in layers):
         inputs = [*map(_input, parsed, ids, bounds, weights)]
@@ -147,6 +166,8 @@ def _read(
     for i, plan in enumerate(parsed):
         needed = torch.from_numpy(kept[i]) if i in kept else torch.empty(0, device="cpu")
         results.append(needed.double() if plan.weights_learn else needed.long())
+    if parsed[0].return_found:
+        results.append(_inputs.found_in(inputs[0], ids[0]).to(results[0].device))
     return results
 
 
@@ -172,6 +193,9 @@ def _(
         else:
             size = (results[-1].numel() // plan.dim, plan.dim) if plan.mode == "max" else (0,)
             kept.append(torch.empty(size, dtype=torch.int64, device="cpu"))
+    if (first := _parsed(plans)[0]).return_found:
+        found = ids[0].shape if first.form == "ids" else (ids[0].numel(),)
+        kept.append(results[0].new_empty(found, dtype=torch.bool))
     return results + kept
 
 
@@ -229,7 +253,7 @@ def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> Non
     # Copies leave the caller free to change the ids before the backward pass.
     copies = [each.clone() for each in (*ids, *bounds)]
     blanks = [anchor.new_empty(anchor.shape) for anchor in anchors]
-    ctx.save_for_backward(*handles, *blanks, *copies, *weights, *output[count:])
+    ctx.save_for_backward(*handles, *blanks, *copies, *weights, *output[count : 2 * count])
     ctx.set_materialize_grads(False)
     learns = [a.requires_grad or w.requires_grad for a, w in zip(anchors, weights, strict=True)]
     ctx.mark_non_differentiable(

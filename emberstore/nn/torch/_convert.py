@@ -1,5 +1,6 @@
 """`convert`: moves a model's embeddings into a store. It checks everything first."""
 
+import contextlib
 import dataclasses
 import fnmatch
 import sys
@@ -76,11 +77,15 @@ def convert(
         wanted = [_wanted(group, store, prefix, settings) for group in groups]
     replacements: dict[nn.Module, nn.Module] = {}
     fresh = [_is_fresh(store, each.name) for each in wanted]
-    with _declaring.declared(store, wanted, settings | {"optimizer": optimizer}) as tables:
+    declaring = _declaring.declared(store, wanted, settings | {"optimizer": optimizer})
+    with declaring as tables, contextlib.ExitStack() as undo:
         for group, table, is_fresh in zip(groups, tables, fresh, strict=True):
             if is_fresh and not group[0].module.weight.is_meta:
+                # A later call would take a table that is half filled for one that has trained.
+                undo.callback(_empty, table, group[0].module.weight)
                 _fill(table, group[0].module.weight)
             replacements |= {source.module: _layer(source.module, table) for source in group}
+        undo.pop_all()
     collections = [c for c in _collections(model) if _can_be_whole(c, replacements)]
     _replace(model, replacements)
     if collections:
@@ -235,8 +240,10 @@ def _padding(group: list[_Source], set_already: int | None, *, fresh: bool) -> i
 
 def _is_fresh(store: Store, name: str) -> bool:
     """Whether a table is new, or was only declared, as one is to give it settings of its own."""
-    table = store.tables.get(name)
-    return table is None or not (store.read_only or len(table) or table.updates)
+    if (table := store.tables.get(name)) is None:
+        return True
+    rows = len(table) - (table.fallback_id is not None)  # That row comes with the setting.
+    return not (store.read_only or rows or table.updates)
 
 
 def _fill(table: Table, weight: Tensor) -> None:
@@ -244,6 +251,11 @@ def _fill(table: Table, weight: Tensor) -> None:
     for part in parts(*weight.shape):
         part = part if _sharded.is_first(table.store) else slice(0, 0)
         table.assign(np.arange(part.start, part.stop), to_numpy(weight[part].detach()))
+
+
+def _empty(table: Table, weight: Tensor) -> None:
+    for part in parts(*weight.shape):
+        table.delete(np.arange(part.start, part.stop))
 
 
 def _layer(module: Dense, table: Table) -> TableLayer:

@@ -26,12 +26,14 @@ class ConvertedEmbedding(Embedding):
         # A table's own padding reads zeros, so a padding row that holds other values stays a row.
         self._held_row = None if self.padding_idx == table.padding_id else self.padding_idx
 
-    def forward(self, input: Tensor) -> Tensor:
-        vectors = super().forward(input)
+    def forward(self, input: Tensor, *, observe: bool = True, return_found: bool = False) -> Any:
+        result = super().forward(input, observe=observe, return_found=return_found)
         if self._held_row is None:
-            return vectors
-        is_padding = (input == self._held_row).unsqueeze(-1).to(vectors.device)
-        return torch.where(is_padding, vectors.detach(), vectors)
+            return result
+        vectors = result[0] if return_found else result
+        is_padding = (input == self._held_row).to(vectors.device)
+        vectors = torch.where(is_padding.unsqueeze(-1), vectors.detach(), vectors)
+        return (vectors, result[1] & ~is_padding) if return_found else vectors
 
     def _original(self) -> torch.nn.Module:
         return torch.nn.Embedding(
@@ -69,8 +71,9 @@ def materialize(model: Model) -> Model:
     """A copy of a converted `model` with its original kinds of layer, holding the trained rows.
 
     The copy needs no store, so it can be exported or pickled. An id without a row gets what it
-    reads in evaluation, which is zeros. It raises if a table has a row outside its layer's
-    `num_embeddings`, or if `convert` did not make a layer. Over a sharded store it is collective.
+    reads in evaluation, which is zeros or the fallback row. It raises if a table has any other row
+    outside its layer's `num_embeddings`, or if `convert` did not make a layer. Over a sharded store
+    it is collective.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {checks.show(model)}")
@@ -109,7 +112,8 @@ def _matrix(layer: Converted) -> Tensor:
     table, rows, anchor = layer.table, layer.num_embeddings, layer.anchor
     pieces = parts(rows, table.dim)
     inside = sum(int(table.contains(np.arange(p.start, p.stop)).sum()) for p in pieces)
-    if outside := len(table) - inside:
+    spare_fallback = table.fallback_id is not None and not 0 <= table.fallback_id < rows
+    if outside := len(table) - inside - spare_fallback:
         raise ValueError(
             f"table {table.name!r} has {outside:,} rows outside its layer's num_embeddings of "
             f"{rows:,}{_example(table, rows)}. Delete them, or raise layer.num_embeddings"
@@ -123,6 +127,6 @@ def _matrix(layer: Converted) -> Tensor:
 def _example(table: Table, rows: int) -> str:
     for batch in () if _sharded.is_sharded(table.store) else table.scan(["id"]):
         ids = batch["id"].to_numpy()
-        if len(outside := ids[(ids < 0) | (ids >= rows)]):
+        if len(outside := ids[((ids < 0) | (ids >= rows)) & (ids != table.fallback_id)]):
             return f", such as id {outside[0]}"
     return ""

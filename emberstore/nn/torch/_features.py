@@ -16,12 +16,12 @@ from emberstore.store.store import Table
 Feature = tuple[str, TableLayer, Any]  # its name, its layer and its input
 
 
-def read(features: Sequence[Feature]) -> Sequence[Tensor]:
+def read(features: Sequence[Feature], observe: bool) -> Sequence[Tensor]:
     if torch.compiler.is_compiling():
-        operands = [_operands(layer, value) for _, layer, value in features]
+        operands = [_operands(layer, value, observe) for _, layer, value in features]
         if all([_compiled.can_take(each) for each in operands]):  # noqa: C419 (for the tracer)
             return _compiled.read(operands)
-    return _read_eagerly(features)
+    return _read_eagerly(features, observe)
 
 
 def prefetch(features: Sequence[Feature]) -> None:
@@ -48,9 +48,11 @@ def refuse(error: Exception, layers: Sequence[TableLayer]) -> None:
 
 
 @_autograd.outside_compiler
-def _read_eagerly(features: Sequence[Feature]) -> Sequence[Tensor]:
+def _read_eagerly(features: Sequence[Feature], observe: bool) -> Sequence[Tensor]:
     try:
         inputs = _checked(features)
+        if observe is not True:
+            inputs = [_inputs.with_options(given, observe) for given in inputs]
     except Exception as error:
         refuse(error, [layer for _, layer, _ in features])
     recording = _autograd.is_recording()
@@ -76,10 +78,10 @@ def _checked(features: Sequence[Feature]) -> list[_inputs.Input]:
     return inputs
 
 
-def _operands(layer: TableLayer, value: Any) -> _compiled.Operands:
+def _operands(layer: TableLayer, value: Any, observe: bool) -> _compiled.Operands:
     if layer._pooling == "none":
-        return _compiled.Operands(layer, "ids", value)
+        return _compiled.Operands(layer, "ids", value, None, None, observe)
     parts = None if isinstance(value, Tensor) else _inputs.parts_of(value)
     if parts is None:
-        return _compiled.Operands(layer, "rows", value)
-    return _compiled.Operands(layer, "lengths", parts[0], parts[1], parts[2])
+        return _compiled.Operands(layer, "rows", value, None, None, observe)
+    return _compiled.Operands(layer, "lengths", parts[0], parts[1], parts[2], observe)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,8 +48,8 @@ def of_ids(ids: object) -> Input:
         except (RuntimeError, TypeError):  # It is nested, sparse or on a GPU.
             pass
         else:  # The usual case takes a third of the time without the checks and the keywords.
-            request = _new(IdRequest, (array.flatten(), array.shape, None, None, "sum", None))
-            return _new(Input, (request, CPU, None, None, None))
+            fields = array.flatten(), array.shape, None, None, "sum", None, True, None
+            return _new(Input, (_new(IdRequest, fields), CPU, None, None, None))
     ids = _tensor(ids, "input")
     if ids.is_nested:
         values, offsets = _unnest(ids)
@@ -109,6 +110,18 @@ def of_sequences(jagged: object) -> Input:
     request, device, *_ = of_lengths(jagged, "sum")
     offsets = torch.tensor(request.offsets, device=device)
     return Input(IdRequest(request.ids, request.ids.shape), device, offsets=offsets)
+
+
+def with_options(given: Input, observe: object, return_found: object = False) -> Input:
+    return given._replace(request=given.request.with_options(observe, return_found))
+
+
+def found_in(given: Input, ids: Tensor) -> Tensor:
+    """After the read: which entries of `ids`, that `given` was made from, had a row."""
+    request = given.request
+    if ids.layout is torch.sparse_coo:  # Coalescing has sorted the entries, and merged some.
+        return torch.from_numpy(np.isin(to_numpy(ids._indices()[1]), request.ids[request.found]))
+    return torch.from_numpy(request.found_as_given())
 
 
 def every_id(ids: object) -> Ints:

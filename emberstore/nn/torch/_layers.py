@@ -111,22 +111,30 @@ class Embedding(TableLayer):
     With `freeze`, it reads rows and keeps them from expiring, but makes and trains none.
     """
 
-    def forward(self, input: Tensor) -> Tensor:
-        """Vectors of shape `input.shape + (dim,)`, on the GPU if the layer or the ids are."""
+    def forward(self, input: Tensor, *, observe: bool = True, return_found: bool = False) -> Any:
+        """Vectors of shape `input.shape + (dim,)`, on the GPU if the layer or the ids are.
+
+        With `observe=False`, as for sampled negatives, existing rows train, but no id is counted,
+        admitted or marked as used. With `return_found` the result is a pair, whose second tensor
+        says in the shape of `input` which ids were read from a row of their own.
+        """
         if torch.compiler.is_compiling():
-            operands = _compiled.Operands(self, "ids", input)
+            operands = _compiled.Operands(self, "ids", input, None, None, observe, return_found)
             if _compiled.can_take(operands):
-                return _compiled.read([operands])[0]
-        return self._eager(input)
+                return _compiled.read_one(operands)
+        return self._eager(input, observe, return_found)
 
     @_autograd.outside_compiler
-    def _eager(self, input: Tensor) -> Tensor:
+    def _eager(self, input: Tensor, observe: bool, return_found: bool) -> Any:
         try:
             given = _inputs.of_ids(input)
+            if observe is not True or return_found is not False:
+                given = _inputs.with_options(given, observe, return_found)
         except Exception:
             with _sharded.sharing_errors([self.table.store]):
                 raise
-        return _autograd.run_one(self._read(given, _autograd.is_recording()))
+        read = self._read(given, _autograd.is_recording())
+        return _autograd.run_finding(read, input) if return_found else _autograd.run_one(read)
 
 
 class EmbeddingBag(TableLayer):
@@ -149,21 +157,32 @@ class EmbeddingBag(TableLayer):
         self.include_last_offset = checks.flag("include_last_offset", include_last_offset)
 
     def forward(
-        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
-    ) -> Tensor:
+        self,
+        input: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+        *,
+        observe: bool = True,
+        return_found: bool = False,
+    ) -> Any:
         """A vector for each bag.
 
         `input` is flat ids with `offsets`, or has a bag in each row: padded ids, a nested tensor,
         or a COO or CSR matrix whose column numbers are ids and whose values are their weights.
         `per_sample_weights` has a weight for each id, in the form of `input`.
+
+        `observe` and `return_found` are as for `Embedding`, but the second tensor is flat, with an
+        entry for each id of each bag.
         """
         if torch.compiler.is_compiling():
             form = "offsets" if self.include_last_offset else "starts"
             form = "rows" if offsets is None else form
-            operands = _compiled.Operands(self, form, input, offsets, per_sample_weights)
+            operands = _compiled.Operands(
+                self, form, input, offsets, per_sample_weights, observe, return_found
+            )
             if _compiled.can_take(operands):
-                return _compiled.read([operands])[0]
-        return self._eager(input, offsets, per_sample_weights)
+                return _compiled.read_one(operands)
+        return self._eager(input, offsets, per_sample_weights, observe, return_found)
 
     def extra_repr(self) -> str:
         """The table's name, its dim and the mode, for the model's `repr`."""
@@ -174,11 +193,21 @@ class EmbeddingBag(TableLayer):
         return self.mode
 
     @_autograd.outside_compiler
-    def _eager(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
+    def _eager(
+        self,
+        input: Tensor,
+        offsets: Tensor | None,
+        weights: Tensor | None,
+        observe: bool,
+        return_found: bool,
+    ) -> Any:
         try:
             closed = self.include_last_offset
             given = _inputs.of_bags(input, offsets, weights, self.mode, closed=closed)
+            if observe is not True or return_found is not False:
+                given = _inputs.with_options(given, observe, return_found)
         except Exception:
             with _sharded.sharing_errors([self.table.store]):
                 raise
-        return _autograd.run_one(self._read(given, _autograd.is_recording()))
+        read = self._read(given, _autograd.is_recording())
+        return _autograd.run_finding(read, input) if return_found else _autograd.run_one(read)

@@ -87,13 +87,16 @@ class EmbeddingBagCollection(_Collection, modules.EmbeddingBagCollectionInterfac
         }
         self._set_up(configs, torch.nn.ModuleDict(layers), is_weighted)
 
-    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        """The pooled vectors of each of the `features`, side by side, in float32."""
+    def forward(self, features: KeyedJaggedTensor, *, observe: bool = True) -> KeyedTensor:
+        """The pooled vectors of each of the `features`, side by side, in float32.
+
+        With `observe=False` existing rows train, but no id is counted, admitted or marked as used.
+        """
         bags = [
             (name, layer, (each.values(), each.lengths(), each.weights() if self._option else None))
             for name, layer, each in self._split(features)
         ]
-        pooled, inverse = _features.read(bags), _features.inverse_indices(features)
+        pooled, inverse = _features.read(bags, observe), _features.inverse_indices(features)
         if inverse is not None:
             pooled = [
                 torch.index_select(vectors, 0, inverse[name].to(vectors.device))
@@ -150,10 +153,17 @@ class EmbeddingCollection(_Collection, modules.EmbeddingCollectionInterface):
         layers = {c.name: Embedding(table) for c, table in zip(configs, tables, strict=True)}
         self._set_up(configs, torch.nn.ModuleDict(layers), need_indices)
 
-    def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
-        """A float32 vector for each id of each of the `features`."""
+    def forward(
+        self, features: KeyedJaggedTensor, *, observe: bool = True
+    ) -> dict[str, JaggedTensor]:
+        """A float32 vector for each id of each of the `features`.
+
+        With `observe=False` existing rows train, but no id is counted, admitted or marked as used.
+        """
         split = self._split(features)
-        found = _features.read([(name, layer, each.values()) for name, layer, each in split])
+        found = _features.read(
+            [(name, layer, each.values()) for name, layer, each in split], observe
+        )
         return {
             name: JaggedTensor(
                 values=vectors.float(),

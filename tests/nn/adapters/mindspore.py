@@ -57,8 +57,8 @@ def dense_embedding(matrix):
     return layer, layer.embedding_table
 
 
-def call(layer, *inputs, training=True):
-    return layer.set_train(training)(*inputs)
+def call(layer, *inputs, training=True, **options):
+    return layer.set_train(training)(*inputs, **options)
 
 
 def freeze(layer):

@@ -38,9 +38,9 @@ def dense_embedding(matrix):
     return layer, layer.weight
 
 
-def call(layer, ids, *, training=True):
+def call(layer, ids, *, training=True, **options):
     layer.train() if training else layer.eval()
-    return layer(ids)
+    return layer(ids, **options)
 
 
 def freeze(layer):

@@ -50,8 +50,8 @@ def dense_embedding(matrix):
     return layer, layer.embeddings
 
 
-def call(layer, ids, *, training=True):
-    return layer(ids) if _unsaid else layer(ids, training=training)
+def call(layer, ids, *, training=True, **options):
+    return layer(ids, **options) if _unsaid else layer(ids, training=training, **options)
 
 
 def freeze(layer):

@@ -36,8 +36,8 @@ def dense_embedding(matrix):
     return layer, layer.weight
 
 
-def call(layer, ids, *, training=True):
-    return layer.train(training)(ids)
+def call(layer, ids, *, training=True, **options):
+    return layer.train(training)(ids, **options)
 
 
 def freeze(layer):

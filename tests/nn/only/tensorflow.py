@@ -514,3 +514,22 @@ def test_ftrl_matches_with_the_arguments_that_the_migration_page_gives(store):
         table.update(np.arange(ROWS), grads)
         theirs.apply([tf.constant(grads)], [weight])
     assert_allclose(matrix(table), weight.numpy(), atol=1e-5)
+
+
+def test_a_functional_model_fits_with_negatives_and_found(store, clock):
+    table, ids = filled(store, fallback_id=0), keras.Input((3,), dtype="int64")
+    vectors, found = nn.Embedding(table)(ids + 20, observe=False, return_found=True)
+    pooled, in_bags = nn.EmbeddingBag(table)(ids, observe=False, return_found=True)
+    assert (found.shape, found.dtype, in_bags.shape) == ((None, 3), "bool", (None,))
+    known = keras.ops.sum(vectors * keras.ops.cast(found, "float32")[..., None], axis=1)
+    start, clock.now = clock.now, clock.now + 10
+    fit(keras.Model(ids, head()(known + pooled)))
+    assert moved(table) == list(range(ROWS))
+    assert [row["last_seen"] for row in contents(table).values()] == [start] * ROWS
+    assert_array_equal(keras.Model(ids, found).predict(IDS, verbose=0), IDS + 20 < ROWS)
+
+
+def test_found_is_ragged_as_the_ids_are(store):
+    ids = tf.ragged.constant([[1, 500], [], [2]], tf.int64)
+    _, found = nn.Embedding(filled(store))(ids, training=False, return_found=True)
+    assert found.to_list() == [[True, False], [], [True]]
