@@ -56,4 +56,8 @@ class Never(Admission):
 
 @dataclass
 class Custom(CustomRule, Admission):
-    """Your own function, which returns whether an id without a row gets one now."""
+    """Your own function, which returns whether an id without a row gets one now.
+
+    It may name the numbers in `params`. `name` is what a store knows the rule by, and by default
+    the function's.
+    """

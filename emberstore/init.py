@@ -72,4 +72,8 @@ class Constant(Initializer):
 
 @dataclass
 class Custom(CustomRule, Initializer):
-    """Your own function, which fills `vector`. The vector starts as zeros."""
+    """Your own function, which fills `vector`. The vector starts as zeros.
+
+    It may name the numbers in `params`. `name` is what a store knows the rule by, and by default
+    the function's.
+    """

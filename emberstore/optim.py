@@ -33,7 +33,10 @@ __all__ = [
 
 @dataclass
 class Optimizer(Rule):
-    """The base of the optimizers. Their `_parameters` reach `_apply` in the vector's type."""
+    """The base of the optimizers. Their `_parameters` reach `_apply` in the vector's type.
+
+    Each has a learning rate, `lr`, which may be set between steps.
+    """
 
     _kind: ClassVar[str] = "optim"
 
@@ -124,7 +127,11 @@ class _Accumulating(Optimizer):
 
 @dataclass
 class Adagrad(_Accumulating):
-    """g += weight_decay * w;  sum += g**2;  w -= lr * g / (sqrt(sum) + eps)"""
+    """g += weight_decay * w;  sum += g**2;  w -= lr * g / (sqrt(sum) + eps)
+
+    `sum` starts at `initial_accumulator_value`. The table's update number t takes the rate
+    lr / (1 + (t - 1) * lr_decay).
+    """
 
     def _state_lengths(self, dim: int) -> dict[str, int]:
         return {"sum": dim}
@@ -141,7 +148,7 @@ class Adagrad(_Accumulating):
 
 @dataclass
 class RowwiseAdagrad(_Accumulating):
-    """Adagrad with one accumulator for the whole row: sum += mean(g**2)"""
+    """As `Adagrad`, with one accumulator for the whole row: sum += mean(g**2)"""
 
     def _state_lengths(self, dim: int) -> dict[str, int]:
         return {"sum": 1}
@@ -166,7 +173,7 @@ def _betas(argument: str, value: object) -> tuple[float, ...]:
 
 @dataclass
 class Adam(Optimizer):
-    """Adam, whose step number t is the table's count of updates.
+    """Adam, whose step number t is the table's count of updates. `betas` is (beta1, beta2).
 
     g += weight_decay * w
     exp_avg += (1 - beta1) * (g - exp_avg);  exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * g**2
@@ -218,7 +225,7 @@ class Adam(Optimizer):
 
 @dataclass
 class AdamW(Adam):
-    """Adam with the decay kept out of the gradient: w *= 1 - lr * weight_decay first."""
+    """As `Adam`, with the decay kept out of the gradient: w *= 1 - lr * weight_decay first."""
 
     weight_decay: float = number(1e-2, at_least=0)
 
@@ -228,7 +235,7 @@ class AdamW(Adam):
 
 @dataclass
 class RowwiseAdam(Adam):
-    """Adam with one second moment for the whole row, which follows mean(g**2)."""
+    """As `Adam`, with one second moment for the whole row, which follows mean(g**2)."""
 
     def _state_lengths(self, dim: int) -> dict[str, int]:
         return {"exp_avg": dim, "exp_avg_sq": 1}
@@ -318,7 +325,8 @@ class Custom(CustomRule, Optimizer):
     """Your own function, which steps `vector` by `grad`.
 
     `state` names the arrays kept with each row, each with its length or "dim". They start as
-    zeros, or as `initial_state` says.
+    zeros, or as `initial_state` says. The function may name `lr`, and the numbers in `params`.
+    `name` is what a store knows the rule by, and by default the function's.
     """
 
     _: KW_ONLY

@@ -43,7 +43,7 @@ def mix(value: Any) -> Any:
 
 @inline
 def bits(key: Any, position: Any) -> Any:
-    """64 random bits, which can serve as a further key."""
+    """64 random bits for this `key` and `position`. They can serve as a further key."""
     return mix(np.uint64(key) + np.uint64(position + 1) * _GOLDEN_RATIO)
 
 
@@ -54,7 +54,7 @@ def _fraction(word: Any) -> Any:
 
 @inline
 def uniform(key: Any, position: Any) -> Any:
-    """A float64 from 0 up to but not including 1."""
+    """A float64 for this `key` and `position`, from 0 up to but not including 1."""
     return _fraction(bits(key, position))
 
 
@@ -70,7 +70,7 @@ def _normal_tail(key: Any) -> Any:
 
 @inline
 def normal(key: Any, position: Any) -> Any:
-    """A standard normal float64. Nearly every draw costs one hash and one comparison."""
+    """A standard normal float64 for this `key` and `position`. Nearly all cost one hash."""
     word = bits(key, position)
     while True:
         layer = np.int64(word & np.uint64(_LAYERS - 1))

@@ -1,5 +1,8 @@
 import contextlib
+import inspect
+import operator
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import emberstore as es
 from emberstore.store.tasks import Task
 
 ROOT = Path(__file__).parent.parent
@@ -228,3 +232,29 @@ def in_small_slices(monkeypatch):
     monkeypatch.setattr("emberstore.format.streams._MAX_CHUNK_RECORDS", 3)
     for name in ("_BATCH_BYTES", "FILE_BYTES", "DELTA_FILE_BYTES"):
         monkeypatch.setattr(f"emberstore.format.snapshot.writer.{name}", 200)
+
+
+def unexplained_arguments(module, passed_over=()):
+    """By public call, the arguments that `help` does not name. "As `X`" takes in X's docstring."""
+    calls, missing = {}, {}
+    for name in module.__all__:
+        value = getattr(module, name)
+        is_error = inspect.isclass(value) and issubclass(value, BaseException)
+        if callable(value) and not is_error:
+            calls[name] = value
+        for member, method in (
+            inspect.getmembers(value, inspect.isfunction) if inspect.isclass(value) else ()
+        ):
+            if method.__module__.startswith("emberstore") and not member.startswith("_"):
+                calls[f"{name}.{member}"] = method
+    for name, call in calls.items():
+        text = inspect.getdoc(call) or ""
+        if other := re.match(r"As `([\w.]+)`", text):
+            owner = module if hasattr(module, other[1].partition(".")[0]) else es
+            with contextlib.suppress(AttributeError):
+                text += inspect.getdoc(operator.attrgetter(other[1])(owner))
+        given = inspect.signature(call.__init__ if inspect.isclass(call) else call).parameters
+        absent = given.keys() - set(re.findall(r"\w+", text)) - {"self"}
+        if (absent or not text) and name.rpartition(".")[2] not in passed_over:
+            missing[name] = absent
+    return missing

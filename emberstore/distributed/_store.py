@@ -27,7 +27,7 @@ _TABLE_SIGNATURE = inspect.signature(Store.table)
 class ShardedStore(Store):
     """A `Store` whose ids are spread over the ranks of a torch.distributed `group`.
 
-    Each rank keeps its shard in a folder of its own under `path`, and takes the other arguments
+    Each rank keeps its shard in a folder of its own under `path`, and takes the other `options`
     of `Store` for that shard. Calls are collective: all ranks make them, in one order, and an
     error on one is raised on all. `store[name]`, `tables` and the properties are not.
 
@@ -71,7 +71,7 @@ class ShardedStore(Store):
         return self._coordinator.shard.world_size
 
     def table(self, *arguments: Any, **settings: Any) -> ShardedTable:
-        """As `Store.table`. `capacity` is this rank's, and the only setting that may differ."""
+        """As `Store.table`, with its `arguments` and `settings`. `capacity` is this rank's own."""
         with self._collective("table"):
             given = _TABLE_SIGNATURE.bind(self, *arguments, **settings).arguments
             name, _ = given.pop("name"), given.pop("self")
@@ -106,11 +106,11 @@ class ShardedStore(Store):
         with contextlib.nullcontext() if self._session.forked else self._coordinator.wire.lock:
             super().close(commit)
 
-    def __repr__(self) -> str:
+    def _title(self) -> str:
         state = ", closed" if self.closed else ""
         return (
-            f"<emberstore.distributed.ShardedStore {self.path} "
-            f"(rank {self.rank} of {self.world_size}{state})>"
+            f"emberstore.distributed.ShardedStore {self.path} "
+            f"(rank {self.rank} of {self.world_size}{state})"
         )
 
     def _update_with_mean(

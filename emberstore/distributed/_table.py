@@ -46,7 +46,7 @@ class ShardedTable(Table):
             self._step(TableCall(table, *as_ids(ids)).with_grads(grads, observe))
 
     def prefetch(self, ids: ArrayLike) -> None:
-        """This is not collective: the hint travels with the store's next lookup or update."""
+        """As `Table.prefetch`. It is not collective: the hint rides on a lookup or an update."""
         flat, _ = as_ids(ids)
         with self._unlocked():
             self._router.hints.add(self._name, flat)
@@ -56,7 +56,7 @@ class ShardedTable(Table):
             self._router.touch(table, as_ids(ids)[0])
 
     def assign(self, ids: ArrayLike, vectors: ArrayLike) -> None:
-        """Of equal ids the last wins, and of several ranks' the highest rank's."""
+        """As `Table.assign`. Where several ranks give an id, the highest rank wins."""
         with self._calling("assign", writing=True) as table:
             flat, shape = as_ids(ids)
             values = as_vectors(vectors, "vectors", shape, table.state.settings.dim, table.dtype)
@@ -65,7 +65,7 @@ class ShardedTable(Table):
             self._router.assign(table, flat, values)
 
     def delete(self, ids: ArrayLike) -> int:
-        """Returns the number of rows deleted for all ranks together."""
+        """As `Table.delete`. Returns the number of rows deleted for all ranks together."""
         with self._calling("delete", writing=True) as table:
             return self._router.delete(table, as_ids(ids)[0])
 

@@ -25,7 +25,11 @@ _MIN_IDS_FOR_THREADS = 512
 
 @dataclass(frozen=True, eq=False)
 class Bags:
-    """The arguments of `Table.pool`, to stand for a table's ids in a call over several tables."""
+    """The arguments of `Table.pool`, to stand for a table's ids in a call over several tables.
+
+    Bag b is `ids[offsets[b]:offsets[b + 1]]`. `mode` is "sum", "mean" or "sqrtn", and `weights`
+    has a factor for each id.
+    """
 
     ids: ArrayLike
     offsets: ArrayLike | None = None

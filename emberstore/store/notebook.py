@@ -1,12 +1,28 @@
-"""A store as a notebook shows it."""
+"""A store and its tables as a notebook or a prompt shows them."""
 
 import itertools
 
 from emberstore._base.readable import format_bytes, html_table
 from emberstore.store.stats import TableStats
 from emberstore.tiers.engine import Engine
+from emberstore.tiers.residency import Residency
 
 _MAX_TABLES = 60
+
+
+def summary(table: Residency) -> str:
+    settings = table.state.settings
+    return (
+        f"{table.state.rows:,} rows of dim {settings.dim} in {settings.dtype}, "
+        f"{table.rows.size:,} cached, {settings.optimizer or 'no optimizer'}"
+    )
+
+
+def table_lines(engine: Engine) -> str:
+    tables = list(engine.tables.items())  # Another thread may add a table meanwhile.
+    lines = [f"{name!r}: {summary(table.residency)}" for name, table in tables[:_MAX_TABLES]]
+    lines += [f"and {len(tables) - len(lines):,} more tables"] * (len(tables) > len(lines))
+    return "".join(f"\n  {line}" for line in lines)
 
 
 def store_html(title: str, engine: Engine) -> str:

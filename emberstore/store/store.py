@@ -71,6 +71,10 @@ class Store:
     `disk_buffer` is the one budget for all that the disk tier holds in memory, and `direct_io`
     keeps its files out of the page cache as well. `at` opens a kept commit, not the latest.
 
+    With `read_only` it reads the newest commit, beside a writer if there is one. With
+    `create=False` a missing store is an error. `threads` is how many may be busy at once, by
+    default one for each core up to 8. `huge_pages` puts caches on them where the system has them.
+
     `memory`, such as "8GiB", is one budget for all caches and `disk_buffer`, which is then at most
     a quarter of it by default. It moves between the tables to where it saves most disk reads.
     """
@@ -493,12 +497,18 @@ class Store:
         self.close(commit=kind is None)
 
     def __repr__(self) -> str:
-        return f"<emberstore.Store {self.path}{' (closed)' if self.closed else ''}>"
+        """It waits for no lock and asks no other shard, so a debugger can always show it."""
+        with contextlib.suppress(EmberstoreError):
+            return f"<{self._title()}{notebook.table_lines(self._session.engine())}>"
+        return f"<{self._title()}>"
+
+    def _title(self) -> str:
+        return f"emberstore.Store {self.path}{' (closed)' if self.closed else ''}"
 
     def _repr_html_(self) -> str | None:
         """In a notebook. None shows the plain form, which a store that is out of use has."""
         with contextlib.suppress(EmberstoreError), self._session.whole() as engine:
-            return notebook.store_html(repr(self)[1:-1], engine)
+            return notebook.store_html(self._title(), engine)
         return None
 
     def __reduce__(self) -> Any:

@@ -31,7 +31,7 @@ from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Meter, Progress
 from emberstore.init import Initializer
 from emberstore.optim import Optimizer
-from emberstore.store import dense, nearest, upkeep
+from emberstore.store import dense, nearest, notebook, upkeep
 from emberstore.store.coordinator import Coordinator
 from emberstore.store.declare import declare, declaring
 from emberstore.store.locks import is_held, refuse_if_called_back
@@ -518,14 +518,9 @@ class TableHandle:
     def _summary(self) -> str:
         """It waits for no lock and asks no other shard, so a debugger can always show it."""
         try:
-            residency = self._live().residency
+            return notebook.summary(self._live().residency)
         except EmberstoreError:
             return "no longer usable"
-        settings = residency.state.settings
-        return (
-            f"{residency.state.rows:,} rows of dim {settings.dim} in {settings.dtype}, "
-            f"{residency.rows.size:,} cached, {settings.optimizer or 'no optimizer'}"
-        )
 
     def _training(self, train: bool | None) -> bool:
         return not self._session.read_only if train is None else checks.flag("train", train)

@@ -29,6 +29,7 @@ def compact(
     """Compact a store that no writer has open.
 
     The last explicit commit, which `rollback` returns to, is replaced only if it has these rows.
+    `tables` names some of its tables, and `progress` is called with (done, total).
     """
     path = checks.path("store", store)
     time = 0  # the store may go by a clock of its own, so the commit keeps the last one's time

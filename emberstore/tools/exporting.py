@@ -37,6 +37,10 @@ def export_table(
     training meanwhile. `table` may be left out if there is only one. The file has `id`, `vector`
     and, if the table has words, `word`. `with_state` adds `count`, `last_seen`, the
     optimizer's state and, where the format has room, the table's settings.
+
+    `format` is by default told from the suffix of `out`, and `force` overwrites that file.
+    `min_count` leaves out rows that were looked up fewer times, and `dtype` is the float type of
+    the vectors. `progress` is called with (done, total).
     """
     min_count = checks.integer("min_count", min_count, 0)
     if dtype not in (None, *_DTYPES):

@@ -57,6 +57,10 @@ def import_table(
 ) -> Imported:
     """Load a file into a table, which is made if need be and otherwise keeps its rules.
 
+    With `with_state=False` the file's counts and optimizer state are passed over. `duplicates`
+    makes a repeated key an "error", or keeps the "first" or the "last". `progress` is called with
+    (done, total).
+
     A store given by path is committed; an open one is left for you to commit. A table that has
     rows needs `replace`, or `merge`, which works as `assign` does. Words become `hash_ids` ids and
     stay with the table. Of the `options`, `dtype` is the table's precision, and the others say how

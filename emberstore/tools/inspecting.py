@@ -60,7 +60,10 @@ class Inspection:
 def inspect(
     path: str | os.PathLike[str], *, spread: bool = True, progress: Progress | None = None
 ) -> Inspection:
-    """Describe a snapshot, or a store's last commit. `spread=False` reads no rows."""
+    """Describe the snapshot at `path`, or a store's last commit. `spread=False` reads no rows.
+
+    `progress` is called with (done, total).
+    """
     folder = checks.path("path", path)
     with open_source(folder) as source:
         origin, meter = source.origin, Meter(progress, source.tables.values())

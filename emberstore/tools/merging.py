@@ -13,7 +13,10 @@ from emberstore.format.streams import Meter, Progress
 def merge(
     delta: str | os.PathLike[str], out: str | os.PathLike[str], *, progress: Progress | None = None
 ) -> None:
-    """Write a delta and its bases as one snapshot, which has the delta's id and stands for it."""
+    """Write a delta and its bases as one snapshot, which has the delta's id and stands for it.
+
+    `out` is the new snapshot's folder, and `progress` is called with (done, total).
+    """
     source, target = checks.path("delta", delta), checks.path("out", out)
     with storage_errors(f"read {source}"):
         chain = Chain(source)

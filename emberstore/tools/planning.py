@@ -132,6 +132,7 @@ def plan(
         delimiter, header, quoted, skip_lines: of a text file, as for `import_table`.
         max_ids: a trace with more distinct ids is sampled, which bounds the memory used.
         plot, force: a .png, .svg or .pdf file to draw in, and whether to overwrite it.
+        progress: is called with (done, total).
         memory, disk_buffer: as for `Store`. For each budget the plan also replays a table for each
             column, or with `shared_ids` one for all. The capacities are then by default the same.
     """

@@ -44,6 +44,7 @@ def nearest(
 ) -> Nearest:
     """The `k` rows that match the row of an id or a word best, by `Table.top_k`.
 
+    `source` is a store or a snapshot, `key` the id or the word, and `metric` "cosine" or "dot".
     A store is read at its last commit, and may be training meanwhile. A snapshot's table is first
     restored into a temporary store, which `progress` follows. Text that spells an integer is an id
     if that has a row and there is no `salt`, and otherwise a word.

@@ -38,7 +38,10 @@ class Verification:
 
 
 def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) -> Verification:
-    """Check a snapshot with its bases, or every live commit of a store. Nothing is changed."""
+    """Check a snapshot with its bases, or every live commit of a store. Nothing is changed.
+
+    `path` is its folder, and `progress` is called with (done, total).
+    """
     folder = checks.path("path", path)
     result = Verification(str(folder))
     with storage_errors(f"read {folder}"), result._noting():

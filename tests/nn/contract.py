@@ -18,7 +18,7 @@ import emberstore as es
 from emberstore.nn import NotSteppedWarning
 from tests.nn.only import support
 from tests.nn.only.support import DIM, ROWS, START, matrix
-from tests.support import EDGE_IDS, column, contents
+from tests.support import EDGE_IDS, column, contents, unexplained_arguments
 
 fw = importlib.import_module(f"tests.nn.adapters.{os.environ['EMBERSTORE_FRAMEWORK']}")
 nn = fw.nn
@@ -549,3 +549,12 @@ def test_an_option_that_is_no_flag_is_refused(store, option):
     with pytest.raises(TypeError, match=f"{option} must be True or False"):
         fw.call(nn.Embedding(table), ids(1), **{option: "no"})
     assert len(table) == 0
+
+
+def test_help_explains_each_argument():
+    module = importlib.import_module(f"emberstore.nn.{os.environ['EMBERSTORE_FRAMEWORK']}")
+    called_by_keras = "compute_mask", "compute_output_spec", "get_config"
+    assert not unexplained_arguments(
+        module,
+        [*called_by_keras, "load_own_variables", "save_own_variables", "extra_repr", "extend_repr"],
+    )

@@ -123,6 +123,33 @@ def test_checkpointing_counts_once_in_a_graph_too(store, how):
         assert_alike(*tables)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("joined", [True, False])
+def test_a_whole_training_step_can_be_compiled(store, caplog, joined):
+    def step(model, optimizers, batch):
+        (model(batch) + model.embedding(batch.flatten(), return_found=True)[0].mean()).backward()
+        optimizers[0].clip_grad_norm_(0.3, parameters=model.parameters())
+        for optimizer in optimizers:
+            optimizer.step()
+        model(batch // 2).backward()
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+
+    with es.Store() as other:
+        tables = [filled(each) for each in (store, other)]
+        for table, call in zip(
+            tables, [torch.compile(step, backend="aot_eager"), step], strict=True
+        ):
+            model = Model(enn.Embedding(table))
+            dense = torch.optim.SGD(model.parameters(), 0.1)
+            tables_too = enn.TableOptimizer(model, dense=dense if joined else None)
+            for batch in batches(4):
+                call(model, [tables_too] if joined else [tables_too, dense], batch)
+        assert_alike(*tables)
+        assert tables[0].updates == 4
+    assert "recompile_limit" not in caplog.text
+
+
 def test_a_graph_changes_nothing_where_the_layer_would_not(store):
     model, batch = Model(enn.Embedding(filled(store))), batches(1)[0]
     optimizer = enn.TableOptimizer(model)

@@ -156,3 +156,18 @@ def test_a_dropped_model_frees_its_store_at_once(path):
         assert store() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("momentum", [0, 0.5])
+def test_a_scheduler_cycles_a_tables_momentum_only_if_it_has_one(store, momentum):
+    table = filled(store, optimizer=es.optim.SGD(0.1, momentum=momentum))
+    model = Model(enn.Embedding(table))
+    others = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    optimizer = enn.TableOptimizer(model, dense=others)
+    schedule = lr_scheduler.OneCycleLR(optimizer, 0.2, total_steps=10)
+    for batch in batches(3):
+        model(batch).backward()
+        optimizer.step()
+        (group,) = others.param_groups
+        assert table.optimizer == es.optim.SGD(group["lr"], momentum=momentum and group["momentum"])
+        schedule.step()

@@ -5,6 +5,7 @@ import shutil
 
 import accelerate
 import pytest
+import pytorch_lightning
 import torch
 import torch.distributed.checkpoint as dcp
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -133,6 +134,31 @@ def test_a_new_run_goes_on_from_the_rows_of_one_that_finished(store, folder):
         saver = ModelCheckpoint(folder / name)
         trainer(saver, StoreCheckpoints(store), max_epochs=1).fit(Module(store), loader())
     assert store["embedding"].updates == 4
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:pytorch_lightning")
+def test_the_callback_serves_the_older_package_name_too(store, folder):
+    class Older(pytorch_lightning.LightningModule):
+        configure_optimizers = Module.configure_optimizers
+
+        def __init__(self):
+            super().__init__()
+            self.model = model_over(store)
+
+        def training_step(self, batch):
+            return self.model(batch)
+
+    for epochs, last in [(1, None), (2, folder / "last.ckpt")]:
+        saver = pytorch_lightning.callbacks.ModelCheckpoint(folder, save_last=True)
+        pytorch_lightning.Trainer(
+            accelerator="cpu",
+            callbacks=[saver, StoreCheckpoints(store)],
+            max_epochs=epochs,
+            logger=False,
+            enable_progress_bar=False,
+        ).fit(Older(), loader(), ckpt_path=last)
+        assert store["embedding"].updates == epochs * trainers.BATCHES
+        store["embedding"].update([], [])  # The next run must go back to its checkpoint.
 
 
 SAVERS = {

@@ -42,3 +42,15 @@ def test_stats(store):
         table.lookup(ids)
     lines = dict(shown(table.stats())[1])
     assert (lines["rows"], lines["hit rate"]) == ("1, and 1 ids waiting", "33.3%")
+
+
+def test_the_plain_form_has_a_line_for_each_table(store):
+    store.table("users", 2, capacity=10, optimizer=es.optim.SGD(1)).lookup(range(4000))
+    for number in range(61):
+        store.table(f"t{number}", 1)
+    title, first, *others, last = repr(store).splitlines()
+    assert title == f"<emberstore.Store {store.path}"
+    assert first.startswith("  'users': 4,000 rows of dim 2 in float32, 10 cached, SGD(lr=1.0")
+    assert (len(others), last) == (59, "  and 2 more tables>")
+    store.close()
+    assert repr(store) == f"<emberstore.Store {store.path} (closed)>"

@@ -35,7 +35,7 @@ class TableLayer(ms.nn.Cell):
         return self._link.dim
 
     def prefetch(self, ids: Any) -> None:
-        """A hint that this input comes soon. It lets `es.prefetched` take the layer."""
+        """A hint that these ids come soon. It lets `es.prefetched` take the layer."""
         self.table.prefetch(_inputs.every_id(ids))
 
     def extend_repr(self) -> str:
@@ -60,7 +60,10 @@ class TableLayer(ms.nn.Cell):
 
 
 class Embedding(TableLayer):
-    """`mindspore.nn.Embedding` over a table. A `TableOptimizer` trains it."""
+    """`mindspore.nn.Embedding` over a table. A `TableOptimizer` trains it.
+
+    With `freeze`, it reads rows and keeps them from expiring, but makes and trains none.
+    """
 
     def construct(self, ids: Tensor, *, observe: bool = True, return_found: bool = False) -> Any:
         """Vectors of shape `ids.shape + (dim,)`, on the device of the ids.
@@ -73,7 +76,10 @@ class Embedding(TableLayer):
 
 
 class EmbeddingBag(TableLayer):
-    """One vector for each bag of ids. `mode` is "sum", "mean" or "sqrtn"."""
+    """One vector for each bag of ids in a table. `mode` is "sum", "mean" or "sqrtn".
+
+    With `freeze`, it reads rows and keeps them from expiring, but makes and trains none.
+    """
 
     def __init__(self, table: Table, mode: str = "mean", *, freeze: bool = False) -> None:
         super().__init__(table, freeze=freeze)

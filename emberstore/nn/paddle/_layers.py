@@ -33,7 +33,7 @@ class TableLayer(paddle.nn.Layer):
         return self._mailbox.link.dim
 
     def prefetch(self, ids: Tensor) -> None:
-        """A hint that this input comes soon. It lets `es.prefetched` take the layer."""
+        """A hint that these ids come soon. It lets `es.prefetched` take the layer."""
         self.table.prefetch(_inputs.every_id(ids))
 
     def extra_repr(self) -> str:
@@ -70,7 +70,10 @@ class TableLayer(paddle.nn.Layer):
 
 
 class Embedding(TableLayer):
-    """`paddle.nn.Embedding` over a table. A `TableOptimizer` trains it."""
+    """`paddle.nn.Embedding` over a table. A `TableOptimizer` trains it.
+
+    With `freeze`, it reads rows and keeps them from expiring, but makes and trains none.
+    """
 
     def forward(self, ids: Tensor, *, observe: bool = True, return_found: bool = False) -> Any:
         """Vectors of shape `ids.shape + (dim,)`, in the place of the ids.
@@ -83,7 +86,10 @@ class Embedding(TableLayer):
 
 
 class EmbeddingBag(TableLayer):
-    """One vector for each bag of ids. `mode` is "sum", "mean" or "sqrtn"."""
+    """One vector for each bag of ids in a table. `mode` is "sum", "mean" or "sqrtn".
+
+    With `freeze`, it reads rows and keeps them from expiring, but makes and trains none.
+    """
 
     def __init__(self, table: Table, mode: str = "mean", *, freeze: bool = False) -> None:
         super().__init__(table, freeze=freeze)

@@ -63,7 +63,7 @@ class TableOptimizer:
         return stepped
 
     def zero_grad(self, set_to_zero: bool = True) -> None:
-        """Discard the gradients that the tables have gathered."""
+        """Discard the gradients that the tables have gathered. `set_to_zero` is ignored."""
         self._stepper.zero_grad()
         self._forget()
 

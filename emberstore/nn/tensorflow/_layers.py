@@ -43,7 +43,7 @@ class TableLayer(keras.layers.Layer):
         return self._mailbox.link.dim
 
     def prefetch(self, ids: Any) -> None:
-        """A hint that this input comes soon. It works in `es.prefetched` and in `Dataset.map`."""
+        """A hint that these ids come soon. It works in `es.prefetched` and in `Dataset.map`."""
 
         def prefetch(ids: Any) -> list[Any]:
             self.table.prefetch(ids)
@@ -97,7 +97,10 @@ class TableLayer(keras.layers.Layer):
 
 @keras.saving.register_keras_serializable("emberstore")
 class Embedding(TableLayer):
-    """`keras.layers.Embedding` over a table. `mask_padding` masks the table's `padding_id`."""
+    """`keras.layers.Embedding` over a table. `mask_padding` masks the table's `padding_id`.
+
+    `options` are those of any Keras layer, such as `trainable`, `name` and `dtype`.
+    """
 
     def __init__(self, table: Table, *, mask_padding: bool = False, **options: Any) -> None:
         super().__init__(table, **options)
@@ -115,6 +118,8 @@ class Embedding(TableLayer):
         return_found: bool = False,
     ) -> Any:
         """Vectors of shape `ids.shape + (dim,)`, which are ragged if the ids are.
+
+        If `training` is left out, the layer trains when a `GradientTape` is recording.
 
         With `observe=False`, as for sampled negatives, existing rows train, but no id is counted,
         admitted or marked as used. With `return_found` the result is a pair, whose second tensor
@@ -149,7 +154,10 @@ class Embedding(TableLayer):
 
 @keras.saving.register_keras_serializable("emberstore")
 class EmbeddingBag(TableLayer):
-    """One vector for each bag of ids. `mode` is "sum", "mean" or "sqrtn"."""
+    """One vector for each bag of ids in a table. `mode` is "sum", "mean" or "sqrtn".
+
+    `options` are those of any Keras layer, such as `trainable`, `name` and `dtype`.
+    """
 
     def __init__(self, table: Table, mode: str = "mean", **options: Any) -> None:
         super().__init__(table, **options)
@@ -170,8 +178,8 @@ class EmbeddingBag(TableLayer):
         `weights` has the form of `ids`. In a sparse tensor of reals, the column numbers are the ids
         and the values their weights.
 
-        `observe` and `return_found` are as for `Embedding`, but the second tensor is flat, with an
-        entry for each id of each bag.
+        `training`, `observe` and `return_found` are as for `Embedding`, but the second tensor is
+        flat, with an entry for each id of each bag.
         """
         given = _inputs.of_bags(ids, offsets, weights, self.mode)
         return self._read(given, training, observe, return_found)

@@ -18,7 +18,8 @@ _STORE: contextvars.ContextVar[Any] = contextvars.ContextVar("store", default=No
 def load_model(filepath: str | os.PathLike[str], store: Any, **options: Any) -> keras.Model:
     """`keras.saving.load_model`, over the tables of a `Store` or of a mapping by name.
 
-    It raises unless each is in the state that the model was saved beside.
+    `filepath` and `options` go to Keras, and the tables come from `store`. It raises unless each is
+    in the state that the model was saved beside.
     """
     if not hasattr(store, "__getitem__") or isinstance(store, str):
         raise TypeError(f"store must be a Store or a mapping of tables, not {checks.show(store)}")

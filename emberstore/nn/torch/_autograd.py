@@ -33,9 +33,9 @@ def outside_compiler(function: Function) -> Function:
     disabled = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
 
     @functools.wraps(function)
-    def choose(*arguments: Any) -> Any:
+    def choose(*arguments: Any, **options: Any) -> Any:
         is_plain = not torch.compiler.is_compiling() and _frame_compiler() is None
-        return (function if is_plain else disabled)(*arguments)
+        return (function if is_plain else disabled)(*arguments, **options)
 
     return cast(Function, choose)
 
@@ -113,7 +113,7 @@ def send(read: Read, grad: Tensor, kept: Any) -> None:
         grad = torch.from_numpy(_maxima.spread(to_numpy(grad), kept, len(given.request.ids)))
     if mailbox.watches:
         mailbox.settle()
-    deliver = functools.partial(mailbox.deliver, watch, anchor, given.request, grad)
+    deliver = functools.partial(_deliver, mailbox, watch, anchor, given.request, grad)
     # DDP and FSDP put the anchor's gradient in place in callbacks of their own, so this goes last.
     in_group = _MAY_HAVE_RANKS and torch.distributed.is_initialized()
     _at_end_of_pass(functools.partial(_at_end_of_pass, deliver) if in_group else deliver)
@@ -149,6 +149,7 @@ class _ReadFunction(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @outside_compiler
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         reads, learning, weighted, kept = ctx.plan
         results: list[Tensor | None] = [None]
@@ -176,6 +177,7 @@ class _ReadOneFunction(torch.autograd.Function):
         return _result(mailbox.link.read(given.request, TRAIN), anchor, given.device)
 
     @staticmethod
+    @outside_compiler
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
         if grad is None:
             return None, None
@@ -200,6 +202,8 @@ class _OnceDifferentiable(torch.autograd.Function):
         )
 
 
+# Where a compiled function calls `backward`, the compiler would trace autograd's callbacks too.
+_deliver = outside_compiler(Mailbox.deliver)
 _at_end_of_pass = torch.autograd.Variable._execution_engine.queue_callback
 _MAY_HAVE_RANKS = torch.distributed.is_available()
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from emberstore.nn.torch._layers import TableLayer
-from emberstore.optim import Optimizer
+from emberstore.optim import SGD, Optimizer
 
 Group = dict[str, Any]
 
@@ -103,7 +103,10 @@ class TableGroup:
 def _numbers(rule: Optimizer | None) -> dict[str, Any]:
     if rule is None:
         return {"lr": 0.0}  # A scheduler needs an lr in every group.
-    return {key: value for key, value in vars(rule).items() if isinstance(value, float | tuple)}
+    numbers = {key: value for key, value in vars(rule).items() if isinstance(value, float | tuple)}
+    if isinstance(rule, SGD) and not rule.momentum:
+        del numbers["momentum"]  # Its rows have no buffer, so a scheduler must not turn it on.
+    return numbers
 
 
 def _plain(value: Any) -> Any:

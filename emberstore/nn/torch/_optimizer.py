@@ -107,6 +107,7 @@ class TableOptimizer(torch.optim.Optimizer):
         self._step()
         return loss
 
+    @_autograd.outside_compiler
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the tables' gradients. `set_to_none` is for those of `dense`."""
         for table in self._tables:
@@ -116,6 +117,7 @@ class TableOptimizer(torch.optim.Optimizer):
             for layer in self._layers:  # Clipping after an overflow leaves NaN there.
                 layer._resting_anchor().grad = None
 
+    @_autograd.outside_compiler
     def clip_grad_norm_(
         self, max_norm: float, parameters: Iterable[Tensor] = (), norm_type: float = 2.0
     ) -> Tensor:
@@ -134,6 +136,7 @@ class TableOptimizer(torch.optim.Optimizer):
             torch.nn.utils.clip_grads_with_norm_(kind, max_norm, norm)
         return norm
 
+    @_autograd.outside_compiler
     def clip_grad_value_(self, clip_value: float, parameters: Iterable[Tensor] = ()) -> None:
         """Clamp gradients to within `clip_value` of zero.
 
