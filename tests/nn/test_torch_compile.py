@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import emberstore as es
 import emberstore.nn.torch as enn
 from tests.nn.support import Model, batches, filled, matrix
-from tests.support import column
+from tests.support import column, contents
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning:torch", "ignore:The .grad attribute of a"
@@ -72,6 +72,35 @@ def test_every_layer_trains_the_same_in_a_full_graph(store, backend):
         assert_close(ours.weights, theirs.weights)
 
 
+class Retrieving(torch.nn.Module):
+    def __init__(self, table):
+        super().__init__()
+        self.single, self.most = enn.Embedding(table), enn.EmbeddingBag(table, "max")
+        self.many = enn.EmbeddingBagCollection({"a": table, "b": table})
+
+    def forward(self, ids):
+        vectors, found = self.single(ids * 2, return_found=True)
+        most, in_bags = self.most(ids + 20, observe=False, return_found=True)
+        drawn = self.many({"a": ids, "b": ids + 30}, observe=False)
+        bags = most * in_bags.view(ids.shape).sum(1, True) + drawn["a"] * drawn["b"]
+        return ((vectors * (1 + found[..., None])).sum(1) + bags).tanh().sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_negatives_and_found_are_the_same_in_a_full_graph(store, clock, backend):
+    with es.Store(clock=clock) as other:
+        settings = {"admission": es.admit.MinCount(4), "fallback_id": 0}
+        tables = [filled(each, **settings) for each in (store, other)]
+        ours, theirs = map(Retrieving, tables)
+        clock.now += 10
+        run(ours, torch.compile(ours, backend=backend, fullgraph=True), batches(2))
+        run(theirs, theirs, batches(2))
+        assert_alike(*tables)
+        for key, row in contents(tables[0]).items():
+            assert key % 2 == 0 or (key < 40 and row["last_seen"] < clock.now)
+
+
 @pytest.mark.parametrize("how", ["inside", "around", "around, reentrant"])
 def test_checkpointing_counts_once_in_a_graph_too(store, how):
     with es.Store() as other:
@@ -92,6 +121,33 @@ def test_checkpointing_counts_once_in_a_graph_too(store, how):
         run(ours, call, batches(2))
         run(theirs, theirs, batches(2))
         assert_alike(*tables)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("joined", [True, False])
+def test_a_whole_training_step_can_be_compiled(store, caplog, joined):
+    def step(model, optimizers, batch):
+        (model(batch) + model.embedding(batch.flatten(), return_found=True)[0].mean()).backward()
+        optimizers[0].clip_grad_norm_(0.3, parameters=model.parameters())
+        for optimizer in optimizers:
+            optimizer.step()
+        model(batch // 2).backward()
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+
+    with es.Store() as other:
+        tables = [filled(each) for each in (store, other)]
+        for table, call in zip(
+            tables, [torch.compile(step, backend="aot_eager"), step], strict=True
+        ):
+            model = Model(enn.Embedding(table))
+            dense = torch.optim.SGD(model.parameters(), 0.1)
+            tables_too = enn.TableOptimizer(model, dense=dense if joined else None)
+            for batch in batches(4):
+                call(model, [tables_too] if joined else [tables_too, dense], batch)
+        assert_alike(*tables)
+        assert tables[0].updates == 4
+    assert "recompile_limit" not in caplog.text
 
 
 def test_a_graph_changes_nothing_where_the_layer_would_not(store):

@@ -12,7 +12,7 @@ from emberstore.nn import _maxima
 from emberstore.nn._link import REPEAT, TRAIN, Use
 from emberstore.nn._reads import read_all
 from emberstore.nn.torch._anchor import AnchorWatch
-from emberstore.nn.torch._inputs import CPU, Input, to_numpy
+from emberstore.nn.torch._inputs import CPU, Input, found_in, to_numpy
 from emberstore.nn.torch._mailbox import Mailbox
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -33,9 +33,9 @@ def outside_compiler(function: Function) -> Function:
     disabled = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
 
     @functools.wraps(function)
-    def choose(*arguments: Any) -> Any:
+    def choose(*arguments: Any, **options: Any) -> Any:
         is_plain = not torch.compiler.is_compiling() and _frame_compiler() is None
-        return (function if is_plain else disabled)(*arguments)
+        return (function if is_plain else disabled)(*arguments, **options)
 
     return cast(Function, choose)
 
@@ -79,6 +79,12 @@ def run_one(read: Read) -> Tensor:
     return run([read])[0]
 
 
+def run_finding(read: Read, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """As `run_one`, and which of the `ids` had a row."""
+    vectors = run_one(read)
+    return vectors, _nested(found_in(read.input, ids).to(vectors.device), read)
+
+
 def forward(reads: Sequence[Read], weighted: Sequence[int]) -> tuple[list[Tensor], dict[int, Any]]:
     """The results, and by position the arrays that some need for their backward pass.
 
@@ -107,7 +113,7 @@ def send(read: Read, grad: Tensor, kept: Any) -> None:
         grad = torch.from_numpy(_maxima.spread(to_numpy(grad), kept, len(given.request.ids)))
     if mailbox.watches:
         mailbox.settle()
-    deliver = functools.partial(mailbox.deliver, watch, anchor, given.request, grad)
+    deliver = functools.partial(_deliver, mailbox, watch, anchor, given.request, grad)
     # DDP and FSDP put the anchor's gradient in place in callbacks of their own, so this goes last.
     in_group = _MAY_HAVE_RANKS and torch.distributed.is_initialized()
     _at_end_of_pass(functools.partial(_at_end_of_pass, deliver) if in_group else deliver)
@@ -143,6 +149,7 @@ class _ReadFunction(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @outside_compiler
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         reads, learning, weighted, kept = ctx.plan
         results: list[Tensor | None] = [None]
@@ -170,6 +177,7 @@ class _ReadOneFunction(torch.autograd.Function):
         return _result(mailbox.link.read(given.request, TRAIN), anchor, given.device)
 
     @staticmethod
+    @outside_compiler
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
         if grad is None:
             return None, None
@@ -194,6 +202,8 @@ class _OnceDifferentiable(torch.autograd.Function):
         )
 
 
+# Where a compiled function calls `backward`, the compiler would trace autograd's callbacks too.
+_deliver = outside_compiler(Mailbox.deliver)
 _at_end_of_pass = torch.autograd.Variable._execution_engine.queue_callback
 _MAY_HAVE_RANKS = torch.distributed.is_available()
 
