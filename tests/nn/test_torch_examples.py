@@ -23,6 +23,7 @@ import graph
 import torch_dlrm
 import torch_factorization
 import torch_graph
+import torch_two_tower
 from reporting import auc
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
@@ -145,6 +146,17 @@ def test_factorization_learns_public_ratings(run):
     report = run(torch_factorization.main, "--data", data, "--epochs", 2)
     error, baseline = figures(report["Held-out RMSE"])
     assert error < 0.95 * baseline
+
+
+def test_two_towers_recommend_the_same_with_few_and_all_rows_cached(run):
+    small = run(torch_two_tower.main, "--ratings", 20_000)
+    assert (
+        small["Digest"] == run(torch_two_tower.main, "--ratings", 20_000, "--cached", 1)["Digest"]
+    )
+    recall, by_popularity = figures(small["Recall@20"])
+    assert recall > 0.9 * by_popularity  # Generated users choose items by popularity alone.
+    assert figures(small["Expired"])[0] > 0
+    assert figures(small["Unknown users"])[0] > 0
 
 
 def test_the_blocks_make_up_the_matrix_and_a_later_rating_wins():
