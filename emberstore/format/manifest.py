@@ -4,7 +4,7 @@ A checksum shows only that a manifest is as it was written, so each field is che
 """
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -47,6 +47,7 @@ class TrackedBase:
     snapshot_revision: int  # while `revision` equals this, the table is that snapshot's replica
     noted: int  # writes since then whose ids are noted in the disk tier; -1 unless all are
     deletions_left: int  # how many more are noted for it, once another chain has a later base
+    _: KW_ONLY
     words_noted: int = 0  # as `noted`, for learned words; with -1 the next delta has them all
     converted: bool = False  # the table was restored from it in other types, so any row may differ
 
