@@ -10,6 +10,7 @@ batch may never come. Announcements that lie further ahead are in a horizon. Its
 all that have no known use, and the furthest first, as in Belady's optimum.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -87,9 +88,17 @@ def learn(arena: Arena, slots: Ints, clock: float) -> None:
 
 
 def coldest(
-    arena: Arena, count: int, in_use: Ints, clock: float, outlook: Outlook = NOTHING_KNOWN
+    arena: Arena,
+    count: int,
+    in_use: Ints,
+    clock: float,
+    outlook: Outlook = NOTHING_KNOWN,
+    unstepped: Iterable[Ints] = (),
 ) -> Ints:
-    """Victims' slots, from a window that moves round the arena. Those `in_use` go last."""
+    """Victims' slots, from a window that moves round the arena. Those `in_use` go last.
+
+    Just before them go the `unstepped` ids, whose updates are a use that no outlook has.
+    """
     if arena.forecast is None:
         arena.forecast = Forecast(arena.capacity, int(clock))
     window = max(_CANDIDATES_PER_VICTIM * count, _MIN_CANDIDATES, 2 * len(in_use) + count)
@@ -98,6 +107,10 @@ def coldest(
     _rank_window(arena.words, arena.expected, arena.size, start, in_use, by_heat, int(clock), ranks)
     if outlook.span:
         _rank_foreseen(arena.words, arena.size, start, outlook, ranks)
+        for slots, _ in map(arena.find, unstepped):
+            places = (slots[slots >= 0] - start) % arena.size
+            places = places[places < len(ranks)]
+            ranks[places] = np.maximum(ranks[places], _IN_USE - 1)
     _pick_lowest(ranks, np.zeros(_IN_USE + LEVELS, np.int32), arena.size, start, victims)
     arena.hand = start + len(ranks)
     return victims

@@ -33,6 +33,7 @@ _ID_BYTES = slot_bytes(_ENTRY.itemsize) + 8  # an id is also in its fetch
 
 _MIN_NEAR, _MAX_NEAR = 2, 256  # with two, one is read while the other is looked up
 _MAX_FETCHES = 1024
+_MAX_UNSTEPPED = 16  # more lookups than this without an update are taken for an evaluation
 _MIN_KNOWN, _MAX_EARLY_SHARE = 3, 1 / 5  # see `Prefetcher.is_due`
 _LANDED_SAMPLE, _SAMPLED_SLOTS = 32, 512
 # An announcement lapses after one to two periods. A period has to last this long by both measures.
@@ -156,6 +157,8 @@ class Prefetcher:
     ) -> None:
         self.active = False  # whether anything is announced; if not, calls skip this class
         self.announcements = Announcements(family, runtime, folder)
+        self.unstepped: list[Ints] = []  # the distinct ids of each lookup whose update is to come
+        self._training = False  # whether updates follow the lookups
         self._family, (self._rows, self._counters) = family, arenas
         self._disk, self._runtime = disk, runtime
         self._work_ahead: Callable[[], None] | None = None
@@ -298,6 +301,9 @@ class Prefetcher:
             policy.fulfil(counters.expected, counters.find(ids)[0], batch.sightings[rowless])
             self._in_flight.forget(ids)
         self.announcements.follow(batch, self._served_by)
+        lookups = [*self.unstepped, batch.distinct]
+        self._training &= len(lookups) <= _MAX_UNSTEPPED and sum(map(len, lookups)) <= self._room
+        self.unstepped = lookups if self._training else []
         self._period_calls += 1
         self._period_ids += len(slots)
         cached = self._rows.size + self._counters.size
@@ -306,6 +312,12 @@ class Prefetcher:
         self._looked_up = True
         if self._fetches or self.announcements.waiting:
             self._wake()
+
+    def stepped(self, batch: Batch) -> None:
+        """Note an update: of one lookup's ids, or else of those of all."""
+        others = [ids for ids in self.unstepped if not np.array_equal(ids, batch.distinct)]
+        self.unstepped = others if len(others) < len(self.unstepped) else []
+        self._training = True
 
     def check(self, on_disk: Ints, cached: Ints) -> None:
         """Assert that nothing which is known or being read about an id is out of date."""

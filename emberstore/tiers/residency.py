@@ -675,7 +675,8 @@ class Residency:
 
     def _victims(self, arena: Arena, count: int, in_use: Ints) -> Ints:
         outlook = self.prefetcher.announcements.horizon.outlook
-        return policy.coldest(arena, count, in_use, self.state.heat_clock, outlook)
+        unstepped = self.prefetcher.unstepped if arena is self.rows else ()
+        return policy.coldest(arena, count, in_use, self.state.heat_clock, outlook, unstepped)
 
     def _land(self, landing: Landing, in_use: Ints) -> None:
         places = self._cache(landing.records, in_use)

@@ -196,6 +196,8 @@ class TieredTable:
         if bags is not None:  # the step would not come across an empty bag's gradient
             require_finite(grads, "grads", None)
         batch, slots = self._locate(ids)
+        if self.residency.prefetcher.active:
+            self.residency.prefetcher.stepped(batch)
         if (fallback := state.settings.fallback_id) is not None:
             batch, slots = self._redirected(batch, slots, fallback)
         if self.residency.rows.keepers:

@@ -74,6 +74,39 @@ def test_small_caches_and_loops_lose_nothing(run, batches, capacity):
     assert all(run(ahead(batches, depth), capacity, 40)[0] <= none for depth in (2, 100))
 
 
+def reads_in_training(folder, background, capacity, steps_of):
+    """As `run`, for steps that are each some lookups and then their updates."""
+    with es.Store(folder) as store, counting_reads() as sizes:
+        table = store.table("t", capacity=capacity)
+        with closing(steps_of(table)) as steps:
+            for step, parts in zip(range(110), steps, strict=False):
+                if step == 70:
+                    before, sizes[:] = table.stats().prefetched, []
+                for ids in parts:
+                    background.settle()
+                    assert (table.lookup(ids) == vectors_for(ids, 1)).all()
+                for ids in parts:
+                    background.settle()
+                    table.update(ids, np.zeros((len(ids), 1), np.float32))
+        store._session.engine().check()
+        prefetched = table.stats().prefetched - before
+        store.close(commit=False)
+    return sum(sizes), prefetched / sum(sizes)
+
+
+def test_a_second_lookup_does_not_push_out_the_rows_that_await_an_update(folder, background):
+    def halves(depth):
+        return lambda table: (
+            np.split(i, 2) for i in (ahead(ZIPF, depth)(table) if depth else ZIPF)
+        )
+
+    (none, _), (reads, share) = (
+        reads_in_training(folder, background, 700, halves(n)) for n in (0, 64)
+    )
+    assert reads < 0.88 * none
+    assert share > 0.99
+
+
 def test_with_all_known_it_comes_near_the_optimum(run):
     rng = np.random.default_rng(0)
     batches = [SMALL.ids[rng.integers(0, 4000, 200)] for _ in range(120)]
