@@ -32,6 +32,8 @@ NO_IDS = np.empty(0, np.int64)
 _MAX_HINTS = 1024
 _MAX_HINTED_IDS = 1 << 22
 
+_Kind = tuple[str, bool]  # of a hint: its table, and whether its ids come soon
+
 
 class _Arrival(NamedTuple):
     """All ranks' ids for one of this rank's tables."""
@@ -58,41 +60,42 @@ class _Hints:
     """Announced ids ride to their owners with the next lookup or update, and cost no round."""
 
     def __init__(self, session: Session, world_size: int) -> None:
-        self._waiting: deque[tuple[str, Ints]] = deque(maxlen=_MAX_HINTS)
+        self._waiting: deque[tuple[_Kind, Ints]] = deque(maxlen=_MAX_HINTS)
         self._session = session
         self._world_size = world_size
 
-    def add(self, table: str, ids: Ints) -> None:
+    def add(self, table: str, ids: Ints, soon: bool) -> None:
         """This needs no lock. What does not fit is dropped, since it is only a hint."""
         room = _MAX_HINTED_IDS - sum(len(waiting) for _, waiting in self._waiting.copy())
         if room > 0:
-            self._waiting.append((table, ids if len(ids) <= room else ids[:room].copy()))
+            self._waiting.append(((table, soon), ids if len(ids) <= room else ids[:room].copy()))
 
-    def attach(self, arrays: list[list[Any]]) -> list[str]:
-        """Add ids and counts to each rank's arrays. Returns the table of each such pair."""
-        tables = []
+    def attach(self, arrays: list[list[Any]]) -> list[_Kind]:
+        """Add ids and counts to each rank's arrays. Returns the kind of each such pair."""
+        kinds = []
         for _ in range(len(self._waiting)):
-            table, ids = self._waiting.popleft()
+            kind, ids = self._waiting.popleft()
             route = Route.of(ids, self._world_size)
             for message, part in zip(arrays, route.parts(route.ids, route.counts), strict=True):
                 message += part
-            tables.append(table)
-        return tables
+            kinds.append(kind)
+        return kinds
 
-    def deliver(self, engine: Engine, received: Sequence[tuple[list[str], list[Bytes]]]) -> None:
+    def deliver(self, engine: Engine, received: Sequence[tuple[list[_Kind], list[Bytes]]]) -> None:
         """The ranks' n-th announcements for a table are one batch, as their lookups will be."""
-        batches: dict[tuple[int, str], list[Ints]] = {}
-        for tables, arrays in received:
-            seen = Counter[str]()
-            for name, ids, counts in zip(tables, arrays[::2], arrays[1::2], strict=True):
-                seen[name] += 1
+        batches: dict[tuple[int, str, bool], list[Ints]] = {}
+        for kinds, arrays in received:
+            seen = Counter[_Kind]()
+            for (name, soon), ids, counts in zip(kinds, arrays[::2], arrays[1::2], strict=True):
+                seen[name, soon] += 1
                 sightings = ids.view(np.int64).repeat(counts.view(np.int32))
-                batches.setdefault((seen[name], name), []).append(sightings)
-        for (_, name), parts in sorted(batches.items()):
+                batches.setdefault((seen[name, soon], name, soon), []).append(sightings)
+        for (_, name, soon), parts in sorted(batches.items()):
             if table := engine.tables.get(name):
                 # This rank may not have used the table yet. No other call can be changing it.
                 self._session.locks.of_table(name)
-                table.residency.announce(np.concatenate(parts), self._session.planner_task(name))
+                work_ahead = self._session.planner_task(name)
+                table.residency.announce(np.concatenate(parts), work_ahead, soon)
 
 
 class Router:

@@ -45,12 +45,6 @@ class ShardedTable(Table):
         with self._calling("update", writing=True) as table:
             self._step(TableCall(table, *as_ids(ids)).with_grads(grads, observe))
 
-    def prefetch(self, ids: ArrayLike) -> None:
-        """This is not collective: the hint travels with the store's next lookup or update."""
-        flat, _ = as_ids(ids)
-        with self._unlocked():
-            self._router.hints.add(self._name, flat)
-
     def touch(self, ids: ArrayLike) -> None:
         with self._calling("touch", writing=True) as table:
             self._router.touch(table, as_ids(ids)[0])
@@ -98,6 +92,11 @@ class ShardedTable(Table):
     def __repr__(self) -> str:
         where = f"{self._name!r} of {self._session.path}"
         return f"<emberstore.distributed.ShardedTable {where}, in this shard: {self._summary()}>"
+
+    def _announce(self, ids: Ints, soon: bool) -> None:
+        """This is not collective: the hint travels with the store's next lookup or update."""
+        with self._unlocked():
+            self._router.hints.add(self._name, ids, soon)
 
     def _look_up(self, call: TableCall, training: bool) -> Read:
         return self._router.lookup([call], train=training)[0]

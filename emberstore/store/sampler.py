@@ -27,6 +27,7 @@ Scanning = Callable[[], contextlib.AbstractContextManager[tuple[pa.RecordBatchRe
 
 _MAX_POWER = 8  # then no sum of weights overflows
 _MIN_BLOCK = 1 << 16
+_SOON_STEPS = 4  # draws within so many steps must not wait behind batches that are known far ahead
 _OWN_POOL, _COMMON_POOL, _DRAWS = range(3)  # what a stream of random numbers is for
 
 
@@ -70,13 +71,13 @@ class Sampler:
     def __init__(
         self,
         scanning: Scanning,
-        prefetch: Callable[[Ints], None],
+        announce: Callable[[Ints, bool], None],
         peers: Coordinator,
         power: float,
         pool: int,
         seed: int,
     ) -> None:
-        self._scanning, self._prefetch, self._peers = scanning, prefetch, peers
+        self._scanning, self._announce, self._peers = scanning, announce, peers
         self._lock = threading.Lock()
         self._drawn = self._announced = 0  # since the last refresh
         self._refresh(lambda: _Arguments.checked(power, pool, seed), 0)
@@ -95,7 +96,8 @@ class Sampler:
         with self._lock:
             start = max(self._announced, self._drawn)
             ids, self._announced = self._pool.ids[self._places(start, n)], start + n
-        self._prefetch(ids)
+            soon = start - self._drawn < _SOON_STEPS * n
+        self._announce(ids, soon)
 
     def refresh(self) -> None:
         """Scan the table again, and draw from a new pool from here on."""

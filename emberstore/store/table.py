@@ -200,9 +200,7 @@ class TableHandle:
 
         Rows on disk are read in the background, and cached ones are kept until their lookup.
         """
-        flat, _ = as_ids(ids)
-        with self._unlocked() as table:
-            table.residency.announce(flat, self._work_ahead)
+        self._announce(as_ids(ids)[0], False)
 
     def touch(self, ids: ArrayLike) -> None:
         """Mark these ids' rows as used now, so that they do not expire. Nothing else changes."""
@@ -390,7 +388,7 @@ class TableHandle:
             pool: the most ids that the sampler holds.
             seed: with the table's contents, it decides every draw.
         """
-        return Sampler(self._for_sampler, self.prefetch, self._coordinator, power, pool, seed)
+        return Sampler(self._for_sampler, self._announce, self._coordinator, power, pool, seed)
 
     def stats(self) -> TableStats:
         """The numbers of rows, the memory and disk that they take, and the cache's traffic."""
@@ -537,7 +535,11 @@ class TableHandle:
             call.table.require_trainable()
         return call.result(self._look_up(call, training), return_found)
 
-    # A sharded table overrides these three.
+    # A sharded table overrides these four.
+
+    def _announce(self, ids: Ints, soon: bool) -> None:
+        with self._unlocked() as table:
+            table.residency.announce(ids, self._work_ahead, soon)
 
     def _calling(
         self, name: str, *, writing: bool = False

@@ -2,7 +2,8 @@
 
 An announcement waits until it is near: as near as the buffer has room for its records, and the
 cache for its marks. Then it is planned, read and landed. Until then it only steers the replacement
-policy, so looking far ahead pins no row and reads none too early.
+policy, so looking far ahead pins no row and reads none too early. Ids that come *soon*, as a
+sampler's next draws do, overtake that queue. They have no place in its order, and are near at once.
 
 Reads run in the background without the table's lock.
 Planning and landing need it, and are done by whoever has it when they are due: a background
@@ -33,6 +34,7 @@ _ID_BYTES = slot_bytes(_ENTRY.itemsize) + 8  # an id is also in its fetch
 
 _MIN_NEAR, _MAX_NEAR = 2, 256  # with two, one is read while the other is looked up
 _MAX_FETCHES = 1024
+_MAX_SOON, _MAX_SOON_IDS = 8, 1 << 17  # such announcements, and the ids of each
 _MAX_UNSTEPPED = 16  # more lookups than this without an update are taken for an evaluation
 _MIN_KNOWN, _MAX_EARLY_SHARE = 3, 1 / 5  # see `Prefetcher.is_due`
 _LANDED_SAMPLE, _SAMPLED_SLOTS = 32, 512
@@ -132,7 +134,7 @@ class _InFlight:
 @dataclass(eq=False)
 class _Fetch:
     ticket: int
-    announcement: int
+    announcement: int | None  # None for ids that come soon
     ids: Ints
     read: Job[Chunk] | None = None  # None while it waits for memory
     found: Chunk | None = None  # once the read is finished
@@ -165,15 +167,22 @@ class Prefetcher:
         self._overdue = False  # whether a call has passed waiting announcements by
         self._looked_up = False  # whether a lookup has come since the last announcement
         self._served_by: int | None = None  # the announcement of most of this call's misses
+        self._soon: deque[Ints] = deque(maxlen=_MAX_SOON)  # until they are planned
+        self._soon_starts: deque[int] = deque(maxlen=_MAX_SOON)  # the ticket before each one's own
         self._fetches: deque[_Fetch] = deque()
         self._tickets = itertools.count(1)
         self._landed_sample: Ints = np.empty(0, np.int64)  # of the rows that landed last
         self._period_calls = self._period_ids = 0
         self._in_flight = _InFlight(runtime.in_flight, family)
 
-    def announce(self, ids: Ints, work_ahead: Callable[[], None]) -> None:
+    def announce(self, ids: Ints, work_ahead: Callable[[], None], soon: bool) -> None:
         """This alone needs no lock. `work_ahead` will take it in the background, to do the rest."""
         self._work_ahead = work_ahead
+        if soon:
+            self._soon.append(ids[:_MAX_SOON_IDS].copy())
+            self.active = True
+            self._wake()
+            return
         self.announcements.put(ids)
         # In a steady loop a lookup comes next, and should not have to wait for the planning.
         steady = self._looked_up and len(self._fetches) > 1
@@ -184,23 +193,19 @@ class Prefetcher:
     def plan(self, *, all_cached: bool) -> None:
         """Mark the cached records of the near announcements. The others wait for `start_reads`."""
         self._overdue, announcements = False, self.announcements
+        self._plan_soon(all_cached)
         while announcements.waiting and self._make_room():
-            self.active = True  # writes cancel tickets only once this is set; `announce` may lag
-            _, ids, sightings, _ = announcements.take()
-            for arena in (self._rows, self._counters):
-                if arena.size:
-                    slots = arena.find(ids)[0]
-                    policy.expect(arena.expected, slots, sightings)
-                    missing = np.flatnonzero(slots < 0)
-                    ids, sightings = ids[missing], sightings[missing]
-            if len(ids) and not all_cached and len(self._fetches) < _MAX_FETCHES:
-                self._queue_fetches(self._in_flight.add(ids, sightings))
+            batch = announcements.take()
+            self._fetches += self._expect(batch, announcements.near[-1].number, all_cached)
         if not all_cached:
             announcements.extend_horizon(self._room)
 
     def plan_if_urgent(self, *, all_cached: bool) -> None:
         """Plan at the start of a call, unless reads are under way and the planner has time."""
         announcements, self._served_by = self.announcements, None
+        if self._soon:
+            self._plan_soon(all_cached)
+            self.start_reads()
         if announcements.waiting and (self._overdue or not (self._fetches and announcements.near)):
             self.plan(all_cached=all_cached)
             self.start_reads()
@@ -225,6 +230,9 @@ class Prefetcher:
                 self._served_by = fetch.announcement
             if fetch.read is None:
                 self._in_flight.forget(ids[tickets == fetch.ticket])
+                fetch.ids = self._in_flight.holding(fetch.ids, fetch.ticket)
+                if not len(fetch.ids):
+                    self._drop(fetch)
             elif 2 * wanted[fetch.ticket] >= len(fetch.ids):
                 landings.append(self._collect(fetch))
             else:
@@ -253,7 +261,7 @@ class Prefetcher:
             return False  # its lookup's misses will tell how far the lookups have come
         if not size or rows.size + size <= rows.capacity:
             return True
-        if fetch.announcement > self.announcements.passed + 1:
+        if fetch.announcement is None or fetch.announcement > self.announcements.passed + 1:
             return False
         known = len(self.announcements.near) + self.announcements.waiting
         if in_use and (known < _MIN_KNOWN or size + in_use > _MAX_EARLY_SHARE * rows.capacity):
@@ -273,14 +281,14 @@ class Prefetcher:
 
     def start_reads(self) -> None:
         """Start the fetches' reads in order, as far as there is memory for their records."""
-        family, held = self._family, 0
+        family, record_bytes = self._family, self._rows.dtype.itemsize
         allowed = self._runtime.fetched.allowed(family)
-        for fetch in self._fetches:
-            size_bytes = len(fetch.ids) * self._rows.dtype.itemsize
-            if fetch.read is None:
-                if held + size_bytes > allowed:
-                    break
-                fetch.read = self._runtime.read_ahead(self._disk.read_here, fetch.ids, self._wake)
+        held = record_bytes * sum(len(fetch.ids) for fetch in self._fetches if fetch.read)
+        waiting = (fetch for fetch in self._fetches if fetch.read is None)
+        for fetch in sorted(waiting, key=lambda fetch: fetch.announcement is not None):
+            if held + (size_bytes := len(fetch.ids) * record_bytes) > allowed:
+                break
+            fetch.read = self._runtime.read_ahead(self._disk.read_here, fetch.ids, self._wake)
             held += size_bytes
         self._runtime.fetched.hold(family, held)
 
@@ -332,17 +340,46 @@ class Prefetcher:
         """How many records the cache holds."""
         return self._rows.capacity + self._counters.size
 
+    def _plan_soon(self, all_cached: bool) -> None:
+        """Nothing tells when such ids are passed by, so the oldest reads give way to new ones."""
+        while self._soon:
+            self._soon_starts.append(next(self._tickets))
+            for fetch in self._fetches.copy():
+                if fetch.announcement is None and fetch.ticket < self._soon_starts[0]:
+                    self._drop(fetch)
+            self._fetches += self._expect(Batch.of(self._soon.popleft()), None, all_cached)
+
+    def _expect(self, batch: Batch, number: int | None, all_cached: bool) -> list[_Fetch]:
+        """Mark an announcement's cached records, and give the fetches of the others, in pieces."""
+        self.active = True  # writes cancel tickets only once this is set; `announce` may lag
+        _, ids, sightings, _ = batch
+        for arena in (self._rows, self._counters):
+            if arena.size:
+                slots = arena.find(ids)[0]
+                policy.expect(arena.expected, slots, sightings)
+                missing = np.flatnonzero(slots < 0)
+                ids, sightings = ids[missing], sightings[missing]
+        if all_cached or not len(ids) or len(self._fetches) >= _MAX_FETCHES:
+            return []
+        ids = self._in_flight.add(ids, sightings)
+        size = max(1, self._runtime.fetched.limit_bytes // 2 // self._rows.dtype.itemsize)
+        pieces = (np.sort(ids[start : start + size]) for start in range(0, len(ids), size))
+        fetches = [_Fetch(next(self._tickets), number, piece) for piece in pieces]
+        for fetch in fetches:
+            self._in_flight.issue(fetch.ids, fetch.ticket)
+        return fetches
+
     def _make_room(self) -> bool:
         """Whether another announcement may come near. Reads that nobody came for give way to it."""
-        near, passed = self.announcements.near, self.announcements.passed
+        near = self.announcements.near
         if len(near) >= _MIN_NEAR:
             marked = sum(announcement.distinct for announcement in near) + near[-1].distinct
             if len(near) >= _MAX_NEAR or 2 * marked > self._room:
                 return False
         while self._buffer_is_full():
-            if not (self._fetches and self._fetches[0].announcement <= passed):
+            if not (stale := next(filter(self._is_passed, self._fetches), None)):
                 return len(near) < _MIN_NEAR
-            self._drop_oldest()
+            self._drop(stale)
         return True
 
     def _buffer_is_full(self) -> bool:
@@ -351,22 +388,16 @@ class Prefetcher:
         return size_bytes >= allowed or self._in_flight.is_half_full
 
     def _next_fetch(self) -> _Fetch | None:
-        """The oldest that lookups have not passed by."""
-        passed = self.announcements.passed
-        return next((fetch for fetch in self._fetches if fetch.announcement > passed), None)
+        """The oldest that lookups have not passed by, and one of the queue's if there is any."""
+        coming = itertools.filterfalse(self._is_passed, self._fetches)
+        return min(coming, key=lambda fetch: fetch.announcement is None, default=None)
+
+    def _is_passed(self, fetch: _Fetch) -> bool:
+        return fetch.announcement is not None and fetch.announcement <= self.announcements.passed
 
     def _wake(self) -> None:
         if self._work_ahead:
             self._runtime.schedule(self._family, self._work_ahead)
-
-    def _queue_fetches(self, ids: Ints) -> None:
-        """A long announcement is fetched in pieces, from its start."""
-        size = max(1, self._runtime.fetched.limit_bytes // 2 // self._rows.dtype.itemsize)
-        number = self.announcements.near[-1].number
-        for start in range(0, len(ids), size):
-            fetch = _Fetch(next(self._tickets), number, np.sort(ids[start : start + size]))
-            self._in_flight.issue(fetch.ids, fetch.ticket)
-            self._fetches.append(fetch)
 
     def _collect(self, fetch: _Fetch) -> Landing:
         self._fetches.remove(fetch)
@@ -404,8 +435,8 @@ class Prefetcher:
             self._in_flight.forget(self._in_flight.holding(fetch.ids, fetch.ticket))
             return Chunk(np.empty(0, self._rows.dtype), np.empty(0, HEADER))
 
-    def _drop_oldest(self) -> None:
-        fetch = self._fetches.popleft()
+    def _drop(self, fetch: _Fetch) -> None:
+        self._fetches.remove(fetch)
         self._in_flight.forget(self._in_flight.holding(fetch.ids, fetch.ticket))
         if fetch.read:
             fetch.read.cancel()
@@ -418,10 +449,10 @@ class Prefetcher:
         while self._fetches and not len(
             self._in_flight.holding(self._fetches[0].ids, self._fetches[0].ticket)
         ):
-            self._drop_oldest()
+            self._drop(self._fetches[0])
         self.start_reads()
         marks = [policy.lapse(a.expected[: a.size]) for a in (self._rows, self._counters)]
         if not (any(marks) or len(self._in_flight) or self._fetches or announcements.near):
             self.active = False
-            if announcements.waiting:  # `announce` takes no lock, so it may have run just now
+            if announcements.waiting or self._soon:  # `announce` takes no lock, and may have run
                 self.active = True

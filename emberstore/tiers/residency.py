@@ -222,13 +222,13 @@ class Residency:
                 self._log_uses(self.counters, rowless[self.counters.find(rowless)[0] >= 0])
         return slots, len(ids) - misses
 
-    def announce(self, ids: Ints, work_ahead: Callable[[], None]) -> None:
+    def announce(self, ids: Ints, work_ahead: Callable[[], None], soon: bool) -> None:
         """This needs no lock. It does nothing while no row is on disk or about to go there."""
         fits = self.rows.size + len(ids) <= self.rows.capacity
         if self._budget and self.quotas[self.rows].fixed is None:
             fits |= not self._budget.contended
         if len(ids) and not (self.all_cached and fits):
-            self.prefetcher.announce(ids, work_ahead)
+            self.prefetcher.announce(ids, work_ahead, soon)
 
     def work_ahead(self, in_use: Callable[[], Ints]) -> None:
         """Do between calls what the next ones would have to do for announced ids."""

@@ -275,6 +275,19 @@ def test_prefetched_ids_are_read_ahead_by_their_owners(group, folder):
 
 
 @on_ranks(2)
+def test_a_samplers_next_draws_overtake_the_batches_on_their_owners(group, folder):
+    with ShardedStore(folder, group) as store:
+        table = store.table("t", 4, capacity=100)
+        vectors, sampler = table.lookup(np.arange(5000)), table.sampler()
+        batches = np.split(np.arange(4000) // 2 + 2000 * group.rank(), 100)
+        for ids in es.prefetched(batches, lambda ids: (table, ids), depth=30):
+            sampler.prefetch(20)
+            ids = np.append(ids, sampler.draw(20)[0])
+            assert (table.lookup(ids) == vectors[ids]).all()
+        assert table.stats().prefetched > 0.9 * table.stats().disk_reads
+
+
+@on_ranks(2)
 def test_equal_ids_cross_the_wire_once(group, folder):
     with ShardedStore(folder, group) as store:
         table, wire = store.table("t", 64, optimizer=es.optim.SGD()), store._coordinator.wire
@@ -362,15 +375,18 @@ def test_a_hint_may_be_for_a_table_that_its_owner_has_not_used_yet(group, folder
 
 def test_no_call_acts_on_one_shard_by_inheritance():
     def inherited_calls(sharded, plain):
-        """Those that are the plain class's, and do not open a call of the coordinator."""
+        """Those that are the plain class's, and reach neither the coordinator nor the router."""
+        hooks = [name for name in ("_calling", "_announce") if name in vars(sharded)]
+        ways = "|".join([r"_collective\(", r"coordinator\.call\(", *(rf"\.{h}\(" for h in hooks)])
         return {
             name
             for name, call in inspect.getmembers(plain, inspect.isroutine)
             if not name.startswith("_") and name not in vars(sharded)
-            if not re.search(r"_collective\(|coordinator\.call\(", inspect.getsource(call))
+            if not re.search(ways, inspect.getsource(call))
         }
 
-    assert inherited_calls(ShardedTable, es.Table) == {"scan", "stats"}
+    # A sampler's scans are collective, and it is the sampler that begins them.
+    assert inherited_calls(ShardedTable, es.Table) == {"scan", "stats", "sampler"}
     assert inherited_calls(ShardedStore, es.Store) == {"pinned"}
 
 

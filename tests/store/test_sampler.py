@@ -83,7 +83,7 @@ def test_a_resumed_run_draws_the_same(path):
 
 def test_prefetch_announces_the_coming_draws_in_turn(store, monkeypatch):
     announced = []
-    monkeypatch.setattr(es.Table, "prefetch", lambda _, ids: announced.extend(ids))
+    monkeypatch.setattr(es.Table, "_announce", lambda _, ids, soon: announced.extend(ids))
     sampler = counted(store).sampler()
     sampler.draw(3)
     sampler.prefetch(10)

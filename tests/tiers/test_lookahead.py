@@ -107,6 +107,25 @@ def test_a_second_lookup_does_not_push_out_the_rows_that_await_an_update(folder,
     assert share > 0.99
 
 
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_samplers_next_draws_overtake_batches_that_are_known_far_ahead(
+    folder, background, joined
+):
+    def with_negatives(depth):
+        def steps_of(table):
+            sampler = table.sampler()
+            for ids in ahead(ZIPF, depth)(table) if depth else ZIPF:
+                drawn, _ = sampler.draw(64)
+                sampler.prefetch(64 if depth else 0)
+                yield [np.append(ids, drawn)] if joined else [ids, drawn]
+
+        return reads_in_training(folder, background, 2000, steps_of)
+
+    (none, _), (reads, share) = map(with_negatives, (0, 64))
+    assert reads < 0.88 * none
+    assert share > 0.99
+
+
 def test_with_all_known_it_comes_near_the_optimum(run):
     rng = np.random.default_rng(0)
     batches = [SMALL.ids[rng.integers(0, 4000, 200)] for _ in range(120)]

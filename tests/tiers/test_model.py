@@ -231,9 +231,10 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         np.testing.assert_array_equal(pooled, expected, strict=True)
         model.update_pooled(bags, weights, mode, grads, self.clock.now)
 
-    @rule(name=names, ids=batches, stages=st.integers(0, 3))
-    def prefetch(self, name, ids, stages):
-        self.pair(name)[0].prefetch(ids)
+    @rule(name=names, ids=batches, stages=st.integers(0, 3), as_draws=st.booleans())
+    def prefetch(self, name, ids, stages, as_draws=False):
+        table = self.pair(name)[0]
+        table._announce(np.array(ids, np.int64), True) if as_draws else table.prefetch(ids)
         for stage in (self.background.turn, self.background.read, self.background.turn)[:stages]:
             stage()
 

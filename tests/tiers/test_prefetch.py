@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import emberstore as es
+from benchmarks.lookahead import counting_reads
 from emberstore.tiers.disk import DiskTable
 from tests.support import Background, Clock, contents, flip_bit, run_python, vectors_for
 
@@ -174,6 +175,31 @@ def test_announced_rows_stay_until_their_lookup(table, background, announced):
     assert reads_of(table, lambda: table.lookup(IDS[:10])) == (0 if announced else 10)
     scan_past(table, 500)
     assert reads_of(table, lambda: table.lookup(IDS[:10])) == 10
+
+
+def test_draws_that_never_come_give_way_to_later_ones(table, background):
+    sampler = table.sampler()
+    for _ in range(30):
+        sampler.prefetch(10)
+        sampler.refresh()
+        background.settle()
+    assert 0 < len(table._live().residency.prefetcher._in_flight) <= 80
+    sampler.prefetch(10)
+    background.settle()
+    before = table.stats()
+    table.lookup(sampler.draw(10)[0])
+    after = table.stats()
+    assert after.disk_reads - before.disk_reads == after.prefetched - before.prefetched > 0
+
+
+def test_ids_that_a_lookup_read_before_their_turn_are_not_read_again(path, background):
+    with es.Store(path, disk_buffer="1MiB") as store, counting_reads() as sizes:
+        table = store.table("t", 64, capacity=1)
+        table.assign(IDS, vectors_for(IDS, 64))
+        table.prefetch(IDS[100:600])  # the buffer has room for the records of some 200
+        table.lookup(IDS[100:600])
+        background.settle()
+    assert sum(sizes) == 500
 
 
 def test_an_announcement_that_is_never_followed_lapses(table, background, monkeypatch):
