@@ -31,9 +31,8 @@ def hash_ids(values: Any, salt: int | str = 0) -> "Ints | pa.LargeListArray":
     which `Table.pool` takes as bags. Its `values` and `offsets` suit an `EmbeddingBag`.
     """
     seed = seed_of(salt)
-    if (lists := _as_lists(values)) is not None:
-        flat, lengths = lists
-        offsets = np.append(0, np.cumsum(lengths, dtype=np.int64))
+    if (lists := as_lists(values)) is not None:
+        flat, offsets = lists
         return pa.LargeListArray.from_arrays(offsets, hash_ids(flat, seed))
     if (text := text_of(values)) is not None:
         return hash_text(text[0], seed).reshape(text[1])
@@ -67,14 +66,14 @@ def _hashed(data: Bytes, offsets: Ints, seed: int) -> Ints:
     return ids
 
 
-def _as_lists(values: Any) -> tuple[Any, Any] | None:
-    """The flat values and the length of each list, if the values are not rectangular."""
+def as_lists(values: Any, name: str = "values") -> tuple[Any, Ints] | None:
+    """The flat values and the offsets of the lists, if the values are not rectangular."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         if not isinstance(values.type, pa.ListType | pa.LargeListType):
             return None
         lists = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
         flat, lengths = lists.flatten(), lists.value_lengths().fill_null(0).to_numpy()
-        return flat if len(flat) else [], lengths
+        return flat if len(flat) else [], _offsets_of(lengths)
     # A column of pandas, or an array of objects, holds lists even if their lengths happen to agree.
     is_column = getattr(values, "ndim", 0) == 1 and getattr(values, "dtype", None) == np.dtype(
         object
@@ -92,8 +91,12 @@ def _as_lists(values: Any) -> tuple[Any, Any] | None:
         return None
     flat = [value for item in items for value in item]
     if any(isinstance(value, _LISTS) for value in flat):
-        raise ValueError("values may hold lists of different lengths, but no lists inside those")
-    return flat, lengths
+        raise ValueError(f"{name} may hold lists of different lengths, but no lists inside those")
+    return flat, _offsets_of(lengths)
+
+
+def _offsets_of(lengths: Any) -> Ints:
+    return np.append(0, np.cumsum(lengths, dtype=np.int64))
 
 
 def text_of(values: Any, name: str = "values") -> tuple[pa.Array, tuple[int, ...]] | None:

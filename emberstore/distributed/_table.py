@@ -18,7 +18,7 @@ from emberstore.distributed._router import Router
 from emberstore.format.manifest import TableState
 from emberstore.store.multi_table import Read, TableCall
 from emberstore.store.store import Store, Table
-from emberstore.store.words import hashed, spread
+from emberstore.store.words import AskedIds, hashed
 from emberstore.tiers.table import TieredTable
 
 
@@ -73,17 +73,17 @@ class ShardedTable(Table):
             found = self._router.rows(table, as_ids(ids)[0])
             return pa.Table.from_batches([table.state.settings.layout.readable(found)])
 
-    def ids_of(self, words: Any, salt: int | str = 0) -> Ints:
+    def ids_of(self, words: Any, salt: int | str = 0) -> "Ints | pa.LargeListArray":
         """As `Table.ids_of`. Each word is kept by the rank that owns its id."""
         with self._calling("ids_of", writing=True) as table:
-            ids, text, shape = hashed(words, salt)
+            ids, text, result = hashed(words, salt)
             self._router.learn(table, ids, text)
-        return ids.reshape(shape)
+        return result
 
     def words(self, ids: ArrayLike) -> Any:
         with self._calling("words") as table:
-            flat, shape = as_ids(ids)
-            return spread(self._router.words(table, flat), flat, shape)
+            asked = AskedIds.checked(ids)
+            return asked.answer(self._router.words(table, asked.ids))
 
     def __contains__(self, row_id: int) -> bool:
         with self._calling("contains") as table:

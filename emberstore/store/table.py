@@ -40,7 +40,7 @@ from emberstore.store.sampler import Sampler
 from emberstore.store.session import Lease, Session
 from emberstore.store.stats import TableStats
 from emberstore.store.tasks import Task
-from emberstore.store.words import hashed, spread
+from emberstore.store.words import AskedIds, hashed
 from emberstore.tiers import bulk, expiry, vocabulary
 from emberstore.tiers.bulk import Transformed
 from emberstore.tiers.table import TieredTable
@@ -269,28 +269,29 @@ class TableHandle:
         with self._using() as table:
             return table.contains(flat).reshape(shape)
 
-    def ids_of(self, words: Any, salt: int | str = 0) -> Ints:
+    def ids_of(self, words: Any, salt: int | str = 0) -> "Ints | pa.LargeListArray":
         """As `es.hash_ids`, and the table remembers each word for `words`. It makes no row.
 
         A word goes with its id's row or counter. Without one it goes at an `evict`, once it has
         not been given here for `max_cold_secs`. Two words with one id are a `ValueError`.
 
         Args:
-            words: text or bytes in any shape, as a list or an array, of up to 64 KiB each.
+            words: text or bytes in any shape, as a list or an array, of up to 64 KiB each. Lists of
+                different lengths give an Arrow array of lists, which `pool` takes.
             salt: gives each feature that shares the table ids of its own.
         """
-        ids, text, shape = hashed(words, salt)
+        ids, text, result = hashed(words, salt)
         with self._using(writing=True) as table:
             learning = vocabulary.begin_learning(table.residency, ids, text, self._session.now())
             vocabulary.finish_learning(table.residency, learning)
-        return ids.reshape(shape)
+        return result
 
     def words(self, ids: ArrayLike) -> Any:
         """The words that `ids_of` or an import gave these ids, or None, as lists in their shape."""
-        flat, shape = as_ids(ids)
+        asked = AskedIds.checked(ids)
         with self._using() as table:
-            found = vocabulary.words_of(table.residency, flat)
-        return spread(found, flat, shape)
+            found = vocabulary.words_of(table.residency, asked.ids)
+        return asked.answer(found)
 
     def clamp_times(self) -> int:
         """Set every `last_seen` that is later than now to now, after a clock that was ahead.

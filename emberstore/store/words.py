@@ -1,18 +1,21 @@
 """The input of `Table.ids_of` and the result of `Table.words`."""
 
-from typing import Any
+import itertools
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
 from emberstore._base import checks
-from emberstore._base.hashing import buffers_of, hash_text, seed_of, text_of
+from emberstore._base.arrays import as_ids
+from emberstore._base.hashing import as_lists, buffers_of, hash_text, seed_of, text_of
 from emberstore._base.record import Ints
 from emberstore.format.words import MAX_WORD_BYTES, WordBatch, as_text
 
 
-def hashed(words: Any, salt: int | str) -> tuple[Ints, pa.Array, tuple[int, ...]]:
-    """The flat ids, the flat words as bytes, and their shape."""
+def hashed(words: Any, salt: int | str) -> tuple[Ints, pa.Array, Any]:
+    """The flat ids, the flat words as bytes, and the ids as `hash_ids` would give them."""
+    words, offsets = as_lists(words, "words") or (words, None)
     seed, text = seed_of(salt), text_of(words, "words")
     if text is None and np.size(words) == 0:
         text = pa.array([], pa.large_binary()), np.shape(words)
@@ -27,11 +30,29 @@ def hashed(words: Any, salt: int | str) -> tuple[Ints, pa.Array, tuple[int, ...]
             f"words[{sizes.argmax()}] has {sizes.max():,} bytes, and a word has 64 KiB at most; "
             "nothing was changed. es.hash_ids takes longer text, and does not remember it"
         )
-    return hash_text(array, seed), array, shape
+    ids = hash_text(array, seed)
+    if offsets is None:
+        return ids, array, ids.reshape(shape)
+    return ids, array, pa.LargeListArray.from_arrays(offsets, ids)
 
 
-def spread(found: WordBatch, ids: Ints, shape: tuple[int, ...]) -> Any:
-    """Nested lists with the word of each id, or None."""
-    texts = np.empty(found.size + 1, object)  # the last is for the position -1
-    texts[:-1] = [*map(as_text, found.words.to_pylist())]
-    return texts[found.positions_of(ids)].reshape(shape).tolist()
+class AskedIds(NamedTuple):
+    """The argument of `Table.words`, in any form that `ids_of` gives."""
+
+    ids: Ints
+    shape: tuple[int, ...]
+    offsets: Ints | None  # of lists of different lengths
+
+    @classmethod
+    def checked(cls, given: Any) -> Self:
+        ids, offsets = as_lists(given, "ids") or (given, None)
+        return cls(*as_ids(ids), offsets)
+
+    def answer(self, found: WordBatch) -> Any:
+        """Nested lists with the word of each id, or None."""
+        texts = np.empty(found.size + 1, object)  # the last is for the position -1
+        texts[:-1] = [*map(as_text, found.words.to_pylist())]
+        words = texts[found.positions_of(self.ids)].reshape(self.shape).tolist()
+        if self.offsets is None:
+            return words
+        return [words[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]

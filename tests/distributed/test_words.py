@@ -57,3 +57,5 @@ def test_words_of_two_ranks_with_one_id_are_refused_on_both(group, folder):
         assert not store.changed_since_commit
         table.ids_of(["cat"] * group.rank())
         assert store.changed_since_commit
+        lists = [["a"] * group.rank(), ["b", "c"]]
+        assert table.words(table.ids_of(lists)) == lists

@@ -4,6 +4,7 @@ import dataclasses
 
 import msgpack
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -67,9 +68,24 @@ def test_words_come_back_in_the_shape_of_the_ids(store):
 
 
 @pytest.mark.parametrize(
+    "form", [list, pa.array, pd.Series, lambda lists: pa.chunked_array([lists])]
+)
+@pytest.mark.parametrize("lists", [[["jazz", "live"], [], None, ["jazz"]], [[], None, []]])
+def test_lists_of_different_lengths_give_bags_and_come_back_as_lists(store, form, lists):
+    table = store.table("t", 2)
+    bags = table.ids_of(form([["skipped"], *lists])[1:], "tag")
+    assert bags.equals(es.hash_ids(form([["skipped"], *lists])[1:], "tag"))
+    assert table.pool(bags, mode="sum").shape == (len(lists), 2)
+    assert table.words(bags) == [words or [] for words in lists]
+    assert table.words([*bags.to_pylist(), [1]]) == [*table.words(bags), [None]]
+
+
+@pytest.mark.parametrize(
     ("words", "error", "message"),
     [
         ([1, 2], TypeError, "words must be text"),
+        ([[1, 2], [3]], TypeError, "words must be text"),
+        ([["new", ["a"]], []], ValueError, "words may hold lists of different lengths, but"),
         (["new", 2], TypeError, "words must be all text"),
         (["new", None], ValueError, r"words\[1\] is missing"),
         (["new", "x" * 65537], ValueError, r"words\[1\] has 65,537 bytes"),
