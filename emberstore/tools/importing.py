@@ -90,7 +90,7 @@ def _import(target: TableImport, request: _Request) -> Imported:
     settings, updates = _settings_for(request, reader, present, dtype)
     columns = [name for name in settings.layout.wide.schema.names if name in reader.schema.names]
     columns = columns if request.with_state else ["vector"]
-    keeps_words = present and present.words and not request.replace
+    keeps_words = present and present.all_words and not request.replace
     guessed_integers = options.get("keys", "auto") == "auto" and not reader.has_words
     if keeps_words and guessed_integers and reader.position_unit == "line":
         raise ValueError(

@@ -307,6 +307,16 @@ def test_imported_and_learned_words_are_found_and_exported_together(store, tmp_p
         assert dict(zip(rows["id"], rows["word"], strict=True)) == expected
 
 
+def test_a_file_of_numbers_is_not_guessed_to_hold_ids_for_a_table_of_learned_words(store, tmp_path):
+    table = store.table("t", 2)
+    table.lookup(ids := table.ids_of(["2024"]))
+    (file := tmp_path / "years.txt").write_text("2024 1 2\n")
+    with pytest.raises(ValueError, match="keyed by words"):
+        tools.import_table(file, store, table="t", merge=True)
+    tools.import_table(file, store, table="t", merge=True, keys="word")
+    assert (table.lookup(ids).tolist(), len(table)) == ([[1, 2]], 1)
+
+
 def test_damaged_words_raise_and_a_refused_restore_changes_nothing(path, tmp_path):
     with es.Store(path) as store:
         ids = store.table("t", 2).ids_of(named(range(2000)))
