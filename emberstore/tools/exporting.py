@@ -51,13 +51,16 @@ def export_table(
                 else f"{source} has no tables; a store shows only what it has committed"
             )
         stream = opened.stream(table or names[0])
-        layout = stream.info.settings.layout
+        layout, fallback_id = stream.info.settings.layout, stream.info.settings.fallback_id
         stored = layout.wide.schema
         columns = stored if with_state else pa.schema([stored.field("id"), stored.field("vector")])
 
         def batches() -> Iterator[pa.RecordBatch]:
             for rows, _ in Meter(progress, [stream.info]).watch(stream.chunks):
-                kept = select(rows, rows["count"] >= min_count) if min_count else rows
+                wanted = rows["count"] >= min_count
+                if fallback_id is not None:  # it stands for the rest, and their uses do not count
+                    wanted |= rows["id"] == fallback_id
+                kept = select(rows, wanted) if min_count else rows
                 if len(kept):
                     yield _in_dtype(layout.readable(kept, columns), dtype)
 

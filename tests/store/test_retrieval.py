@@ -93,6 +93,14 @@ def test_a_slim_snapshot_serves_the_fallback(store, table, tmp_path):
         assert server["t"].lookup([7, 0]).tolist() == [[5], [0]]
 
 
+def test_an_export_of_the_frequent_rows_keeps_the_fallback(store, table, tmp_path):
+    table.assign([3], [[7]])
+    store.commit()
+    tools.export_table(store.path, tmp_path / "t.parquet", min_count=2, with_state=True)
+    tools.import_table(tmp_path / "t.parquet", store, table="copy")
+    assert store["copy"].lookup([1, 3], train=False).tolist() == [[1], [5]]
+
+
 def test_a_fallback_that_cannot_be_made_is_refused(store, table):
     before = contents(table)
     with pytest.raises(ValueError, match="both 0"):
