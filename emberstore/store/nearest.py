@@ -7,6 +7,7 @@ its threads, or on where a block ends.
 
 import math
 import threading
+from collections.abc import Set
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -74,8 +75,7 @@ def _exclusions(exclude: Any, queries: int) -> tuple[Ints, Ints, Ints]:
     elif _is_nested(exclude):
         lists = [*map(_flat, exclude)]
     else:
-        common = nothing if exclude is None else _flat(exclude)
-        return nothing, np.zeros(queries + 1, np.int64), common
+        return nothing, np.zeros(queries + 1, np.int64), _flat(exclude)
     if len(lists) != queries:
         raise ValueError(f"exclude has {len(lists)} lists of ids, for {queries} queries")
     return (
@@ -86,13 +86,17 @@ def _exclusions(exclude: Any, queries: int) -> tuple[Ints, Ints, Ints]:
 
 
 def _is_nested(ids: Any) -> bool:
-    if isinstance(ids, list | tuple):
-        return any(isinstance(item, set) or np.ndim(item) for item in ids[:1])
-    return bool(getattr(ids, "ndim", 1) > 1)
+    """A column of pandas holds its lists as objects, and None stands for an empty one."""
+    dimensions = getattr(ids, "ndim", 0)
+    is_column = dimensions == 1 and getattr(ids, "dtype", None) == np.dtype(object)
+    if is_column or isinstance(ids, list | tuple):
+        first = next(iter(ids), 0)
+        return first is None or isinstance(first, Set) or np.ndim(first) > 0
+    return bool(dimensions > 1)
 
 
 def _flat(ids: Any) -> Ints:
-    return as_ids(list(ids) if isinstance(ids, set) else ids, "exclude")[0]
+    return as_ids([] if ids is None else list(ids) if isinstance(ids, Set) else ids, "exclude")[0]
 
 
 class _Best(NamedTuple):

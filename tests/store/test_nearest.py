@@ -1,6 +1,7 @@
 from fractions import Fraction
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -81,7 +82,7 @@ def test_ties_go_by_id_and_places_that_no_row_fills_are_marked(store):
 
 
 @pytest.mark.parametrize(
-    "form", [list, pa.array, np.array, lambda lists: [set(ids) for ids in lists]]
+    "form", [list, pa.array, np.array, pd.Series, lambda lists: [*map(frozenset, lists)]]
 )
 def test_each_query_may_have_its_own_ids_to_leave_out(store, form):
     table = filled(store)
@@ -97,10 +98,9 @@ def test_one_flat_list_is_left_out_for_all_queries(store):
     best = by_sorting(table, QUERIES, 9)[0]
     expected = [[i for i in ids if i not in best[:, 0]][:2] for ids in best]
     assert table.top_k(QUERIES, 2, exclude=best[:, 0])[0].tolist() == expected
-    assert table.top_k(QUERIES[:2], 1, exclude=[[], best[1, :2]])[0].ravel().tolist() == [
-        best[0, 0],
-        best[1, 2],
-    ]
+    for nothing in ([], set(), None):
+        found = table.top_k(QUERIES[:2], 1, exclude=[nothing, best[1, :2]])[0]
+        assert found.ravel().tolist() == [best[0, 0], best[1, 2]]
 
 
 @pytest.mark.parametrize(
