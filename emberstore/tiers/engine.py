@@ -61,9 +61,10 @@ class Staging:
             replaced = [self._live[n] for n in (*self._tables, *dropping) if n in self._live]
             self._unused_families = {table.state.family for table in replaced}
             self._live.update(self._tables)
-            for name in self._live.keys() & set(dropping):
-                del self._live[name]
+            dropped = [self._live.pop(name) for name in self._live.keys() & set(dropping)]
             if budget := self._runtime.resources.budget:
+                # A rollback brings such a table back with its stored capacity, which is ignored.
+                budget.fixed_tables -= {table.state.table_id for table in dropped}
                 budget.leave(quotas_of(replaced))
                 budget.join(quotas_of(self._tables.values()))
 

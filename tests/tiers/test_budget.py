@@ -241,6 +241,19 @@ def test_stored_capacities_are_ignored_and_left_as_they_are(path):
         assert {name: t.stats().capacity_rows for name, t in store.tables.items()} == capacities
 
 
+def test_a_dropped_table_that_a_rollback_brings_back_shares_it(path):
+    with es.Store(path) as store:
+        store.table("unbounded", 2, capacity=None)
+        store.table("other", 2)
+        store.commit()
+    with es.Store(path, **room_for(1000)) as store:
+        store.table("unbounded", capacity=10)
+        store.drop("unbounded")
+        store.rollback()
+        store["other"].lookup(IDS[:900])
+        assert cached(store) == {"unbounded": 0, "other": 900}
+
+
 @pytest.mark.parametrize("call", ["rollback", "restore", "reset"])
 def test_tables_that_are_replaced_keep_their_terms(path, tmp_path, call):
     with es.Store(path, **room_for(1000)) as store:
