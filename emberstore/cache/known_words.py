@@ -51,8 +51,8 @@ class KnownWords:
         self._sets: Any = np.empty((0, _WAYS, 2), np.int64)
 
     def reserve(self, wanted: int, most: int) -> None:
-        """Have room for the `wanted` entries, up to `most`. To grow forgets them, so it is rare."""
-        if len(self._sets) < min(wanted, most // 2) // _WAYS or not len(self._sets):
+        """Have room for the `wanted` entries, up to `most`. To resize forgets them all."""
+        if not max(1, min(wanted, most // 2) // _WAYS) <= len(self._sets) <= max(1, most // _WAYS):
             size_bytes = max(1, min(4 * wanted, most) // _WAYS) * _WAYS * ENTRY_BYTES
             self.clear()
             memory = Pages(size_bytes, False).view(size_bytes)

@@ -194,6 +194,11 @@ class Share:
         held = self._held.copy()
         return self.limit_bytes - sum(held.values()) + held.get(family, 0)
 
+    def even_part(self, family: str) -> int:
+        """As `allowed`, and at most an equal part. That is rounded down, so it seldom changes."""
+        others = len(self._held) - (family in self._held)
+        return min(self.allowed(family), self.limit_bytes >> others.bit_length())
+
 
 class Runtime:
     """A rollback or a refresh makes a new one. Its threads start when they are first needed."""
@@ -212,6 +217,7 @@ class Runtime:
         self.horizons = Share(resources.prefetch_bytes * 3 // 16)  # when far ones will be used
         self.in_flight = Share(resources.prefetch_bytes // 4)  # near ones that are not cached
         self.fetched = Share(resources.prefetch_bytes // 2)  # their records, until they land
+        self.known_words = Share(resources.disk_buffer_bytes // 16)  # this is beside that buffer
         # The disk tier sets these two, to say how many threads it keeps busy.
         self.writing = self.merging = False
         self._callers_until = -math.inf  # the disk tier pauses until then
@@ -290,7 +296,13 @@ class Runtime:
 
     def forget(self, family: str) -> None:
         """Give back the memory that a dropped table held."""
-        for share in (self.unplanned, self.horizons, self.in_flight, self.fetched):
+        for share in (
+            self.unplanned,
+            self.horizons,
+            self.in_flight,
+            self.fetched,
+            self.known_words,
+        ):
             share.hold(family, 0)
 
     def check_running(self) -> None:

@@ -19,7 +19,6 @@ from emberstore.format.words import NO_WORDS, WordBatch, as_text
 from emberstore.tiers.residency import NO_SLOTS, Residency
 
 _MIN_KNOWN_WORDS = 1 << 12
-_SHARE_OF_DISK_BUFFER = 16  # a table's known words take no more memory than this part of it
 
 
 class Learning(NamedTuple):
@@ -47,9 +46,7 @@ def begin_learning(table: Residency, ids: Ints, words: pa.Array, now: int) -> Le
     state, known = table.state, table.known_words
     if table.sweep:
         table.peek(Batch.of(ids).distinct)  # a doomed record takes its word with it
-    most = table.runtime.resources.disk_buffer_bytes // _SHARE_OF_DISK_BUFFER
-    wanted = min(state.words + state.learned + len(ids), table.rows.capacity)
-    known.reserve(max(wanted, _MIN_KNOWN_WORDS), most // known_words.ENTRY_BYTES)
+    _size_known_words(table, min(state.words + state.learned + len(ids), table.rows.capacity))
     # A sweep starts a new period, so no word that it may doom is known by a passing tag.
     moment = known_words.moment_of(now, state.change)
     unknown = known.unknown(ids, known_words.tags_of(words), moment)
@@ -92,6 +89,17 @@ def count_after(table: Residency, changes: Iterable[WordBatch], *, whole: bool) 
         count += batch.size - batch.words.null_count
         count -= 0 if whole else table.read_learned(batch.ids).size
     return count
+
+
+def _size_known_words(table: Residency, wanted: int) -> None:
+    """Under a memory budget, the tables that want more than the least divide one allowance."""
+    share, family, known = table.runtime.known_words, table.state.family, table.known_words
+    most, least = share.limit_bytes // known_words.ENTRY_BYTES, _MIN_KNOWN_WORDS
+    shares = bool(table.quotas) and wanted > least
+    if table.quotas:
+        most = max(shares * share.even_part(family) // known_words.ENTRY_BYTES, least)
+    known.reserve(max(wanted, least), most)
+    share.hold(family, shares * known.size_bytes)
 
 
 def _imported(table: Residency, ids: Ints, learned: WordBatch) -> WordBatch:

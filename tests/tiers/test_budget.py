@@ -166,6 +166,19 @@ def test_counters_share_it_too(background):
         assert table.stats().share_bytes >= 50 * table.stats().cached_counters == 50 * 2000
 
 
+def test_the_known_words_of_all_tables_share_one_allowance():
+    words = [f"word {n}" for n in range(20_000)]
+    with es.Store(memory="64MiB") as store:
+        tables = [store.table(f"t{n}", 2) for n in range(4)]
+        for table in 4 * tables:
+            table.lookup(ids := table.ids_of(words))
+        sizes = [table._live().residency.known_words.size_bytes for table in tables]
+        assert min(sizes) >= MIB // 8
+        assert sum(sizes) <= MIB  # a 16th of disk_buffer
+        assert all(table.words(ids) == words for table in tables)
+        cached(store)
+
+
 def test_what_a_table_gives_up_returns_to_the_system():
     run_python(
         """
