@@ -87,7 +87,7 @@ def as_lists(values: Any, name: str = "values") -> tuple[Any, Ints] | None:
     if not all(isinstance(item, _LISTS) and getattr(item, "ndim", 1) for item in items):
         return None
     lengths = [*map(len, items)]
-    if not is_column and len(set(lengths)) == 1:
+    if not is_column and len(set(lengths)) == 1 and all(item is not None for item in values):
         return None
     flat = [value for item in items for value in item]
     if any(isinstance(value, _LISTS) for value in flat):
