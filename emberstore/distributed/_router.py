@@ -113,7 +113,9 @@ class Router:
         routes = [self._route(call.table, call.ids) for call in calls]
         self._ranks.require_same({"train": train})
         counts = [route.counts if train else NO_IDS for route in routes]
-        arrivals, _ = self._send(tables, routes, counts, timed=train)
+        if train:
+            self._read_clock()
+        arrivals, _ = self._send(tables, routes, counts)
         if not calls:
             return []
         revisions = _revisions(tables)
@@ -135,6 +137,7 @@ class Router:
 
     def update(self, calls: Sequence[TableCall], *, average: bool = False) -> None:
         """A call without `grads` has nothing to add; if no rank has, its table takes no step."""
+        self._read_clock()
         tables, calls = [call.table for call in calls], self._redirected(calls)
         routes = [self._route(call.table, call.ids) for call in calls]
         sums = [_finite_sums(call, route) for call, route in zip(calls, routes, strict=True)]
@@ -144,7 +147,7 @@ class Router:
         self._ranks.require_same({"optimizer": {n: r and r._to_data() for n, r in rules.items()}})
         self._ranks.require_same({"observe": [call.observe for call in calls]})
         given = [call.grads is not None for call in calls]
-        arrivals, given_by_rank = self._send(tables, routes, sums, given, timed=True)
+        arrivals, given_by_rank = self._send(tables, routes, sums, given)
         owned = [
             arrival.call(table, grads=arrival.vectors(table), observe=calls[i].observe)
             for i, (table, arrival) in enumerate(zip(tables, arrivals, strict=True))
@@ -206,8 +209,7 @@ class Router:
         """An owner may find that another word has an id, so the ranks decide before any writes."""
         call, (ids, words) = self._ranks.current, vocabulary.distinct(ids, words)
         call.same["tables"] = [table.state.name]
-        if self._ranks.leads:
-            call.now = self._session.now()
+        self._read_clock()
         ranks = owners(ids, self._world_size)
         parts = (np.flatnonzero(ranks == rank) for rank in range(self._world_size))
         arrived = _received(call.exchange([_to_send(ids[p], words.take(p)) for p in parts]))
@@ -226,15 +228,21 @@ class Router:
 
     @property
     def _now(self) -> int:
-        """Rank 0's time, after a first round that was `timed`."""
+        """Rank 0's time, once a call's first round has followed `_read_clock`."""
         return self._ranks.current.now
+
+    def _read_clock(self) -> None:
+        """The time rides with the first round, since `Coordinator.now` would cost another."""
+        if self._ranks.leads:
+            self._ranks.current.now = self._session.now()
 
     def _own_fallback(self, table: TieredTable) -> Any:
         """The fallback row's vector, on the rank that has it."""
         fallback = table.state.settings.fallback_id
         if fallback is None or not self._ranks.shard.owns(ids := np.array([fallback])).all():
             return NO_IDS
-        return table.lookup(ids, None).vectors
+        layout = table.state.settings.layout  # a lookup would count, and disturb the lookahead
+        return layout.wide.converted(table.rows(ids), layout)["vector"]
 
     def _redirected(self, calls: Sequence[TableCall]) -> list[TableCall]:
         """Gradients for a fallback row go to its owner, which takes two rounds to find out."""
@@ -265,17 +273,10 @@ class Router:
         routes: Sequence[Route],
         values: Sequence[Any],
         note: Any = None,
-        *,
-        timed: bool = False,
     ) -> tuple[list[_Arrival], list[Any]]:
-        """The first round: each table's ids, an array that runs beside them or is empty, and hints.
-
-        The time rides along too, since `Coordinator.now` would cost each step another round.
-        """
+        """A round with each table's ids, an array that runs beside them or is empty, and hints."""
         call = self._ranks.current
         call.same["tables"] = [table.state.name for table in tables]
-        if timed and self._ranks.leads:
-            call.now = self._session.now()
         arrays: list[list[Any]] = [[] for _ in range(self._world_size)]
         for route, beside in zip(routes, values, strict=True):
             for message, part in zip(arrays, route.parts(route.ids, beside), strict=True):
@@ -302,7 +303,8 @@ class Router:
         times_only: bool = False,
     ) -> None:
         """Make a change that an owner cannot refuse, and that so needs no round to decide."""
-        (arrival,), _ = self._send([table], [route], [values], timed=True)
+        self._read_clock()
+        (arrival,), _ = self._send([table], [route], [values])
         revisions = _revisions([table])
         self._ranks.current.decided = True
         work(arrival)

@@ -57,6 +57,26 @@ def test_shards_give_what_one_store_does(group, folder):
 
 
 @on_ranks(2)
+def test_an_update_beside_a_fallback_marks_rows_as_used_on_every_shard(group, folder):
+    clock, ids = Clock(), np.arange(1, 21)
+    with ShardedStore(folder, group, clock=clock) as store:
+        rules = {"optimizer": es.optim.SGD(1), "max_cold_secs": 10}
+        tables = [store.table("t", 1, fallback_id=-1, **rules), store.table("u", 1, **rules)]
+        vectors = store.lookup({"t": ids, "u": ids})
+        clock.now += 11
+        store.update({name: (ids, vectors[name]) for name in "tu"})
+        assert [table.evict() for table in tables] == [0, 0]
+
+
+@on_ranks(2)
+def test_the_fallback_row_is_no_lookup_of_its_own(group, folder):
+    with ShardedStore(folder, group) as store:
+        table = store.table("t", 1, fallback_id=-1)
+        table.lookup([group.rank()], train=False)
+        assert sum(on_all(group, table.stats().hits + table.stats().misses)) == 2
+
+
+@on_ranks(2)
 def test_what_one_rank_refuses_is_refused_on_all(group, folder):
     with ShardedStore(folder, group) as store:
         table, rank = store.table("t", 1, **SETTINGS), group.rank()
