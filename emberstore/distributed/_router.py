@@ -32,6 +32,8 @@ NO_IDS = np.empty(0, np.int64)
 _MAX_HINTS = 1024
 _MAX_HINTED_IDS = 1 << 22
 
+_Kind = tuple[str, bool]  # of a hint: its table, and whether its ids come soon
+
 
 class _Arrival(NamedTuple):
     """All ranks' ids for one of this rank's tables."""
@@ -58,41 +60,42 @@ class _Hints:
     """Announced ids ride to their owners with the next lookup or update, and cost no round."""
 
     def __init__(self, session: Session, world_size: int) -> None:
-        self._waiting: deque[tuple[str, Ints]] = deque(maxlen=_MAX_HINTS)
+        self._waiting: deque[tuple[_Kind, Ints]] = deque(maxlen=_MAX_HINTS)
         self._session = session
         self._world_size = world_size
 
-    def add(self, table: str, ids: Ints) -> None:
+    def add(self, table: str, ids: Ints, soon: bool) -> None:
         """This needs no lock. What does not fit is dropped, since it is only a hint."""
         room = _MAX_HINTED_IDS - sum(len(waiting) for _, waiting in self._waiting.copy())
         if room > 0:
-            self._waiting.append((table, ids if len(ids) <= room else ids[:room].copy()))
+            self._waiting.append(((table, soon), ids if len(ids) <= room else ids[:room].copy()))
 
-    def attach(self, arrays: list[list[Any]]) -> list[str]:
-        """Add ids and counts to each rank's arrays. Returns the table of each such pair."""
-        tables = []
+    def attach(self, arrays: list[list[Any]]) -> list[_Kind]:
+        """Add ids and counts to each rank's arrays. Returns the kind of each such pair."""
+        kinds = []
         for _ in range(len(self._waiting)):
-            table, ids = self._waiting.popleft()
+            kind, ids = self._waiting.popleft()
             route = Route.of(ids, self._world_size)
             for message, part in zip(arrays, route.parts(route.ids, route.counts), strict=True):
                 message += part
-            tables.append(table)
-        return tables
+            kinds.append(kind)
+        return kinds
 
-    def deliver(self, engine: Engine, received: Sequence[tuple[list[str], list[Bytes]]]) -> None:
+    def deliver(self, engine: Engine, received: Sequence[tuple[list[_Kind], list[Bytes]]]) -> None:
         """The ranks' n-th announcements for a table are one batch, as their lookups will be."""
-        batches: dict[tuple[int, str], list[Ints]] = {}
-        for tables, arrays in received:
-            seen = Counter[str]()
-            for name, ids, counts in zip(tables, arrays[::2], arrays[1::2], strict=True):
-                seen[name] += 1
+        batches: dict[tuple[int, str, bool], list[Ints]] = {}
+        for kinds, arrays in received:
+            seen = Counter[_Kind]()
+            for (name, soon), ids, counts in zip(kinds, arrays[::2], arrays[1::2], strict=True):
+                seen[name, soon] += 1
                 sightings = ids.view(np.int64).repeat(counts.view(np.int32))
-                batches.setdefault((seen[name], name), []).append(sightings)
-        for (_, name), parts in sorted(batches.items()):
+                batches.setdefault((seen[name, soon], name, soon), []).append(sightings)
+        for (_, name, soon), parts in sorted(batches.items()):
             if table := engine.tables.get(name):
                 # This rank may not have used the table yet. No other call can be changing it.
                 self._session.locks.of_table(name)
-                table.residency.announce(np.concatenate(parts), self._session.planner_task(name))
+                work_ahead = self._session.planner_task(name)
+                table.residency.announce(np.concatenate(parts), work_ahead, soon)
 
 
 class Router:
@@ -110,7 +113,9 @@ class Router:
         routes = [self._route(call.table, call.ids) for call in calls]
         self._ranks.require_same({"train": train})
         counts = [route.counts if train else NO_IDS for route in routes]
-        arrivals, _ = self._send(tables, routes, counts, timed=train)
+        if train:
+            self._read_clock()
+        arrivals, _ = self._send(tables, routes, counts)
         if not calls:
             return []
         revisions = _revisions(tables)
@@ -135,6 +140,7 @@ class Router:
 
         `average` is for a step of layers. Its ranks may differ in `observe`, and then none does.
         """
+        self._read_clock()
         tables, calls = [call.table for call in calls], self._redirected(calls)
         routes = [self._route(call.table, call.ids) for call in calls]
         sums = [_finite_sums(call, route) for call, route in zip(calls, routes, strict=True)]
@@ -145,7 +151,7 @@ class Router:
         given, observe = [c.grads is not None for c in calls], all(c.observe for c in calls)
         if not average:
             self._ranks.require_same({"observe": observe})
-        arrivals, notes = self._send(tables, routes, sums, (given, observe), timed=True)
+        arrivals, notes = self._send(tables, routes, sums, (given, observe))
         given_by_rank, observe_by_rank = zip(*notes, strict=True)
         owned = [
             arrival.call(table, grads=arrival.vectors(table), observe=all(observe_by_rank))
@@ -208,8 +214,7 @@ class Router:
         """An owner may find that another word has an id, so the ranks decide before any writes."""
         call, (ids, words) = self._ranks.current, vocabulary.distinct(ids, words)
         call.same["tables"] = [table.state.name]
-        if self._ranks.leads:
-            call.now = self._session.now()
+        self._read_clock()
         ranks = owners(ids, self._world_size)
         parts = (np.flatnonzero(ranks == rank) for rank in range(self._world_size))
         arrived = _received(call.exchange([_to_send(ids[p], words.take(p)) for p in parts]))
@@ -228,15 +233,21 @@ class Router:
 
     @property
     def _now(self) -> int:
-        """Rank 0's time, after a first round that was `timed`."""
+        """Rank 0's time, once a call's first round has followed `_read_clock`."""
         return self._ranks.current.now
+
+    def _read_clock(self) -> None:
+        """The time rides with the first round, since `Coordinator.now` would cost another."""
+        if self._ranks.leads:
+            self._ranks.current.now = self._session.now()
 
     def _own_fallback(self, table: TieredTable) -> Any:
         """The fallback row's vector, on the rank that has it."""
         fallback = table.state.settings.fallback_id
         if fallback is None or not self._ranks.shard.owns(ids := np.array([fallback])).all():
             return NO_IDS
-        return table.lookup(ids, None).vectors
+        layout = table.state.settings.layout  # a lookup would count, and disturb the lookahead
+        return layout.wide.converted(table.rows(ids), layout)["vector"]
 
     def _redirected(self, calls: Sequence[TableCall]) -> list[TableCall]:
         """Gradients for a fallback row go to its owner, which takes two rounds to find out."""
@@ -267,17 +278,10 @@ class Router:
         routes: Sequence[Route],
         values: Sequence[Any],
         note: Any = None,
-        *,
-        timed: bool = False,
     ) -> tuple[list[_Arrival], list[Any]]:
-        """The first round: each table's ids, an array that runs beside them or is empty, and hints.
-
-        The time rides along too, since `Coordinator.now` would cost each step another round.
-        """
+        """A round with each table's ids, an array that runs beside them or is empty, and hints."""
         call = self._ranks.current
         call.same["tables"] = [table.state.name for table in tables]
-        if timed and self._ranks.leads:
-            call.now = self._session.now()
         arrays: list[list[Any]] = [[] for _ in range(self._world_size)]
         for route, beside in zip(routes, values, strict=True):
             for message, part in zip(arrays, route.parts(route.ids, beside), strict=True):
@@ -304,7 +308,8 @@ class Router:
         times_only: bool = False,
     ) -> None:
         """Make a change that an owner cannot refuse, and that so needs no round to decide."""
-        (arrival,), _ = self._send([table], [route], [values], timed=True)
+        self._read_clock()
+        (arrival,), _ = self._send([table], [route], [values])
         revisions = _revisions([table])
         self._ranks.current.decided = True
         work(arrival)

@@ -18,7 +18,7 @@ from emberstore.distributed._router import Router
 from emberstore.format.manifest import TableState
 from emberstore.store.multi_table import Read, TableCall
 from emberstore.store.store import Store, Table
-from emberstore.store.words import hashed, spread
+from emberstore.store.words import AskedIds, hashed
 from emberstore.tiers.table import TieredTable
 
 
@@ -44,12 +44,6 @@ class ShardedTable(Table):
         """As `Table.update`. Each row takes one step with the sum of all ranks' gradients."""
         with self._calling("update", writing=True) as table:
             self._step(TableCall(table, *as_ids(ids)).with_grads(grads, observe))
-
-    def prefetch(self, ids: ArrayLike) -> None:
-        """As `Table.prefetch`. It is not collective: the hint rides on a lookup or an update."""
-        flat, _ = as_ids(ids)
-        with self._unlocked():
-            self._router.hints.add(self._name, flat)
 
     def touch(self, ids: ArrayLike) -> None:
         with self._calling("touch", writing=True) as table:
@@ -79,17 +73,17 @@ class ShardedTable(Table):
             found = self._router.rows(table, as_ids(ids)[0])
             return pa.Table.from_batches([table.state.settings.layout.readable(found)])
 
-    def ids_of(self, words: Any, salt: int | str = 0) -> Ints:
+    def ids_of(self, words: Any, salt: int | str = 0) -> "Ints | pa.LargeListArray":
         """As `Table.ids_of`. Each word is kept by the rank that owns its id."""
         with self._calling("ids_of", writing=True) as table:
-            ids, text, shape = hashed(words, salt)
+            ids, text, result = hashed(words, salt)
             self._router.learn(table, ids, text)
-        return ids.reshape(shape)
+        return result
 
     def words(self, ids: ArrayLike) -> Any:
         with self._calling("words") as table:
-            flat, shape = as_ids(ids)
-            return spread(self._router.words(table, flat), flat, shape)
+            asked = AskedIds.checked(ids)
+            return asked.answer(self._router.words(table, asked.ids))
 
     def __contains__(self, row_id: int) -> bool:
         with self._calling("contains") as table:
@@ -98,6 +92,11 @@ class ShardedTable(Table):
     def __repr__(self) -> str:
         where = f"{self._name!r} of {self._session.path}"
         return f"<emberstore.distributed.ShardedTable {where}, in this shard: {self._summary()}>"
+
+    def _announce(self, ids: Ints, soon: bool) -> None:
+        """This is not collective: the hint travels with the store's next lookup or update."""
+        with self._unlocked():
+            self._router.hints.add(self._name, ids, soon)
 
     def _look_up(self, call: TableCall, training: bool) -> Read:
         return self._router.lookup([call], train=training)[0]

@@ -4,6 +4,7 @@ import dataclasses
 
 import msgpack
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -67,9 +68,24 @@ def test_words_come_back_in_the_shape_of_the_ids(store):
 
 
 @pytest.mark.parametrize(
+    "form", [list, pa.array, pd.Series, lambda lists: pa.chunked_array([lists])]
+)
+@pytest.mark.parametrize("lists", [[["jazz", "live"], [], None, ["jazz"]], [[], None, []]])
+def test_lists_of_different_lengths_give_bags_and_come_back_as_lists(store, form, lists):
+    table = store.table("t", 2)
+    bags = table.ids_of(form([["skipped"], *lists])[1:], "tag")
+    assert bags.equals(es.hash_ids(form([["skipped"], *lists])[1:], "tag"))
+    assert table.pool(bags, mode="sum").shape == (len(lists), 2)
+    assert table.words(bags) == [words or [] for words in lists]
+    assert table.words([*bags.to_pylist(), [1]]) == [*table.words(bags), [None]]
+
+
+@pytest.mark.parametrize(
     ("words", "error", "message"),
     [
         ([1, 2], TypeError, "words must be text"),
+        ([[1, 2], [3]], TypeError, "words must be text"),
+        ([["new", ["a"]], []], ValueError, "words may hold lists of different lengths, but"),
         (["new", 2], TypeError, "words must be all text"),
         (["new", None], ValueError, r"words\[1\] is missing"),
         (["new", "x" * 65537], ValueError, r"words\[1\] has 65,537 bytes"),
@@ -289,6 +305,16 @@ def test_imported_and_learned_words_are_found_and_exported_together(store, tmp_p
         tools.export_table(source, tmp_path / "out.parquet", force=True)
         rows = pq.read_table(tmp_path / "out.parquet").to_pydict()
         assert dict(zip(rows["id"], rows["word"], strict=True)) == expected
+
+
+def test_a_file_of_numbers_is_not_guessed_to_hold_ids_for_a_table_of_learned_words(store, tmp_path):
+    table = store.table("t", 2)
+    table.lookup(ids := table.ids_of(["2024"]))
+    (file := tmp_path / "years.txt").write_text("2024 1 2\n")
+    with pytest.raises(ValueError, match="keyed by words"):
+        tools.import_table(file, store, table="t", merge=True)
+    tools.import_table(file, store, table="t", merge=True, keys="word")
+    assert (table.lookup(ids).tolist(), len(table)) == ([[1, 2]], 1)
 
 
 def test_damaged_words_raise_and_a_refused_restore_changes_nothing(path, tmp_path):
