@@ -17,7 +17,7 @@ Call = Callable[[int], object]
 
 
 def filled(store: es.Store, name: str) -> es.Table:
-    table = store.table(name, DIM, optimizer=es.optim.Adagrad(0.05))
+    table = store.table(name, DIM, capacity=ROWS, optimizer=es.optim.Adagrad(0.05))
     table.lookup(np.arange(ROWS))
     return table
 

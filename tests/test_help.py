@@ -11,7 +11,8 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning:torch", "ignore:(?s).*fbgemm_gpu"
 )
 CORE = ["", ".admit", ".distributed", ".init", ".optim", ".random", ".tools"]
-NOT_CALLED_BY_USERS = {"Sampler", "ShardedTable", "Table", "setup", "on_fit_start", "on_fit_end"}
+MADE_BY_US = {"Sampler", "ShardedTable", "Table", "Transformed"}
+CALLED_BY_LIGHTNING = {"setup", "on_fit_start", "on_fit_end"}
 
 
 @pytest.mark.parametrize("name", [*CORE, ".nn.torch", ".nn.torchrec", ".nn.lightning"])
@@ -22,4 +23,4 @@ def test_each_argument_is_named_in_its_calls_docstring(name):
         for name, value in vars(module).items()
         if name != "Bags" and dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen
     }
-    assert not unexplained_arguments(module, NOT_CALLED_BY_USERS | results)
+    assert not unexplained_arguments(module, MADE_BY_US | CALLED_BY_LIGHTNING | results)

@@ -9,10 +9,13 @@ from emberstore._base import checks
 from emberstore._base.record import Floats, Ints
 
 MAX_BATCH = 2**30
+_INT64 = np.dtype(np.int64)
 
 
 def as_ids(ids: Any, argument: str = "ids") -> tuple[Ints, tuple[int, ...]]:
     """A flat int64 copy of the ids, which the caller cannot change under us, and their shape."""
+    if type(ids) is np.ndarray and ids.dtype is _INT64 and ids.size <= MAX_BATCH:
+        return ids.flatten(), ids.shape  # The checks would cost a small call more than this copy.
     array = _as_array(ids, argument)
     if array.dtype == object or (array.dtype.kind == "f" and isinstance(ids, list | tuple | range)):
         array = _from_python_integers(ids, argument)

@@ -15,6 +15,7 @@ from emberstore.random import mix
 
 MODES = ("sum", "mean", "sqrtn")
 _SUM, _MEAN = MODES.index("sum"), MODES.index("mean")
+_ONCE, _FIRST = np.ones(1, np.int64), np.zeros(1, np.int32)  # Nothing writes to a batch.
 
 
 class Gradients(NamedTuple):
@@ -52,6 +53,8 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, ids: Ints) -> "Batch":
         size = len(ids)
+        if size == 1:  # A request to a server has one id for each of many tables.
+            return tuple.__new__(cls, (ids, ids, _ONCE, _FIRST))
         distinct, sightings = np.empty(size, np.int64), np.empty(size, np.int64)
         groups = np.empty(size, np.int32)
         narrow = size < 2**16  # then twice the buckets take the same room in the processor's cache

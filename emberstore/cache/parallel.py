@@ -18,6 +18,8 @@ from emberstore.cache.simd import LINE_BYTES
 
 _PART_BYTES = 1 << 20
 _PART_IDS = 4096
+_FEW_IDS = 16  # At any dim these make one part, and are not streamed.
+_ALL = slice(None)
 
 
 def find(workers: Workers, arena: Arena, ids: Ints) -> tuple[Ints, int]:
@@ -39,7 +41,7 @@ def for_slices(workers: Workers, work: Callable[[slice], None], slots: Ints) -> 
 def room_for_vectors(ids: Ints, bags: Pooling | None, dim: int, dtype: np.dtype[Any]) -> Floats:
     """The result of a lookup, not filled yet. A large one starts on a line of memory."""
     count = len(ids if bags is None else bags.divisors)
-    if bags is not None or not _is_streamed(count, dim * dtype.itemsize):
+    if count <= _FEW_IDS or bags is not None or not _is_streamed(count, dim * dtype.itemsize):
         return np.empty((count, dim), dtype)
     return on_a_line((count, dim), dtype)
 
@@ -64,6 +66,11 @@ def gather(
     `note_use` is given each distinct id's position once, by the thread that is first to need its
     row and just before that. A pass of its own would wait for every row a second time.
     """
+    if bags is None and len(vectors) <= _FEW_IDS:  # The way through `split` would cost more.
+        if note_use:
+            note_use(_ALL)
+        kernels.gather(cells, slots, batch.groups, vectors, False)
+        return
     groups, count, row_bytes = batch.groups, len(vectors), vectors.shape[1] * vectors.itemsize
     streamed = _is_streamed(count, row_bytes)
     size = part_size(row_bytes if bags is None else (1 + len(groups) // max(1, count)) * row_bytes)

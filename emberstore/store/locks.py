@@ -29,7 +29,7 @@ class Locks:
 
     def of_table(self, name: str) -> threading.RLock:
         """The lock of all tables ever given this name. Call with the store's or a table's held."""
-        return self.tables.setdefault(name, threading.RLock())
+        return self.tables.get(name) or self.tables.setdefault(name, threading.RLock())
 
     def any_held(self) -> bool:
         """Whether this thread holds the store's lock or a table's."""

@@ -75,7 +75,9 @@ class TableCall(NamedTuple):
 
     def result(self, read: Read, return_found: bool) -> Any:
         """What a user gets: vectors in the shape of the call, and if asked for which had a row."""
-        vectors = read.vectors.reshape(*self.shape, read.vectors.shape[1])
+        vectors = read.vectors
+        if len(self.shape) != 1:
+            vectors = vectors.reshape(*self.shape, vectors.shape[1])
         if not return_found:
             return vectors
         return vectors, read.found if self.bags else read.found.reshape(self.shape)
@@ -94,11 +96,15 @@ def using(session: Session, argument: str, names: object, *, writing: bool) -> I
 
 
 def checked_lookup(table: TieredTable, given: Any) -> TableCall:
-    with naming(table.state.name):
+    try:  # `naming` would slow a call over many small tables by a tenth.
         if isinstance(given, Bags):
             ragged = as_bags(given.ids, given.offsets, given.weights)
             return TableCall.of_bags(table, ragged, given.mode)
-        return TableCall(table, *as_ids(given))
+        ids, shape = as_ids(given)
+        return TableCall(table, ids, shape)
+    except (TypeError, ValueError) as error:
+        _name(error, table.state.name)
+        raise
 
 
 def checked_update(table: TieredTable, pair: Any, observe: bool) -> TableCall:

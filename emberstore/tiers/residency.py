@@ -328,7 +328,8 @@ class Residency:
 
     def moment(self, now: int) -> kernels.Moment:
         state = self.state
-        return kernels.Moment(now, state.change, self._newest_base, int(state.heat_clock))
+        fields = now, state.change, self._newest_base, int(state.heat_clock)
+        return tuple.__new__(kernels.Moment, fields)  # The class's own call takes twice as long.
 
     def mark_used(self, arena: Arena, slots: Ints, sightings: Ints, now: int) -> None:
         parallel.for_slices(self.runtime.workers, self.marker(arena, slots, sightings, now), slots)

@@ -139,7 +139,8 @@ class TieredTable:
         verdict = None
         if now is not None and not complete and len(rowless := self._rowless(batch, slots)):
             verdict = self._judge(batch, self._candidates(batch, rowless, now), now)
-        return Lookup(batch, bags, slots, now, verdict, complete, vectors, fallback_slot)
+        fields = batch, bags, slots, now, verdict, complete, vectors, fallback_slot
+        return tuple.__new__(Lookup, fields)  # The class's own call takes twice as long.
 
     def finish_lookup(self, lookup: Lookup) -> Lookup:
         batch, bags, slots, now, verdict, complete, vectors, fallback_slot = lookup
@@ -342,7 +343,7 @@ class TieredTable:
     def _remember(self, batch: Batch, slots: Ints, *, complete: bool = False) -> None:
         complete = complete or slots.min(initial=0) >= 0
         valid_at = self.residency.rows.removals if complete else None
-        self._last = _LastLookup(batch, slots, valid_at, self.state.updates)
+        self._last = tuple.__new__(_LastLookup, (batch, slots, valid_at, self.state.updates))
 
     def _awaiting_update(self) -> Ints:
         """The slots of the last lookup's rows, if no update has followed it."""

@@ -55,9 +55,9 @@ class Recorder:
         self.vectors = self.__table.lookup(ids, **options)
         return self.vectors
 
-    def update(self, ids, grads):
+    def update(self, ids, grads, **options):
         self.grads = grads
-        self.__table.update(ids, grads)
+        self.__table.update(ids, grads, **options)
 
 
 @pytest.mark.parametrize("through", ["backward", "a reshape"])
