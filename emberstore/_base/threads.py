@@ -19,6 +19,8 @@ from emberstore._base import interrupts
 Result = TypeVar("Result")
 
 _LIBC = ctypes.PyDLL(None)
+_RLock: Any = type(threading.RLock())
+_STRIPES = 32
 
 
 def on_own_thread() -> bool:
@@ -34,6 +36,39 @@ def off_own_threads(close: Callable[..., None], *arguments: Any) -> None:
         ).start()
     else:
         close(*arguments)
+
+
+class _Stripe(threading.local):
+    _numbers = itertools.count()
+
+    def __init__(self) -> None:
+        self.number = next(self._numbers) % _STRIPES
+
+
+_STRIPE = _Stripe()
+
+
+class SharedLock:
+    """Many threads can each hold a `share()` of it, or with `with` one thread holds it all.
+
+    A share is one of some plain locks, so it is as cheap as those, and Ctrl-C cannot leave it held.
+    Two threads that were given the same one take turns. A thread that holds a share must not ask
+    for it all.
+    """
+
+    def __init__(self) -> None:
+        self.stripes = [threading.RLock() for _ in range(_STRIPES)]
+
+    def share(self) -> threading.RLock:
+        return self.stripes[_STRIPE.number]
+
+    def __enter__(self) -> None:
+        interrupts.deferred.__enter__()
+        deque(map(_RLock.acquire, self.stripes), 0)
+
+    def __exit__(self, *_: object) -> None:
+        deque(map(_RLock.release, self.stripes), 0)
+        interrupts.deferred.__exit__()
 
 
 class Job(Generic[Result]):

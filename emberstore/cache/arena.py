@@ -13,6 +13,7 @@ import numpy as np
 
 from emberstore._base import interrupts
 from emberstore._base.record import Bools, Bytes, Floats, Ints, Records, as_matrix
+from emberstore._base.threads import SharedLock
 from emberstore.cache import index
 from emberstore.cache.hit_density import Forecast
 from emberstore.cache.simd import LINE_BYTES
@@ -48,6 +49,7 @@ class Arena:
     exceed it for the length of a call. Slots stay valid until `removals` changes.
     """
 
+    entries: index.Buckets
     records: Records
     words: index.Words  # the same memory as `records`, in the form that kernels take
     dirty: Bools  # whether a record has changed since the disk tier last got it
@@ -62,7 +64,7 @@ class Arena:
         self.removals = 0
         self.keepers: tuple[Keeper, ...] = ()
         # Records come, go and move under this lock, so a keeper can read without the table's.
-        self.lock = threading.RLock()
+        self.lock: threading.RLock | SharedLock = threading.RLock()
         self.hand = 0  # where the replacement policy looks next
         self.forecast: Forecast | None = None  # what that policy has learned
         self._huge_pages = huge_pages
@@ -73,7 +75,7 @@ class Arena:
 
     @property
     def used_bytes(self) -> int:
-        return self.size * (self.dtype.itemsize + _MARK_BYTES) + self._entries.nbytes
+        return self.size * (self.dtype.itemsize + _MARK_BYTES) + self.entries.nbytes
 
     def cells(self, dtype: np.dtype[Any]) -> Floats:
         """The records as rows of floats, headers included."""
@@ -82,7 +84,7 @@ class Arena:
     def find(self, ids: Ints, out: Ints | None = None) -> tuple[Ints, int]:
         """Each id's slot or -1, and how many are missing."""
         slots = np.empty(len(ids), np.int64) if out is None else out
-        return slots, index.find(self._entries, self.words, ids, slots)
+        return slots, index.find(self.entries, self.words, ids, slots)
 
     def take(self, slots: Ints) -> Records:
         return self.records.take(slots)
@@ -100,7 +102,7 @@ class Arena:
             raise MemoryError(f"a cache holds {MAX_RECORDS} rows at most; set a lower capacity")
         if size > len(self.records):
             self._resize(self._slots_for(size))
-        if 3 * size > 2 * len(self._entries):
+        if 3 * size > 2 * len(self.entries):
             self._rebuild_index(self._entries_for(size))
 
     def append(self, records: Records, *, dirty: bool) -> Ints:
@@ -111,30 +113,41 @@ class Arena:
             self.words[start:stop].reshape(-1)[:] = records.view(np.int64)
             self.dirty[start:stop], self.expected[start:stop] = dirty, 0
             with self.lock:
-                index.insert(self._entries, self.words, start, stop)
+                index.insert(self.entries, self.words, start, stop)
                 self.size = stop
         return np.arange(start, stop)
 
     def replace(self, slots: Ints, records: Records) -> None:
         """Put clean records whose ids are not here yet in place of others. No other one moves."""
         if len(slots):
-            self.removals += 1
             with self.lock:
+                self.removals += 1
                 self.before_change(slots)
-                index.replace(self._entries, self.words, slots, as_matrix(records, "int64"))
+                index.replace(self.entries, self.words, slots, as_matrix(records, "int64"))
             self.dirty[slots], self.expected[slots] = False, 0
 
     def remove(self, slots: Ints) -> None:
         """Remove distinct slots. Other records move to fill them."""
         if len(slots):
-            self.removals += 1
             marks = self.dirty.view(np.uint8), self.expected
             with self.lock:
+                self.removals += 1
                 self.before_change(slots)
-                index.remove(self._entries, self.words, marks, self.size, np.sort(slots))
+                index.remove(self.entries, self.words, marks, self.size, np.sort(slots))
                 self.size -= len(slots)
                 for keeper in self.keepers:
                     keeper.follow(self.size + len(slots))
+
+    def swap(self, other: "Arena") -> None:
+        """Exchange all records, and what the policy has learned, with an arena of the same kind."""
+        with interrupts.deferred, self.lock, other.lock:
+            for arena in (self, other):
+                if arena.keepers:
+                    arena.before_change(np.arange(arena.size))
+            ours, theirs = vars(self), vars(other)
+            for name in ours.keys() - {"lock", "keepers"}:
+                ours[name], theirs[name] = theirs[name], ours[name]
+            self.removals = other.removals = max(self.removals, other.removals) + 1
 
     def sweep(self) -> Iterator[slice]:
         """All slots in ranges of bounded size, last first, so that the caller may remove some."""
@@ -147,7 +160,7 @@ class Arena:
         if len(self.records) > min(2 * wanted, self._slots_for(self.capacity)):
             self._resize(wanted)
         entries = self._entries_for(self.size)
-        if len(self._entries) > min(4 * entries, self._entries_for(self.capacity) * 9 // 8):
+        if len(self.entries) > min(4 * entries, self._entries_for(self.capacity) * 9 // 8):
             self._rebuild_index(entries)
 
     def release_all_spare(self, *, index_too: bool) -> None:
@@ -158,7 +171,7 @@ class Arena:
         """
         if len(self.records) > (slots := max(self.size, self.capacity)):
             self._resize(slots)
-        if index_too and len(self._entries) > self._entries_for(slots):
+        if index_too and len(self.entries) > self._entries_for(slots):
             self._rebuild_index(self._entries_for(self.size))
 
     def _slots_for(self, size: int) -> int:
@@ -194,9 +207,9 @@ class Arena:
         memory = Pages(size_bytes, self._huge_pages).view(size_bytes)
         rebuilt = memory.view(np.uint32).reshape(entries, 2)
         with interrupts.deferred, self.lock:
-            vars(self).pop("_entries", None)  # the old index goes before the new one takes memory
+            vars(self).pop("entries", None)  # the old index goes before the new one takes memory
             index.insert(rebuilt, self.words, 0, self.size)
-            self._entries = rebuilt
+            self.entries = rebuilt
 
 
 class Pages:

@@ -58,7 +58,7 @@ class Batch(NamedTuple):
         buckets = np.empty(
             1 << (2 * size).bit_length() + narrow, np.uint16 if narrow else np.uint32
         )
-        count = _group(ids, buckets, distinct, sightings, groups)
+        count = group_ids(ids, buckets, distinct, sightings, groups)
         return cls(ids, distinct[:count], sightings[:count], groups)
 
     def is_of(self, ids: Ints) -> bool:
@@ -99,7 +99,7 @@ class Batch(NamedTuple):
 
 
 @kernel
-def _group(ids: Ints, buckets: Any, distinct: Ints, sightings: Ints, groups: Any) -> int:
+def group_ids(ids: Ints, buckets: Any, distinct: Ints, sightings: Ints, groups: Any) -> int:
     """A bucket holds its group plus one. Whether an id is new cannot be predicted, so that is
     never branched on: each id is entered as if it were, and kept if it turns out to be."""
     mask, one, count = np.uint64(len(buckets) - 1), np.uint64(1), np.uint64(0)

@@ -61,6 +61,12 @@ def add_use(record: Any, now: int) -> None:
     record.heat = now << _WARMTH_BITS | _WARMED[faded]
 
 
+@inline
+def is_hottest(heat: Any, now: int) -> Any:
+    """Whether another use in this tick would leave the heat as it is."""
+    return np.uint32(heat) == np.uint32(now << _WARMTH_BITS | _MAX_WARMTH)
+
+
 _WATCHED = 1 << 14
 _WATCHED_TURNS = 4  # the sample is thin enough for a watch to outlast this many turns of new ids
 _MEMORY_TURNS = 4  # the half-life of what was seen

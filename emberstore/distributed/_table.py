@@ -30,6 +30,8 @@ class ShardedTable(Table):
     Set the optimizer's `lr` on every rank alike. Assigning another optimizer is collective.
     """
 
+    _is_shard = True
+
     def __init__(self, store: Store, state: TableState, router: Router) -> None:
         super().__init__(store, state)
         self._router = router
@@ -37,8 +39,7 @@ class ShardedTable(Table):
     def lookup(
         self, ids: ArrayLike, *, train: bool | None = None, return_found: bool = False
     ) -> Any:
-        with self._calling("lookup") as table:
-            return self._read(TableCall(table, *as_ids(ids)), train, return_found)
+        return self._read(lambda table: TableCall(table, *as_ids(ids)), train, return_found)
 
     def update(self, ids: ArrayLike, grads: ArrayLike, *, observe: bool = True) -> None:
         """As `Table.update`. Each row takes one step with the sum of all ranks' gradients."""

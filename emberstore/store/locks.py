@@ -2,6 +2,7 @@
 
 A table's call takes that table's lock. Whoever takes several takes the store's first, and a call
 on the whole store takes them all. A reader changes engines with all held, so no call sees two.
+Its lookups do most of their work under a share of `lookups` alone, which only a close waits for.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
+from emberstore._base.threads import SharedLock
 from emberstore.errors import StorageError
 
 _OWN_FRAMES = ("emberstore.", "contextlib")
@@ -24,6 +26,7 @@ class Locks:
         self.sole = threading.RLock()  # keeps out other calls on the whole store, and no others
         self.store = threading.RLock()
         self.tables: dict[str, threading.RLock] = {}
+        self.lookups = SharedLock()
         self.newest = threading.Lock()  # held to set which engine a reader serves, and taken last
         self.in_task: set[int] = set()  # threads that are halfway through a call, with no lock
 
@@ -32,8 +35,8 @@ class Locks:
         return self.tables.setdefault(name, threading.RLock())
 
     def any_held(self) -> bool:
-        """Whether this thread holds the store's lock or a table's."""
-        return any(map(is_held, (self.store, *self.tables.copy().values())))
+        """Whether this thread holds the store's lock, a table's, or a share of `lookups`."""
+        return any(map(is_held, (self.store, self.lookups.share(), *self.tables.copy().values())))
 
     def in_call(self) -> bool:
         return threading.get_ident() in self.in_task or self.any_held()
@@ -64,7 +67,9 @@ class Locks:
                 return taken
 
             outer = self.refresh, self.sole, self.store
-            yield all(map(take, outer)) and all(map(take, [*self.tables.values()]))
+            yield all(map(take, outer)) and all(
+                map(take, [*self.tables.values(), *self.lookups.stripes])
+            )
 
 
 _RLock: Any = type(threading.RLock())

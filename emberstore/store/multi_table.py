@@ -1,7 +1,7 @@
 """Lookups and updates of several tables as one call: if one is refused, no table changes."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from emberstore._base import checks
 from emberstore._base.arrays import Ragged, as_bags, as_ids, as_vectors
+from emberstore._base.interrupts import deferred
 from emberstore._base.record import Bools, Floats, Ints
 from emberstore.cache.batch import MODES, Batch, Pooling
 from emberstore.store.coordinator import Coordinator
@@ -78,15 +79,23 @@ class TableCall(NamedTuple):
 
 
 @contextlib.contextmanager
-def using(session: Session, argument: str, names: object, *, writing: bool) -> Iterator[Engine]:
+def using(session: Session, argument: str, names: Any, *, writing: bool) -> Iterator[Engine]:
     """The engine, with the locks of the tables that are the keys of `names`."""
+    require_mapping(argument, names)
+    with session.some(names, writing=writing) as engine:
+        require_tables(engine, names)
+        yield engine
+
+
+def require_mapping(argument: str, names: object) -> None:
     if not isinstance(names, Mapping):
         raise TypeError(f"{argument} must be a dict by table name, not {checks.show(names)}")
-    with session.some(names, writing=writing) as engine:
-        for name in names:
-            if name not in engine.tables:
-                raise KeyError(f"no table {checks.show(name)}; the store has {[*engine.tables]}")
-        yield engine
+
+
+def require_tables(engine: Engine, names: Iterable[str]) -> None:
+    for name in names:
+        if name not in engine.tables:
+            raise KeyError(f"no table {checks.show(name)}; the store has {[*engine.tables]}")
 
 
 def checked_lookup(table: TieredTable, given: Any) -> TableCall:
@@ -109,22 +118,22 @@ def checked_update(table: TieredTable, pair: Any, observe: bool) -> TableCall:
 def lookup(calls: Sequence[TableCall], now: int | None, coordinator: Coordinator) -> list[Lookup]:
     """The caller holds the locks of the tables, which are distinct and at least one."""
     with _trimming(calls):
-        begun = _each(calls, lambda _, c: c.table.begin_lookup(c.ids, now, c.bags, c.batch))
+        begun = each(calls, lambda _, c: c.table.begin_lookup(c.ids, now, c.bags, c.batch))
         if now is not None:
             coordinator.decide()
         with calls[0].table.runtime.health.changing:
-            return _each(calls, lambda i, c: c.table.finish_lookup(begun[i]))
+            return each(calls, lambda i, c: c.table.finish_lookup(begun[i]))
 
 
 def update(calls: Sequence[TableCall], now: int, coordinator: Coordinator) -> None:
     """As `lookup`. Only taking a step shows whether it overflows, so steps may be undone."""
     refusals = []
     with _trimming(calls):
-        steps = _each(
+        steps = each(
             calls, lambda _, c: c.table.begin_update(c.ids, c.grads, now, c.bags, c.observe)
         )
         with calls[0].table.runtime.health.changing:
-            finite = _each(calls, lambda i, _: steps[i].run())
+            finite = each(calls, lambda i, _: steps[i].run())
             try:
                 if all(finite):
                     coordinator.decide()
@@ -163,7 +172,9 @@ def _trimming(calls: Sequence[TableCall]) -> Iterator[None]:
             call.table.trim()
 
 
-def _each(calls: Sequence[TableCall], work: Callable[[int, TableCall], Result]) -> list[Result]:
+def each(
+    calls: Sequence[TableCall], work: Callable[[int, TableCall], Result], *, locked: bool = True
+) -> list[Result]:
     """Do `work` for each table. All of it has ended before the first error is raised."""
     outcomes: list[Any] = [None] * len(calls)
 
@@ -180,7 +191,8 @@ def _each(calls: Sequence[TableCall], work: Callable[[int, TableCall], Result]) 
     if ids < _MIN_IDS_FOR_THREADS * len(calls) or runtime.resources.paced:
         attempt(0, len(calls))
     else:
-        with runtime.health.changing:  # Ctrl-C here would leave helpers at work without the locks
+        # Ctrl-C here would leave helpers at work without the locks.
+        with runtime.health.changing if locked else deferred:
             runtime.workers.split(attempt, len(calls), 1)
     for outcome in outcomes:
         if isinstance(outcome, Exception):

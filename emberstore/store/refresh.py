@@ -1,4 +1,8 @@
-"""`Store.refresh`: a newer commit is opened and warmed beside the one that is being served."""
+"""`Store.refresh`: a newer commit is opened beside the one that is being served.
+
+Each table takes its cache along, by `tiers/carrying.py`. One in which too many cached rows have
+changed warms a second cache instead.
+"""
 
 import contextlib
 import threading
@@ -7,18 +11,21 @@ from collections.abc import Iterator
 import numpy as np
 
 from emberstore._base.files import storage_errors
+from emberstore._base.interrupts import deferred
 from emberstore._base.record import Records
-from emberstore.format.manifest import TableState
 from emberstore.store.coordinator import Coordinator
 from emberstore.store.session import Session
+from emberstore.tiers.carrying import Carrying
 from emberstore.tiers.engine import Engine, quotas_of
 from emberstore.tiers.residency import NO_SLOTS, Residency, carried_over
+from emberstore.tiers.runtime import Resources
 from emberstore.tiers.store_folder import StoreFolder
 from emberstore.tiers.table import TieredTable
 
 # These are small enough that a lookup never waits long for a table's lock or for the GIL.
 _SLOTS_PER_COPY = 4096
 _IDS_PER_READ = 256
+_MOST_CHANGED = 1 / 4  # of the caches; lookups wait while these rows are overwritten
 
 
 def refresh(session: Session, coordinator: Coordinator, *, warm: bool) -> bool:
@@ -61,6 +68,8 @@ def _open_successor(present: Engine, coordinator: Coordinator) -> Engine | None:
 def _switch(session: Session, coordinator: Coordinator, successor: Engine, *, warm: bool) -> None:
     """Serve another engine from now on. If this fails, that engine is closed."""
     former, lease = session.newest, session.lease(successor)
+    budget = successor.resources.budget
+    ways: list[Carrying] = []
     try:
         pairs = [
             (old, new)
@@ -69,31 +78,57 @@ def _switch(session: Session, coordinator: Coordinator, successor: Engine, *, wa
         ]
         for old, new in pairs:
             _keep_capacity(old, new)
-        warmed = pairs if warm and not former.engine.health.fault else []
-        # Unless one grew from the other, a rollback may lie between them and revisions may repeat.
-        is_child = successor.origin.parent == former.engine.origin.number
-        quotas = zip(*(quotas_of(pair[i] for pair in warmed) for i in (0, 1)), strict=True)
-        budget = successor.resources.budget
-        with budget.doubling(quotas) if budget else contextlib.nullcontext():
-            for old, new in warmed:
+            if warm and not former.engine.health.fault:
                 with session.locks.store:
                     lock = session.locks.of_table(old.state.name)
-                _make_room(old.residency, lock)
-                unchanged = is_child and _version(old.state) == _version(new.state)
-                _warm(old.residency, new.residency, lock, unchanged)
+                ways.append(Carrying(old.residency, new.residency, lock))
+        carried = _prepare(ways, successor.resources)
+        copied = [way for way in ways if way not in carried]
+        quotas = [
+            pair
+            for way in copied
+            for pair in zip(way.former.quotas.values(), way.successor.quotas.values(), strict=True)
+        ]
+        with budget.doubling(quotas) if budget else contextlib.nullcontext():
+            for way in copied:
+                _make_room(way.former, way.lock)
+                _warm(way.former, way.successor, way.lock)
             coordinator.conclude(successor.tables.values())
-            with session.locked():
+            with deferred, session.locked():
                 for old, new in pairs:
                     _keep_capacity(old, new)  # it may have been set meanwhile
                     new.residency.traffic = old.residency.traffic
+                for way in carried:
+                    way.switch()
                 with session.locks.newest:
                     session.newest = lease
                 if budget:
                     budget.retire(quotas_of(former.engine.tables.values()))
                     successor.join_budget()
     finally:
+        for way in ways:
+            way.close()
         if session.newest is not lease:
             lease.end()
+    for way in carried:
+        way.cache_added_rows()
+
+
+def _prepare(ways: list[Carrying], resources: Resources) -> list[Carrying]:
+    """Those tables whose caches can be carried over. The others need a second cache.
+
+    A reader writes nothing, so changed rows wait in the share of `disk_buffer` that is for that.
+    """
+    room_bytes, carried = resources.write_bytes, []
+    if not resources.budget:
+        cached_bytes = sum(way.former.rows.size * way.former.rows.dtype.itemsize for way in ways)
+        room_bytes = max(room_bytes, int(_MOST_CHANGED * cached_bytes))
+    for way in ways:
+        way.successor.disk.load_indexes(way.former.disk)
+        if way.prepare(room_bytes):
+            carried.append(way)
+            room_bytes -= way.size_bytes
+    return carried
 
 
 def _keep_capacity(old: TieredTable, new: TieredTable) -> None:
@@ -108,15 +143,11 @@ def _make_room(old: Residency, lock: threading.RLock) -> None:
             old.trim(NO_SLOTS)
 
 
-def _warm(old: Residency, new: Residency, lock: threading.RLock, unchanged: bool) -> None:
+def _warm(old: Residency, new: Residency, lock: threading.RLock) -> None:
     """Cache in `new` the rows that `old` has cached, which goes on serving under `lock`."""
     # Rows keep their heat: what is hot for this reader counts, not what was for the trainer.
-    for rows in _copies(old, lock) if unchanged else _read_again(old, new, lock):
+    for rows in _read_again(old, new, lock):
         new.preload(rows, old.state.heat_clock)
-
-
-def _version(state: TableState) -> object:
-    return state.family, state.revision, state.token()
 
 
 def _copies(old: Residency, lock: threading.RLock) -> Iterator[Records]:

@@ -23,6 +23,7 @@ from emberstore._base.interrupts import whole_call
 from emberstore._base.threads import off_own_threads, skip_destructors_at_exit
 from emberstore.errors import ClosedError, EmberstoreError, ReadOnlyError
 from emberstore.store.locks import Locks, holding, is_held, refuse_if_called_back
+from emberstore.store.stats import Latencies
 from emberstore.store.tasks import Tasks
 from emberstore.tiers.engine import Engine
 
@@ -102,6 +103,7 @@ class Session:
         self.lost_changes = False  # whether it ended with changes, and without a `close`
         self.locks = Locks()
         self.tasks = Tasks(self.locks)
+        self.latencies = Latencies()
         self._clock = weakref.proxy(clock)
         self._clock_watch = _ClockWatch()
         self._leases: list[weakref.ref[Lease]] = []
@@ -126,14 +128,20 @@ class Session:
         self.last_time = now
         return now
 
-    def engine(self, *, writing: bool = False, healthy: bool = True) -> Engine:
-        """The engine, for a caller who holds a lock."""
+    def peek_at_clock(self) -> int:
+        """The time, for a report. Unlike `now`, it does not count as the time of a call."""
+        return math.floor(checks.real("the clock's time", self._clock()))
+
+    def engine(
+        self, *, writing: bool = False, healthy: bool = True, lease: Lease | None = None
+    ) -> Engine:
+        """The engine, for a caller who holds a lock or its lease."""
         if self.closed:
             self.stop_daemon_at_exit()
             raise ClosedError(f"the store at {self.path} is closed")
         if writing and self.read_only:
             raise ReadOnlyError(f"the store at {self.path} was opened with read_only=True")
-        engine = self.lease_in_use().engine
+        engine = (lease or self.lease_in_use()).engine
         if healthy:
             engine.health.check()
         return engine
@@ -152,14 +160,14 @@ class Session:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Hold the store's lock and every table's."""
-        self._check_caller()
+        self.check_caller()
         with whole_call(), self.locks.whole():
             yield
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[Engine]:
         """A writer's engine, whose set of tables stays as it is while calls on them go on."""
-        self._check_caller()
+        self.check_caller()
         with whole_call(), self.locks.sole:
             yield self.engine(writing=True)
 
@@ -183,7 +191,7 @@ class Session:
     @contextlib.contextmanager
     def some(self, names: Iterable[str], *, writing: bool) -> Iterator[Engine]:
         """The engine, with these tables' locks."""
-        self._check_caller()
+        self.check_caller()
         with whole_call(), holding() as take:
             with self.locks.store:
                 take(map(self.locks.of_table, self.engine().tables.keys() & names))
@@ -192,7 +200,7 @@ class Session:
 
     @contextlib.contextmanager
     def without_refreshes(self) -> Iterator[None]:
-        self._check_caller()
+        self.check_caller()
         if is_held(self.locks.refresh):
             refuse_if_called_back()
         with whole_call(), self.locks.refresh:
@@ -255,7 +263,7 @@ class Session:
     def close(self) -> None:
         """Call with every lock held."""
         self.closed = True
-        with contextlib.ExitStack() as stack:
+        with self.locks.lookups, contextlib.ExitStack() as stack:
             stack.callback(self._finalizer.detach)
             stack.callback(self._remove_scratch)
             # Even after Ctrl-C, the store can be opened again.
@@ -289,7 +297,7 @@ class Session:
         if any(owed):
             self._schedule_reclaiming()
 
-    def _check_caller(self) -> None:
+    def check_caller(self) -> None:
         self.check_process()
         self.locks.refuse_nesting()
 

@@ -1,10 +1,26 @@
-"""What `Table.stats` reports."""
+"""What `Table.stats` reports, and how long a store's lookups take."""
 
+from collections import deque
 from dataclasses import asdict, dataclass
 from typing import Self
 
 from emberstore._base.readable import format_bytes, html_table
 from emberstore.tiers.residency import Residency, capacity_rows
+
+RECENT_LOOKUPS = 1024
+
+
+class Latencies:
+    """The lookups of all of a store's tables since it was opened. Threads share it with no lock."""
+
+    def __init__(self) -> None:
+        self.calls, self.total_secs = 0, 0.0
+        self.recent: deque[float] = deque(maxlen=RECENT_LOOKUPS)
+
+    def add(self, secs: float) -> None:
+        self.calls += 1
+        self.total_secs += secs
+        self.recent.append(secs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +46,7 @@ class TableStats:
     huge_pages: bool  # whether that block is on huge pages
     threads: int  # the store's
     share_bytes: int | None = None  # what its rows and counters have of a memory budget, if any
+    unknown_ids: int = 0  # the misses that had no row in any tier
 
     @property
     def hit_rate(self) -> float:

@@ -25,7 +25,17 @@ from emberstore.format.manifest import TableState
 from emberstore.format.streams import Progress
 from emberstore.init import Initializer
 from emberstore.optim import Optimizer
-from emberstore.store import commits, multi_table, notebook, refresh, snapshots, upkeep
+from emberstore.store import (
+    commits,
+    metrics,
+    multi_table,
+    notebook,
+    reading,
+    refresh,
+    snapshots,
+    upkeep,
+    warming,
+)
 from emberstore.store.config import read_config
 from emberstore.store.coordinator import Coordinator
 from emberstore.store.declare import CapacityWatch, declare, declaring
@@ -263,15 +273,25 @@ class Store:
         """
         return_found = checks.flag("return_found", return_found)
         training = not self.read_only if train is None else checks.flag("train", train)
+        began = time.perf_counter()
+        if self.read_only and not training:
+            calls, reads = reading.lookup(self._session, ids)
+        else:
+            calls, reads = self._look_up_locked(ids, train, training)
+        self._session.latencies.add(time.perf_counter() - began)
+        return {n: c.result(r, return_found) for n, c, r in zip(ids, calls, reads, strict=True)}
+
+    def _look_up_locked(
+        self, ids: Mapping[str, Any], train: bool | None, training: bool
+    ) -> reading.Reads:
         with multi_table.using(self._session, "ids", ids, writing=training) as engine:
             for name in ids if train else ():
                 engine.tables[name].require_trainable()
             calls = [multi_table.checked_lookup(engine.tables[n], ids[n]) for n in ids]
             if not calls:
-                return {}
+                return [], []
             now = self._session.now() if training else None
-            reads = multi_table.lookup(calls, now, self._coordinator)
-        return {n: c.result(r, return_found) for n, c, r in zip(ids, calls, reads, strict=True)}
+            return calls, multi_table.lookup(calls, now, self._coordinator)
 
     def update(self, updates: Mapping[str, tuple[Any, Any]], *, observe: bool = True) -> None:
         """Update several tables: all of them, or none.
@@ -461,11 +481,30 @@ class Store:
     def refresh(self, *, warm: bool = True) -> bool:
         """Move a read-only store to the newest commit, and return whether there was one.
 
-        Other threads go on looking up meanwhile. With `warm`, the rows that are cached are read
-        from the new commit before it is served, which for that while takes a second cache.
+        Other threads go on looking up meanwhile. With `warm`, the caches are kept, and those of
+        their rows that have changed are read from the new commit before it is served.
         """
         with self._collective("refresh"):
             return refresh.refresh(self._session, self._coordinator, warm=checks.flag("warm", warm))
+
+    def warm_up(self, *, fill: bool = True) -> None:
+        """Get ready for the first calls: load or compile the kernels that the tables need.
+
+        With `fill` it also caches the rows with the highest counts, for which it scans the tables.
+        It changes no row, and other threads go on.
+        """
+        fill = checks.flag("fill", fill)
+        with self._session.whole() as engine:
+            tables = [self._handle(engine, name) for name in engine.tables]
+            resources = engine.resources
+        warming.warm_up(tables, resources, Store, fill=fill)
+
+    def metrics(self) -> dict[str, float]:
+        """Hit rate, unknown ids, disk reads, latency, sizes, and the step and age of the commit.
+
+        The dict is flat, for any logger. Each table's own figures have keys such as "items/hits".
+        """
+        return metrics.of_store(self._session)
 
     def pinned(self) -> contextlib.AbstractContextManager[None]:
         """A `with` block in which this thread stays on one commit of a read-only store."""

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from time import perf_counter
 from typing import Any, Literal, Self, cast, overload
 
 import numpy as np
@@ -41,9 +42,11 @@ from emberstore.store.session import Lease, Session
 from emberstore.store.stats import TableStats
 from emberstore.store.tasks import Task
 from emberstore.store.words import hashed, spread
-from emberstore.tiers import bulk, expiry, vocabulary
+from emberstore.tiers import bulk, expiry, shared, vocabulary
 from emberstore.tiers.bulk import Transformed
-from emberstore.tiers.table import TieredTable
+from emberstore.tiers.table import Lookup, TieredTable
+
+_Checker = Callable[[TieredTable], TableCall]  # checks a lookup's arguments against its table
 
 
 class TableHandle:
@@ -52,10 +55,13 @@ class TableHandle:
     It stays valid while the table behind it is replaced by a rollback, a restore or a refresh.
     """
 
+    _is_shard = False  # a shard's lookups are collective, and so go one at a time
+
     def __init__(self, session: Session, coordinator: Coordinator, state: TableState) -> None:
         self._session, self._coordinator = session, coordinator
         self._name, self._table_id = state.name, state.table_id
         self._lock = session.locks.of_table(state.name)
+        self._is_shared = session.read_only and not self._is_shard
         self._work_ahead = session.planner_task(state.name)
 
     @overload
@@ -81,13 +87,17 @@ class TableHandle:
             return_found: also give, in the shape of `ids`, which were read from their own row.
         """
         training, return_found = self._training(train), checks.flag("return_found", return_found)
-        flat, shape = as_ids(ids)
-        # The generator of `_using` would slow a small call by a tenth.
-        with whole_call(), self._locked():
-            table = self._live(writing=training)
-            if train:
-                table.require_trainable()
-            read = table.lookup(flat, self._session.now() if training else None)
+        began, (flat, shape) = perf_counter(), as_ids(ids)
+        if self._is_shared and not training:
+            read = self._read_shared(lambda table: TableCall(table, flat, shape))[1]
+        else:
+            # The generator of `_using` would slow a small call by a tenth.
+            with whole_call(), self._locked():
+                table = self._live(writing=training)
+                if train:
+                    table.require_trainable()
+                read = table.lookup(flat, self._session.now() if training else None)
+        self._session.latencies.add(perf_counter() - began)
         vectors = read.vectors.reshape(*shape, read.vectors.shape[1])
         return (vectors, read.found.reshape(shape)) if return_found else vectors
 
@@ -153,9 +163,11 @@ class TableHandle:
             train: as for `lookup`.
             return_found: also give, for each id of each bag, whether it was read from its own row.
         """
-        with self._calling("lookup") as table:
-            call = TableCall.of_bags(table, as_bags(ids, offsets, weights), mode)
-            return self._read(call, train, return_found)
+
+        def checked(table: TieredTable) -> TableCall:
+            return TableCall.of_bags(table, as_bags(ids, offsets, weights), mode)
+
+        return self._read(checked, train, return_found)
 
     def update_pooled(
         self,
@@ -185,9 +197,11 @@ class TableHandle:
             sparse: SciPy's COO or CSR, or a tuple `(indptr, indices, values)`.
             train: as for `lookup`.
         """
-        with self._calling("lookup") as table:
-            call = TableCall.of_bags(table, matrix_as_bags(sparse), "sum")
-            return cast(Floats, self._read(call, train, False))
+
+        def checked(table: TieredTable) -> TableCall:
+            return TableCall.of_bags(table, matrix_as_bags(sparse), "sum")
+
+        return cast(Floats, self._read(checked, train, False))
 
     def update_matmul(self, sparse: Any, grads: ArrayLike, *, observe: bool = True) -> None:
         """As `update` with `observe`, given in `grads` the gradient of `matmul(sparse)`."""
@@ -530,12 +544,34 @@ class TableHandle:
     def _training(self, train: bool | None) -> bool:
         return not self._session.read_only if train is None else checks.flag("train", train)
 
-    def _read(self, call: TableCall, train: bool | None, return_found: bool) -> Any:
-        training, return_found = self._training(train), checks.flag("return_found", return_found)
-        self._live(writing=training)
-        if train:
-            call.table.require_trainable()
-        return call.result(self._look_up(call, training), return_found)
+    def _read(self, checked: _Checker, train: bool | None, return_found: bool) -> Any:
+        began = perf_counter()
+        read: Read
+        if self._is_shared and not self._training(train):
+            return_found = checks.flag("return_found", return_found)
+            call, read = self._read_shared(checked)
+        else:
+            with self._calling("lookup") as table:
+                call, training = checked(table), self._training(train)
+                return_found = checks.flag("return_found", return_found)
+                self._live(writing=training)
+                if train:
+                    table.require_trainable()
+                read = self._look_up(call, training)
+        self._session.latencies.add(perf_counter() - began)
+        return call.result(read, return_found)
+
+    def _read_shared(self, checked: _Checker) -> tuple[TableCall, Lookup]:
+        """A reader's lookup. The lease keeps its commit open while it holds no table's lock."""
+        session, lock = self._session, self._locked()
+        with whole_call():
+            lease = session.lease_in_use()
+            with session.locks.lookups.share():
+                call = checked(table := self._live(lease=lease))
+                begun = shared.attempt(table, call.ids, call.bags)
+            with lock:
+                self._live(lease=lease)
+                return call, shared.finish(table, call.ids, call.bags, begun)
 
     # A sharded table overrides these three.
 
@@ -565,7 +601,11 @@ class TableHandle:
     def _locked(self) -> threading.RLock:
         self._session.check_process()
         in_task = self._session.locks.in_task
-        if is_held(self._lock) or (in_task and threading.get_ident() in in_task):
+        if (
+            is_held(self._lock)
+            or (in_task and threading.get_ident() in in_task)
+            or (self._is_shared and is_held(self._session.locks.lookups.share()))
+        ):
             refuse_if_called_back()
         return self._lock
 
@@ -573,7 +613,9 @@ class TableHandle:
     def _describing(self) -> Iterator[TieredTable]:
         """The table, for its settings and counts alone. That is safe halfway through a call."""
         self._session.check_process()
-        with whole_call(), self._lock:
+        # Whoever has the table's lock may be waiting for this thread's lookup to end.
+        in_lookup = self._is_shared and is_held(self._session.locks.lookups.share())
+        with whole_call(), contextlib.nullcontext() if in_lookup else self._lock:
             yield self._live()
 
     def _counting(self) -> contextlib.AbstractContextManager[TieredTable]:
@@ -599,8 +641,8 @@ class TableHandle:
         with whole_call(), self._locked():
             yield self._live(writing=writing)
 
-    def _live(self, *, writing: bool = False) -> TieredTable:
-        table = self._session.engine(writing=writing).tables.get(self._name)
+    def _live(self, *, writing: bool = False, lease: Lease | None = None) -> TieredTable:
+        table = self._session.engine(writing=writing, lease=lease).tables.get(self._name)
         if table is None or table.state.table_id != self._table_id:
             self._session.check_open()
             raise ClosedError(

@@ -78,6 +78,14 @@ class Budget:
             for quota in quotas:
                 quota.serving, quota.limit = False, 0
 
+    def hand_over(self, former: Quota, quota: Quota) -> None:
+        """Give an empty quota all that another has, since it has taken that one's arena."""
+        with self._changing():
+            self._enter([quota])
+            quota.limit, quota.held, former.limit, former.held = former.limit, former.held, 0, 0
+            quota.demand, former.demand = former.demand, quota.demand
+            quota.reviewed_records = former.reviewed_records
+
     def leave(self, quotas: Iterable[Quota]) -> None:
         """Forget tables that are gone. It takes no lock, since the collector may call it."""
         for quota in quotas:

@@ -311,7 +311,10 @@ def _open_tables(
         families.remove(state.family)
     for family in () if read_only else families:
         disk.drop(family)
-    return {state.name: TieredTable(state.copy(), disk, runtime) for state in commit.tables}
+    tables = {state.name: TieredTable(state.copy(), disk, runtime) for state in commit.tables}
+    for table in tables.values() if read_only else ():
+        table.residency.share()
+    return tables
 
 
 def _shut(runtime: Runtime, disk: DiskTier | None, work: Path) -> None:

@@ -24,6 +24,7 @@ It keeps these invariants between calls, and `Residency.check` asserts them:
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -35,12 +36,14 @@ from emberstore._base.record import (
     Chunk,
     Ints,
     Records,
+    as_matrix,
     changed_since,
     existed_at,
     joined,
     oldest_use,
     select,
 )
+from emberstore._base.threads import SharedLock
 from emberstore.cache import kernels, parallel, policy
 from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
 from emberstore.cache.known_words import KnownWords
@@ -66,10 +69,18 @@ _RECORDS_PER_NOTE, _MIN_NOTES = 32, 4096
 class Traffic:
     hits: int = 0
     misses: int = 0
+    unknown_ids: int = 0
     disk_reads: int = 0
     prefetched: int = 0
     disk_writes: int = 0
     demotions: int = 0
+
+
+class Fetched(NamedTuple):
+    """What a reader's disk tier has for some distinct ids, as read without the table's lock."""
+
+    ids: Ints
+    records: Chunk
 
 
 @dataclass
@@ -125,12 +136,15 @@ def carried_over(settings: TableSettings, former: TableSettings) -> TableSetting
 class Residency:
     """The caller holds the table's lock, and makes each visible change under `health.changing`."""
 
+    readers: SharedLock  # in a read-only store, the lock of both arenas
+
     def __init__(self, state: TableState, disk: DiskTier, runtime: Runtime) -> None:
         self.state, self.runtime, self.health = state, runtime, runtime.health
         self.traffic = Traffic()
         self.sweep: Sweep | None = None
         self.expired = 0  # the rows that sweeps have deleted since the table was opened
         self._pending: list[PendingBase] = []
+        self.arrivals: list[Ints] | None = None  # while a refresh asks, the ids that are cached
         record, huge_pages = state.settings.layout.record, runtime.resources.huge_pages
         self.rows, self.counters = Arena(record, 1, huge_pages), Arena(HEADER, 1, huge_pages)
         self.disk = DiskTable(disk, state)  # others only read from it
@@ -175,6 +189,10 @@ class Residency:
             return 0
         return max((base.snapshot_change for _, base in self._tracking), default=-1)
 
+    def share(self) -> None:
+        """Let lookups read the cache without the table's lock. No record may ever change."""
+        self.readers = self.rows.lock = self.counters.lock = SharedLock()
+
     def configure(self, settings: TableSettings) -> None:
         """Take new settings with the same row layout. `trim` must follow."""
         if (former := self.state.settings.fallback_id) not in (None, settings.fallback_id):
@@ -194,7 +212,7 @@ class Residency:
 
     # These move records between the tiers. None changes what a user can see.
 
-    def promote(self, ids: Ints) -> tuple[Ints, int]:
+    def promote(self, ids: Ints, fetched: Fetched | None = None) -> tuple[Ints, int]:
         """Cache the records of distinct ids, even beyond capacity: `trim` must follow.
 
         Returns the slots of their rows, -1 where there is none, and how many were cached before.
@@ -209,7 +227,7 @@ class Residency:
                 self._land(landing, slots[slots >= 0])
                 slots[missing] = self.rows.find(ids[missing])[0]
                 missing = missing[slots[missing] < 0]
-            if len(missing) and (found := self._read_uncached(ids[missing])).size:
+            if len(missing) and (found := self._read_uncached(ids[missing], fetched)).size:
                 self._cache(found, slots[slots >= 0])
                 slots[missing] = self.rows.find(ids[missing])[0]
         if self.sweep and self.expire_cached(ids):
@@ -221,6 +239,14 @@ class Residency:
                 rowless = ids[slots < 0]
                 self._log_uses(self.counters, rowless[self.counters.find(rowless)[0] >= 0])
         return slots, len(ids) - misses
+
+    def note_shared_use(self, ids: Ints, slots: Ints, hits: int, removals: int) -> None:
+        """End a lookup that read the cache without the table's lock, when it had such removals."""
+        if self._budget and self._budget.contended:
+            self._log_uses(self.rows, ids if hits == len(ids) else ids[slots >= 0])
+            self.trim(NO_SLOTS)
+        if removals == self.rows.removals:  # otherwise the policy goes without this lesson
+            self.advance_heat_clock(slots)
 
     def announce(self, ids: Ints, work_ahead: Callable[[], None]) -> None:
         """This needs no lock. It does nothing while no row is on disk or about to go there."""
@@ -243,12 +269,42 @@ class Residency:
         # Reads start last, or they would compete for the cores while this holds the table's lock.
         self.prefetcher.start_reads()
 
-    def preload(self, rows: Records, heat_clock: float) -> None:
-        """Cache current rows as far as there is room. Their heat goes by another cache's clock."""
-        self.state.heat_clock = heat_clock
+    def preload(self, rows: Records, heat_clock: float | None = None) -> bool:
+        """Cache current rows as far as there is room, and return whether there was for all.
+
+        Their heat may go by another cache's clock.
+        """
+        if heat_clock is not None:
+            self.state.heat_clock = heat_clock
         unseen = select(rows, self.rows.find(rows["id"].copy())[0] < 0)
         self._ask_for(self.rows, self.rows.size + len(unseen))
-        self.rows.append(unseen[: self.rows.capacity - self.rows.size], dirty=False)
+        room = max(0, self.rows.capacity - self.rows.size)
+        unseen, all_fit = unseen[:room], len(unseen) <= room
+        if self.arrivals is not None:
+            self.arrivals.append(unseen["id"].copy())
+        if self.prefetcher.active:
+            self.prefetcher.cancel(unseen["id"].copy())
+        self.rows.append(unseen, dirty=False)
+        return all_fit
+
+    def inherit(self, former: "Residency", changed: Iterable[Records], gone: Ints) -> None:
+        """Take the cached rows of a reader's former commit, of which only these differ in this one.
+
+        `former` is left with an empty cache. A changed row that it has not cached is passed over.
+        """
+        rows = self.rows
+        rows.swap(former.rows)
+        self.state.heat_clock = former.state.heat_clock
+        if self._budget:
+            self._budget.hand_over(former.quotas[former.rows], self.quotas[rows])
+        if former.prefetcher.active:
+            rows.expected[: rows.size] = 0  # no announcement is carried over to make these lapse
+        for records in changed:
+            slots = rows.find(records["id"].copy())[0]
+            cached, slots = select(records, slots >= 0), slots[slots >= 0]
+            cached["heat"] = rows.records["heat"][slots]
+            rows.words[slots] = as_matrix(cached, "int64")
+        self._uncache(gone)
 
     def trim(self, in_use: Ints) -> None:
         """Demote the coldest records until both arenas fit, sparing the rows `in_use` if it can."""
@@ -302,6 +358,9 @@ class Residency:
         if (sweep := self.sweep) and self._expire(found.where(sweep.dooms)):
             found = found.where(lambda records: ~sweep.dooms(records))
         return Chunk.joined([Chunk(rows, counters), found])
+
+    def without_cached_counters(self, ids: Ints) -> Ints:
+        return ids[self.counters.find(ids)[0] < 0] if self.counters.size else ids
 
     def recorded(self, ids: Ints) -> Ints:
         """Those of some distinct ids that have a row or a counter."""
@@ -695,6 +754,8 @@ class Residency:
         count = max(0, min(excess, len(found.rows), rows.size - len(in_use)))
         rows.reserve(len(found.rows) - count)
         self.counters.reserve(len(found.counters))
+        if self.arrivals is not None:
+            self.arrivals.append(found.rows["id"].copy())
         if count:
             victims = self._victims(rows, count, in_use)
             self._write_back(rows, victims[rows.dirty[victims]])
@@ -712,11 +773,18 @@ class Residency:
             arena.remove(slots[slots >= 0])
             arena.release_spare()
 
-    def _read_uncached(self, ids: Ints) -> Chunk:
+    def _read_uncached(self, ids: Ints, fetched: Fetched | None = None) -> Chunk:
         """The disk tier's records for ids that have no cached row."""
-        if self.counters.size:
-            ids = ids[self.counters.find(ids)[0] < 0]
-        found = self.disk.read(self.prefetcher.not_absent(ids) if self.prefetcher.active else ids)
+        ids = self.without_cached_counters(ids)
+        ids = self.prefetcher.not_absent(ids) if self.prefetcher.active else ids
+        if fetched is None:
+            found = self.disk.read(ids)
+        elif np.array_equal(ids, fetched.ids):
+            found = fetched.records
+        else:  # other threads have changed the cache since
+            found = fetched.records.where(lambda records: np.isin(records["id"], ids))
+            if len(rest := ids[~np.isin(ids, fetched.ids)]):
+                found = Chunk.joined([found, self.disk.read(rest)])
         self.traffic.disk_reads += found.size
         return found
 

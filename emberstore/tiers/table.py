@@ -19,7 +19,7 @@ from emberstore.cache.simd import CELL_TYPES
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
 from emberstore.tiers.disk import DiskTier
-from emberstore.tiers.residency import NO_SLOTS, Residency
+from emberstore.tiers.residency import NO_SLOTS, Fetched, Residency
 from emberstore.tiers.rules import Step, TableRules
 from emberstore.tiers.runtime import Runtime
 
@@ -115,15 +115,26 @@ class TieredTable:
             with self.runtime.health.changing:
                 self.residency.put_rows(rows, replaced)
 
-    def lookup(self, ids: Ints, now: int | None, bags: Pooling | None = None) -> Lookup:
+    def lookup(
+        self,
+        ids: Ints,
+        now: int | None,
+        bags: Pooling | None = None,
+        fetched: Fetched | None = None,
+    ) -> Lookup:
         """A vector for each id or each bag: training at time `now`, or with None evaluating."""
         try:
-            return self.finish_lookup(self.begin_lookup(ids, now, bags))
+            return self.finish_lookup(self.begin_lookup(ids, now, bags, None, fetched))
         finally:
             self.trim()
 
     def begin_lookup(
-        self, ids: Ints, now: int | None, bags: Pooling | None, batch: Batch | None = None
+        self,
+        ids: Ints,
+        now: int | None,
+        bags: Pooling | None,
+        batch: Batch | None = None,
+        fetched: Fetched | None = None,
     ) -> Lookup:
         """All of a lookup that can be refused. Whatever happens, `trim` must follow."""
         now = now if self._trainable else None
@@ -131,13 +142,13 @@ class TieredTable:
             self.rules.require_functions("initializer", "admission")
         vectors = parallel.room_for_vectors(ids, bags, self.state.settings.dim, self.dtype)
         residency, batch = self.residency, batch or Batch.of(ids)
-        slots, hits, fallback_slot = self._promote_for_reading(batch)
+        slots, hits, fallback_slot = self._promote_for_reading(batch, fetched)
         complete = hits == len(slots)
-        self._count_hits(batch, hits)
+        self.count_lookup(batch, slots, hits)
         if residency.prefetcher.active:
             residency.prefetcher.arrived(batch, slots)
         verdict = None
-        if now is not None and not complete and len(rowless := self._rowless(batch, slots)):
+        if now is not None and not complete and len(rowless := self.rowless(batch, slots)):
             verdict = self._judge(batch, self._candidates(batch, rowless, now), now)
         return Lookup(batch, bags, slots, now, verdict, complete, vectors, fallback_slot)
 
@@ -149,8 +160,8 @@ class TieredTable:
             sources = slots
             if fallback_slot >= 0 and not complete:
                 sources = slots.copy()
-                sources[self._rowless(batch, slots)] = fallback_slot
-            parallel.gather(workers, self._cells, sources, batch, bags, vectors, note_use)
+                sources[self.rowless(batch, slots)] = fallback_slot
+            parallel.gather(workers, self.cells, sources, batch, bags, vectors, note_use)
 
         if now is None:
             read(lambda some: policy.warm(rows, slots[some], self.state.heat_clock))
@@ -200,7 +211,7 @@ class TieredTable:
             batch, slots = self._redirected(batch, slots, fallback)
         if self.residency.rows.keepers:
             self.residency.rows.before_change(slots)
-        cells, dirty = self._cells, self.residency.rows.dirty
+        cells, dirty = self.cells, self.residency.rows.dirty
         moment = self.residency.moment(now if observe else checks.INT64_MIN)  # times only advance
         undo = kernels.room_for_undo(len(slots), cells)
         gradients, rounding = batch.gradients(grads, bags), self.rules.rounding(state.updates + 1)
@@ -222,16 +233,14 @@ class TieredTable:
         residency, packed = self.residency, self.state.settings.layout.packed(vectors, ids)
         try:
             batch, slots = self._locate(ids)
-            new = self._candidates(batch, self._rowless(batch, slots), now)
+            new = self._candidates(batch, self.rowless(batch, slots), now)
             if len(new.positions) or (slots >= 0).any():
                 rows, blank = self.rules.blank_rows(new.headers), self.rules.blank_row()
                 residency.rows.reserve(len(rows))
                 with self.runtime.health.changing:
                     residency.rows.before_change(slots)
                     slots[new.positions] = residency.add_rows(rows, new.counter_slots, now)
-                    kernels.overwrite(
-                        self._cells.view(np.uint8), slots, batch.groups, packed, blank
-                    )
+                    kernels.overwrite(self.cells.view(np.uint8), slots, batch.groups, packed, blank)
                     residency.mark_used(residency.rows, slots, _NO_SIGHTINGS, now)
                     residency.note_change()
                 self._warm(slots[new.positions])
@@ -275,27 +284,27 @@ class TieredTable:
         return batch.in_order(self.residency.peek(batch.distinct).rows)
 
     @property
-    def _cells(self) -> Floats:
+    def cells(self) -> Floats:
         return self.residency.rows.cells(self._cell_type)
 
-    def _promote_for_reading(self, batch: Batch) -> tuple[Ints, int, int]:
+    def _promote_for_reading(self, batch: Batch, fetched: Fetched | None) -> tuple[Ints, int, int]:
         """As `Residency.promote`, and the slot of the fallback row, which comes in with them."""
         ids, fallback = batch.distinct, self.state.settings.fallback_id
         if fallback is None or not len(ids):
-            self._in_use, hits = self.residency.promote(ids)
+            self._in_use, hits = self.residency.promote(ids, fetched)
             return self._in_use, hits, -1
         if fallback in ids:
-            self._in_use, hits = self.residency.promote(ids)
+            self._in_use, hits = self.residency.promote(ids, fetched)
             return self._in_use, hits, int(self._in_use[ids == fallback][0])
         was_cached = int(self.residency.rows.find(np.array([fallback]))[1] == 0)
-        self._in_use, hits = self.residency.promote(np.append(ids, fallback))
+        self._in_use, hits = self.residency.promote(np.append(ids, fallback), fetched)
         policy.warm(self.residency.rows, self._in_use[-1:], self.state.heat_clock)
         slots = self._in_use[:-1]
         return slots, min(hits - was_cached, int((slots >= 0).sum())), int(self._in_use[-1])
 
     def _redirected(self, batch: Batch, slots: Ints, fallback: int) -> tuple[Batch, Ints]:
         """The batch with the fallback id in place of each id that reads its row."""
-        if not len(rowless := self._rowless(batch, slots)):
+        if not len(rowless := self.rowless(batch, slots)):
             return batch, slots
         targets = batch.distinct.copy()
         targets[rowless] = fallback
@@ -303,7 +312,7 @@ class TieredTable:
         self._in_use = self.residency.promote(batch.distinct)[0]
         return batch, self._in_use
 
-    def _rowless(self, batch: Batch, slots: Ints) -> Ints:
+    def rowless(self, batch: Batch, slots: Ints) -> Ints:
         """Where the candidates are among the batch's distinct ids. Padding is never one."""
         positions, padding = (slots < 0).nonzero()[0], self.state.settings.padding_id
         return positions if padding is None else positions[batch.distinct[positions] != padding]
@@ -369,12 +378,13 @@ class TieredTable:
             batch, self._in_use = last.batch, self.residency.promote(last.batch.distinct)[0]
         return batch, self._in_use
 
-    def _count_hits(self, batch: Batch, hits: int) -> None:
-        misses, padding = len(batch.distinct) - hits, self.state.settings.padding_id
-        if misses and padding is not None and padding in batch.distinct:
-            misses -= 1
-        self.residency.traffic.hits += hits
-        self.residency.traffic.misses += misses
+    def count_lookup(self, batch: Batch, slots: Ints, hits: int) -> None:
+        traffic, padding = self.residency.traffic, self.state.settings.padding_id
+        traffic.hits += hits
+        if misses := len(slots) - hits:
+            padded = padding is not None and padding in batch.distinct
+            traffic.misses += misses - padded
+            traffic.unknown_ids += int(np.count_nonzero(slots < 0)) - padded
 
     def _warm(self, slots: Ints) -> None:
         """Tell the replacement policy of a use that `mark_used` does not count."""

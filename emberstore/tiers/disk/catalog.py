@@ -99,15 +99,22 @@ class Catalog:
             listing = self._list(files, space)
         self._search(listing, ascending, found)
 
+    def has_read(self, family: Family) -> bool:
+        return family in self._wishes
+
+    def load(self, family: Family) -> None:
+        """Spare a family's first read the loading of its filters and indexes."""
+        with leaving_errors_to_reads():
+            self._renew(family)
+
     def follow(self, family: Family) -> None:
         """Let go of the files that a family has lost, and spare its next read the loading."""
         with self._lock:
             was_read = self._wishes.pop(family, None) is not None
             self._listings.pop(family, None)
             self._wished_bytes.pop(family, None)
-        with leaving_errors_to_reads():
-            if was_read and family.files:
-                self._renew(family)
+        if was_read and family.files:
+            self.load(family)
 
     def _search(self, listing: _Listing, ids: Ints, found: Found) -> None:
         # Whoever wrote it, a block ends at the latest with the record that fills it.

@@ -119,6 +119,10 @@ class LiveFile:
             with self.path.open("rb", buffering=0) as file:
                 drop_from_page_cache(file)
 
+    def share_memory_of(self, twin: "LiveFile") -> None:
+        if twin._sst:
+            self._sst = twin._sst.at(self.path)
+
     def release_memory(self) -> None:
         if self._sst:
             self._sst.filters = self._sst.index = None

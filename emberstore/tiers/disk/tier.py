@@ -25,9 +25,10 @@ from emberstore.format.layout import values_of
 from emberstore.format.manifest import CHAINS, TableState
 from emberstore.format.streams import ID, Progress
 from emberstore.format.words import NO_WORDS, WordBatch
-from emberstore.tiers.disk import opening, reading, word_values
+from emberstore.tiers.disk import difference, opening, reading, word_values
 from emberstore.tiers.disk.catalog import Catalog
 from emberstore.tiers.disk.checkpoint import Checkpoint
+from emberstore.tiers.disk.difference import Difference
 from emberstore.tiers.disk.families import LEARNED, Family, Version
 from emberstore.tiers.disk.keys import CHANGES, DELETIONS, Entries, Space, as_bytes
 from emberstore.tiers.disk.live_files import MAX_FILE_BYTES, Files, bytes_of, file_errors
@@ -125,6 +126,19 @@ class DiskTable:
                 with _reading(self._runtime):
                     raise
         return found.records(self._dtype)
+
+    def difference(self, former: "DiskTable", most_bytes: int | None) -> Difference:
+        """The ids whose records may differ from those of a reader's former commit.
+
+        It reads at most so many bytes of files to list them, and beyond that gives ranges.
+        """
+        return difference.between(former._family.files, self._family.files, most_bytes)
+
+    def load_indexes(self, former: "DiskTable | None" = None) -> None:
+        """Get ready for reads; with a reader's `former` commit, only if that one was read."""
+        if former is None or former._tier._catalog.has_read(former._family):
+            difference.share_indexes(former._family.files if former else (), self._family.files)
+            self._tier._catalog.load(self._family)
 
     def read_all(self) -> tuple[Chunk, list[Ints]]:
         """Every record, and for each chain the ids noted as changed.

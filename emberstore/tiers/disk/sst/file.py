@@ -1,9 +1,10 @@
 """One of RocksDB's table files: what is held in memory to search it, and how that is read."""
 
+import copy
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,10 +50,10 @@ class SstFile:
     def __init__(self, path: Path, *, direct_io: bool = False, space: Space = Space.RECORD) -> None:
         """`space` is the one that it can be searched for."""
         self._space = space
-        self.path, self._size_bytes, self._direct_io = path, path.stat().st_size, direct_io
+        self._size_bytes, self._direct_io = path.stat().st_size, direct_io
         self.filters: Filters | None = None
         self.index: IndexEntries | None = None  # of the data blocks
-        self.c_path = np.frombuffer(os.fsencode(path) + b"\0", np.uint8)
+        self._set_path(path)
         footer_at = self._size_bytes - format.FOOTER_BYTES
         footer = format.parse_footer(self._read(footer_at, self._size_bytes).tobytes())
         if footer is None:
@@ -70,6 +71,12 @@ class SstFile:
     @property
     def has_times(self) -> bool:
         return times.TIMES in self.named_blocks
+
+    def at(self, path: Path) -> Self:
+        """The same file under another path. The two share the memory that this one holds now."""
+        twin = copy.copy(self)
+        twin._set_path(path)
+        return twin
 
     def count_deletions(self) -> int:
         return format.deletions_in(self._block(self.named_blocks[format.PROPERTIES]).tobytes())
@@ -129,6 +136,9 @@ class SstFile:
             at = min(int(self.filter_blocks[:, 0].searchsorted(rank)), len(self.filter_blocks) - 1)
             if not _holds(self._block(int(self.filter_blocks[at, 1])), rank):
                 raise Unreadable(self.path)
+
+    def _set_path(self, path: Path) -> None:
+        self.path, self.c_path = path, np.frombuffer(os.fsencode(path) + b"\0", np.uint8)
 
     def _items(self, handle: int, dtype: np.dtype[np.void]) -> Bytes:
         if len(block := self._block(handle)) % dtype.itemsize:
