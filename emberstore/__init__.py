@@ -14,6 +14,8 @@ from emberstore.errors import (
     StorageError,
     VersionError,
 )
+from emberstore.store.following import follow
+from emberstore.store.lag import FollowStatus
 from emberstore.store.multi_table import Bags
 from emberstore.store.prefetched import prefetched
 from emberstore.store.sampler import Sampler
@@ -30,6 +32,7 @@ __all__ = [
     "ClosedError",
     "CorruptionError",
     "EmberstoreError",
+    "FollowStatus",
     "LockedError",
     "NotAStoreError",
     "ReadOnlyError",
@@ -41,6 +44,7 @@ __all__ = [
     "Transformed",
     "VersionError",
     "admit",
+    "follow",
     "hash_ids",
     "init",
     "optim",

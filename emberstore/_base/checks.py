@@ -14,6 +14,8 @@ INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 UINT64_MAX = 2**64 - 1
 
 _NAME = re.compile(r"[0-9A-Za-z_.]{1,128}")
+# A Path makes one slash of a URL's two. fsspec joins protocols with "::".
+_URL = re.compile(r"(?:[^/]*::)?[A-Za-z][0-9A-Za-z+._-]+:/")
 _SIZE = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(?:([KMGT])(I?))?B\s*", re.IGNORECASE)
 
 
@@ -79,7 +81,21 @@ def path(argument: str, value: object) -> Path:
         raise TypeError(f"{argument} must be a string or a path, not {show(value)}")
     if not os.fspath(value):
         raise ValueError(f"{argument} is empty; for the current folder, pass '.'")
+    if is_url(text := os.fsdecode(value)):
+        raise ValueError(
+            f"{argument} must be a local path, and {show(without_secrets(text))} is a URL. To "
+            "reach object storage, use store.publish and store.pull, or emberstore follow"
+        )
     return Path(value).expanduser().absolute()
+
+
+def is_url(text: str) -> bool:
+    return bool(_URL.match(text))
+
+
+def without_secrets(text: str) -> str:
+    """A URL, or a message with some, without passwords and queries."""
+    return re.sub(r"(:/\S*?)\?\S*", r"\1", re.sub(r"(://?[^/:@\s]*):[^/\s]*@", r"\1@", text))
 
 
 def size_bytes(argument: str, value: object) -> int:

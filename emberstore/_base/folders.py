@@ -29,6 +29,8 @@ _LOCKS: "weakref.WeakSet[FolderLock]" = weakref.WeakSet()
 _no_forks = threading.RLock()  # A child must find each descriptor that it inherits in `_LOCKS`.
 _STALE_SECS = 86_400  # Another machine's draft is abandoned after this long without a write.
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
+# How mounts of buckets refuse to rename a folder. gcsfuse says that it has too many files.
+NO_RENAMES = (errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EPERM, errno.EMFILE)
 CLAIM_PREFIX = "emberstore.writer."
 _UNSEEN = ".local-"  # It marks a claim whose lock other machines do not see.
 
@@ -237,8 +239,12 @@ def _remove_abandoned(parent: Path, prefix: str, suffix: str, stale_before: floa
             stale = not ours and stale_before is not None and _last_write(draft) < stale_before
             if (ours or stale) and (lock := FolderLock.try_take(draft)):
                 # It is renamed first, so an owner that is still alive cannot publish half of it.
-                doomed = draft.rename(parent / _new_name(prefix, suffix))
-                remove_tree(doomed, ignore_errors=True)
+                try:
+                    draft = draft.rename(parent / _new_name(prefix, suffix))
+                except OSError as error:
+                    if error.errno not in NO_RENAMES:
+                        raise
+                remove_tree(draft, ignore_errors=True)
                 lock.release()
 
 

@@ -21,6 +21,7 @@ _MAX_CHANGE = 2**31 - 1  # a record's stamp holds twice this in 32 bits
 
 # The chains of snapshots, with state and without. A table has a base for each that it has begun.
 FULL, SLIM = CHAINS = range(2)
+FEED_CHAINS = range(2, 18)  # a table gives one of these to each of its feeds
 _NO_BASE = {"snapshot_id": None, "snapshot_change": 0, "snapshot_revision": -1, "noted": 0}
 _NO_LEARNED_WORDS = {"learned": 0, "learned_bytes": 0, "words_noted": -1}
 
@@ -38,6 +39,21 @@ class FooterEntry(FileEntry):
         checks.integer("a footer's checksum", self.footer_crc32, 0, 2**32 - 1)
 
 
+@dataclass(frozen=True)
+class FeedMark:
+    """Which link of which feed a base is."""
+
+    feed: str
+    link: int
+    time: int
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        if not isinstance(data["feed"], str):
+            raise ValueError(f"a feed's name is {checks.show(data['feed'])}")
+        return cls(data["feed"], _count("link", data["link"]), checks.integer("time", data["time"]))
+
+
 @dataclass
 class TrackedBase:
     """The snapshot that a chain's next delta may follow."""
@@ -49,10 +65,15 @@ class TrackedBase:
     deletions_left: int  # how many more are noted for it, once another chain has a later base
     words_noted: int = 0  # as `noted`, for learned words; with -1 the next delta has them all
     converted: bool = False  # the table was restored from it in other types, so any row may differ
+    mark: FeedMark | None = None  # in the chain of a feed
+
+    def to_data(self) -> dict[str, Any]:
+        data = {key: value for key, value in vars(self).items() if key != "mark"}
+        return data | ({"mark": asdict(self.mark)} if self.mark else {})
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        return cls(**_checked(cls, {"converted": False} | _NO_LEARNED_WORDS | data))
+        return cls(**_checked(cls, {"converted": False, "mark": None} | _NO_LEARNED_WORDS | data))
 
     @property
     def tracks_changes(self) -> bool:
@@ -107,6 +128,9 @@ class TableState:
         unchanged = base and base.tracks_changes and self.revision == base.snapshot_revision
         return base.snapshot_id if base and unchanged else None
 
+    def feed_base(self, feed: str) -> TrackedBase | None:
+        return next((b for b in self.bases.values() if b.mark and b.mark.feed == feed), None)
+
     @property
     def version(self) -> int:
         """The oldest format version that can hold this table."""
@@ -122,9 +146,9 @@ class TableState:
     def to_data(self) -> dict[str, Any]:
         self.token()  # what is stored must be the token that the live table goes on giving
         data = vars(self) | {"settings": self.settings.to_data()}
-        data["bases"] = [{"chain": n, **vars(base)} for n, base in self.bases.items() if n != FULL]
+        data["bases"] = [{"chain": n, **b.to_data()} for n, b in self.bases.items() if n != FULL]
         # Version 1 knows only the full chain, and has the keys of its base among the table's own.
-        return data | (vars(self.bases[FULL]) if FULL in self.bases else _NO_BASE)
+        return data | (self.bases[FULL].to_data() if FULL in self.bases else _NO_BASE)
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
@@ -251,9 +275,10 @@ _CHECKS: dict[str, Check] = {
     **dict.fromkeys(("snapshot_revision", "token_revision", "oldest_seen"), checks.integer),
     **dict.fromkeys(("change", "words_change"), partial(checks.integer, low=0, high=_MAX_CHANGE)),
     "bases": lambda _, bases: {
-        checks.integer("chain", base["chain"], SLIM, CHAINS[-1]): TrackedBase.from_data(base)
+        checks.integer("chain", base["chain"], SLIM, FEED_CHAINS[-1]): TrackedBase.from_data(base)
         for base in bases
     },
+    "mark": _optional(lambda _, mark: FeedMark.from_data(mark)),
     "deletions_left": _count,
     **dict.fromkeys(("noted", "words_noted"), partial(checks.integer, low=-1)),
     "snapshot_change": partial(checks.integer, low=-1, high=_MAX_CHANGE),

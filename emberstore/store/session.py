@@ -22,6 +22,7 @@ from emberstore._base.folders import Scratch
 from emberstore._base.interrupts import whole_call
 from emberstore._base.threads import off_own_threads, skip_destructors_at_exit
 from emberstore.errors import ClosedError, EmberstoreError, ReadOnlyError
+from emberstore.store.lag import Following
 from emberstore.store.locks import Locks, holding, is_held, refuse_if_called_back
 from emberstore.store.tasks import Tasks
 from emberstore.tiers.engine import Engine
@@ -102,6 +103,7 @@ class Session:
         self.lost_changes = False  # whether it ended with changes, and without a `close`
         self.locks = Locks()
         self.tasks = Tasks(self.locks)
+        self.following = Following()
         self._clock = weakref.proxy(clock)
         self._clock_watch = _ClockWatch()
         self._leases: list[weakref.ref[Lease]] = []

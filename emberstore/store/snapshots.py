@@ -1,4 +1,4 @@
-"""`Store.snapshot` and `Store.restore`, given checked paths."""
+"""`Store.snapshot` and `Store.restore`, given checked paths, and the steps that feeds share."""
 
 import dataclasses
 import errno
@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, Self
 
 from emberstore._base import checks, interrupts
 from emberstore._base.files import new_id, storage_errors, sync
-from emberstore.errors import CorruptionError, StorageError
+from emberstore.errors import CorruptionError, NotAStoreError, StorageError
 from emberstore.format import extra as extra_format
-from emberstore.format.manifest import TableState, TrackedBase
+from emberstore.format.manifest import FEED_CHAINS, FeedMark, TableState, TrackedBase
 from emberstore.format.precision import STATE_DTYPES
 from emberstore.format.settings import TableSettings, checked_dtype
 from emberstore.format.snapshot import writer
 from emberstore.format.snapshot.chain import Chain, base_of
 from emberstore.format.snapshot.history import History
-from emberstore.format.snapshot.manifest import Form, Manifest, SavedTable
+from emberstore.format.snapshot.manifest import MANIFEST, Form, Manifest, SavedTable
 from emberstore.format.snapshot.reader import Snapshot
 from emberstore.format.streams import Meter, Progress, TableInfo, about_table, check_counts
 from emberstore.format.words import check_word_count
@@ -38,6 +38,25 @@ class SnapshotRequest(NamedTuple):
     track: bool
     progress: Progress | None
     form: Form
+
+
+class Plan(NamedTuple):
+    """How each table of a snapshot is written."""
+
+    chains: dict[str, int]  # by name
+    deltas: set[str]  # those that are written as changes
+    word_deltas: set[str]  # those whose learned words are too
+    mark: FeedMark | None = None  # if it is a feed's link
+
+
+class Arrival(NamedTuple):
+    """What a restore or a pull is about to make of the store."""
+
+    manifest: Manifest
+    histories: list[History]
+    dropping: list[str]
+    extra: bytes | None  # None leaves it and the step as they are
+    mark: FeedMark | None = None  # if it is a feed's link
 
 
 class RestoreRequest(NamedTuple):
@@ -100,12 +119,7 @@ def begin(
                 "settings": all_shared_settings(engine),
             }
         )
-        chain = request.form.chain
-        word_deltas = {n for n in deltas if engine.tables[n].state.bases[chain].words_noted >= 0}
-        if request.base:  # a shard may have given up its notes, and then all write the table whole
-            for theirs, their_words in coordinator.gather([sorted(deltas), sorted(word_deltas)]):
-                deltas.intersection_update(theirs)
-                word_deltas.intersection_update(their_words)
+        plan = agreed_plan(coordinator, engine, dict.fromkeys(names, request.form.chain), deltas)
         extra = engine.extra if coordinator.leads else None
         shard, tables = coordinator.shard, [engine.tables[name].residency for name in names]
         manifest = dataclasses.replace(
@@ -114,9 +128,7 @@ def begin(
         with interrupts.deferred:
             task.path = path
             session.tasks.add(task, names)
-            frozen = _freeze(
-                session, task, tables, deltas, word_deltas, manifest, track=request.track
-            )
+            frozen = freeze(session, task, tables, plan, manifest, track=request.track)
     made = task.cleanup.enter_context(writer.draft_for(path)) if coordinator.leads else path
     draft = path.parent / coordinator.gather(made.name)[0]
     if not draft.is_dir():
@@ -130,15 +142,18 @@ def begin(
     def work(peers: Coordinator) -> None:
         with storage_errors(f"write {request.path}"):
             streams = (table.stream(meter) for table in frozen)
-            own = writer.write_tables(draft, streams, request.form, shard)
+            own = writer.write_tables(writer.into(draft), streams, request.form, shard)
             if not peers.leads:  # the leader syncs the folder once the manifest is there
                 sync(draft)
         task.check()
         by_rank = peers.gather([table.to_data() for table in own])
         if peers.leads:
             with storage_errors(f"write {request.path}", but=(FileExistsError,)):
-                saved = [_joined(draft, parts) for parts in zip(*by_rank, strict=True)]
-                writer.finish(draft, manifest, saved, extra)
+                saved = [joined(parts) for parts in zip(*by_rank, strict=True)]
+                for file in (file for table in saved for file in table.files):
+                    file.check_size(draft)
+                writer.finish(writer.into(draft), manifest, saved, extra)
+                sync(draft)
                 task.check()
                 writer.publish(draft, path)
         peers.gather(None)
@@ -146,12 +161,22 @@ def begin(
     return work
 
 
-def _freeze(
+def agreed_plan(
+    coordinator: Coordinator, engine: Engine, chains: dict[str, int], based: Iterable[str]
+) -> Plan:
+    """A shard may have given up its notes, and then all write that table whole."""
+    own = sorted(based)
+    words = [n for n in own if engine.tables[n].state.bases[chains[n]].words_noted >= 0]
+    by_rank = zip(*coordinator.gather([own, words]), strict=True)
+    deltas, word_deltas = (set(own).intersection(*names) for names in by_rank)
+    return Plan(chains, deltas, word_deltas)
+
+
+def freeze(
     session: Session,
     task: Task,
     tables: list[Residency],
-    deltas: set[str],
-    word_deltas: set[str],
+    plan: Plan,
     manifest: Manifest,
     *,
     track: bool,
@@ -169,34 +194,28 @@ def _freeze(
                 table.settle_base(base, whole=whole and not health.fault)
 
     task.on_settling = settle if track else None
-    chain = manifest.form.chain
     for table in tables:
-        name = table.state.name
-        delta, all_learned = chain if name in deltas else None, name not in word_deltas
+        chain = plan.chains[name := table.state.name]
+        delta, all_learned = chain if name in plan.deltas else None, name not in plan.word_deltas
         frozen.append(FrozenTable(table, preserved, delta=delta, all_learned=all_learned))
         task.cleanup.callback(frozen[-1].close)
         if track:
             base = table.state.new_base(manifest.id, replica=manifest.form == Form())
+            base.mark = plan.mark
             bases.append((table, table.add_pending_base(chain, base, frozen[-1].view)))
     return frozen
 
 
 def restore(session: Session, coordinator: Coordinator, request: RestoreRequest) -> None:
-    """All is read and checked first, and only then does any table change.
-
-    A table that is a replica of the base of some deltas takes just those, in place. Any other is
-    loaded beside the live one. The caller holds every lock.
-    """
+    """The caller holds every lock."""
     engine, (path, tables, progress, dtype, state_dtype) = session.engine(), request
-    # The counts and the token of a table are not its own until its sweep has ended. A task stays
-    # in the list until it has ended on every shard, so all of them treat a table alike.
-    swept = {name for task in session.tasks.all if upkeep.is_sweep(task) for name in task.tables}
-    with storage_errors(f"restore {path}"), engine.staging() as staging:
+    swept = upkeep.swept_tables(session)
+    with storage_errors(f"restore {path}"):
         chain = Chain(path, lazy=True)
         manifest = chain.manifest
         names = upkeep.chosen_tables(tables, [*manifest.tables, *manifest.dropped])
         everything = manifest.tables.keys() <= set(names)
-        extra = chain.snapshots[0].extra() if everything else None
+        extra = chain.snapshots[0].extra() or extra_format.pack(None) if everything else None
         histories = []
         for info in (manifest.tables[name].info for name in names if name in manifest.tables):
             with about_table(info.name):
@@ -204,30 +223,51 @@ def restore(session: Session, coordinator: Coordinator, request: RestoreRequest)
             info = dataclasses.replace(info, settings=settings)
             held = None if info.name in swept else _held(engine, info, manifest.form.chain)
             histories.append(chain.history(info.name, held, coordinator.shard)._replace(info=info))
-        meter = Meter(progress, [], sum(history.size for history in histories))
-        infos = [
-            _load(staging, history, engine.tables.get(history.info.name), meter, manifest)
-            if history.whole
-            else _try_deltas(engine.tables[history.info.name], history, meter)
-            for history in histories
-        ]
         coordinator.require_same(
             {"snapshot": manifest.id, "tables": names, "dtype": dtype, "state_dtype": state_dtype}
         )
-        by_rank = coordinator.gather([(info.rows, info.waiting, info.learned) for info in infos])
+        dropping = [name for name in names if name in manifest.dropped]
+        install(session, coordinator, Arrival(manifest, histories, dropping, extra), progress)
+
+
+def install(
+    session: Session, coordinator: Coordinator, arrival: Arrival, progress: Progress | None
+) -> None:
+    """All is read and checked first, and only then does any table change.
+
+    A table that is a replica of the base of some deltas takes just those, in place. Any other is
+    loaded beside the live one. The caller holds every lock.
+    """
+    engine, (manifest, histories, dropping, extra, mark) = session.engine(), arrival
+    with engine.staging() as staging:
+        meter = Meter(progress, [], sum(history.size for history in histories))
+        live = [engine.tables.get(history.info.name) for history in histories]
+        chains = [_chain_for(table, arrival) for table in live]
+        infos = [
+            _try_deltas(table, history, meter)
+            if table and not history.whole
+            else _load(staging, history, table, meter, arrival, chain)
+            for history, table, chain in zip(histories, live, chains, strict=True)
+        ]
+        by_rank = coordinator.gather(
+            [(i.rows, i.waiting, i.learned, h.whole) for i, h in zip(infos, histories, strict=True)]
+        )
+        disturbed = set(dropping)  # a pull's deltas are ordinary changes, which tasks outlast
         for history, *counts in zip(histories, *by_rank, strict=True):
-            rows, waiting, learned = map(sum, zip(*counts, strict=True))
+            rows, waiting, learned, loaded = map(sum, zip(*counts, strict=True))
             check_counts(history.info, rows, waiting)
             check_word_count(history.info.name, history.info.learned, learned)
+            if loaded or not mark:
+                disturbed.add(history.info.name)
         coordinator.decide()
         with engine.health.changing:
-            session.tasks.cancel(lambda task: any(name in task.tables for name in names))
-            for history, info in zip(histories, infos, strict=True):
+            session.tasks.cancel(lambda task: not disturbed.isdisjoint(task.tables))
+            for history, info, chain in zip(histories, infos, chains, strict=True):
                 if not history.whole:
-                    _apply_deltas(engine.tables[info.name], history, info, manifest)
-            staging.install(dropping=[name for name in names if name in manifest.dropped])
-            if everything:
-                engine.step, engine.new_extra = manifest.step, extra or extra_format.pack(None)
+                    _apply_deltas(engine.tables[info.name], history, info, arrival, chain)
+            staging.install(dropping=dropping)
+            if extra:
+                engine.step, engine.new_extra = manifest.step, extra
     coordinator.conclude(engine.tables.values())
 
 
@@ -238,8 +278,14 @@ def _plan(
     manifest = Manifest(engine.folder.head.store_id, now, engine.step, form=request.form)
     if request.base is None:
         return manifest, set()
-    with storage_errors(f"read {request.base}"):
-        base = Snapshot.open(request.base)
+    try:
+        with storage_errors(f"read {request.base}"):
+            base = Snapshot.open(request.base)
+    except NotAStoreError as error:
+        raise NotAStoreError(
+            f"{error}. A delta needs its base's {MANIFEST}, though none of its other files. "
+            "store.publish needs no copy of a base at all"
+        ) from None
     if (form := base.manifest.form) != request.form:
         raise ValueError(
             f"a delta must match its base, and {request.base} was written with "
@@ -286,7 +332,7 @@ def _tracked_since(base: Snapshot, states: list[TableState], store_id: str) -> s
     }
 
 
-def _joined(draft: Path, parts: Sequence[dict[str, object]]) -> SavedTable:
+def joined(parts: Sequence[dict[str, object]]) -> SavedTable:
     """One table, from each rank's account of its own files."""
     tables = [SavedTable.from_data(part) for part in parts]
     if len({table.whole for table in tables}) > 1:
@@ -298,8 +344,6 @@ def _joined(draft: Path, parts: Sequence[dict[str, object]]) -> SavedTable:
         learned=sum(table.info.learned for table in tables),
     )
     files = tuple(file for table in tables for file in table.files)
-    for file in files:
-        file.check_size(draft)
     return SavedTable(info, tables[0].whole, files, tables[0].all_learned)
 
 
@@ -311,24 +355,41 @@ def _held(engine: Engine, info: TableInfo, chain: int) -> str | None:
     return table.state.held_snapshot(chain)
 
 
+def _chain_for(present: TieredTable | None, arrival: Arrival) -> int:
+    if arrival.mark is None:
+        return arrival.manifest.form.chain
+    return present.residency.chain_for(arrival.mark.feed) if present else FEED_CHAINS[0]
+
+
+def _ended(state: TableState, arrival: Arrival, chain: int) -> set[int]:
+    """A restore makes a table forget its other snapshots, but not its feeds."""
+    return {chain, *(n for n, base in state.bases.items() if not (arrival.mark or base.mark))}
+
+
 def _load(
     staging: Staging,
     history: History,
     present: TieredTable | None,
     meter: Meter,
-    manifest: Manifest,
+    arrival: Arrival,
+    chain: int,
 ) -> TableInfo:
     """A table that is already here keeps its capacity, and its identity for those who hold it."""
-    info = history.info
+    info, manifest, others = history.info, arrival.manifest, {}
+    if present:
+        ended = _ended(present.state, arrival, chain)
+        emptied = present.state.emptied(info.settings)
+        others = {n: base for n, base in emptied.bases.items() if n not in ended}
     # The rows are loaded with change number 0.
-    base = TrackedBase(manifest.id, 0, 0, 0, info.rows + info.waiting, _converted(info, manifest))
+    base = TrackedBase(manifest.id, 0, 0, 0, info.rows + info.waiting)
+    base.converted, base.mark = _converted(info, manifest), arrival.mark
     state = TableState(
         info.name,
         _settings(info, present),
         present.state.table_id if present else new_id(),
         updates=info.updates,
         last_token=info.token,
-        bases={manifest.form.chain: base},
+        bases=others | {chain: base},
     )
     chunks = (changes.chunk for changes in history.changes(meter))
     staging.add(state).residency.load(chunks, history.words(), history.learned())
@@ -345,15 +406,15 @@ def _try_deltas(table: TieredTable, history: History, meter: Meter) -> TableInfo
 
 
 def _apply_deltas(
-    table: TieredTable, history: History, info: TableInfo, manifest: Manifest
+    table: TieredTable, history: History, info: TableInfo, arrival: Arrival, chain: int
 ) -> None:
+    table.residency.stop_tracking(_ended(table.state, arrival, chain))
     if history.snapshots:
         table.residency.apply_learned(history.learned(), whole=history.all_learned)
         table.residency.apply_delta(history.changes(Meter(None, [])), history.words(), info)
     table.configure(_settings(info, table))
-    table.residency.start_tracking(
-        manifest.form.chain, manifest.id, converted=_converted(info, manifest)
-    )
+    converted = _converted(info, arrival.manifest)
+    table.residency.start_tracking(chain, arrival.manifest.id, arrival.mark, converted=converted)
 
 
 def _converted(info: TableInfo, manifest: Manifest) -> bool:

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 
 from numpy.typing import DTypeLike
 
-from emberstore._base import checks, interrupts, machine
+from emberstore._base import checks, interrupts, machine, places
 from emberstore._base.folders import Scratch
 from emberstore._base.record import Bools, Floats
 from emberstore.admit import Admission
@@ -25,7 +25,7 @@ from emberstore.format.manifest import TableState
 from emberstore.format.streams import Progress
 from emberstore.init import Initializer
 from emberstore.optim import Optimizer
-from emberstore.store import commits, multi_table, notebook, refresh, snapshots, upkeep
+from emberstore.store import commits, feeds, multi_table, notebook, refresh, snapshots, upkeep
 from emberstore.store.config import read_config
 from emberstore.store.coordinator import Coordinator
 from emberstore.store.declare import CapacityWatch, declare, declaring
@@ -458,6 +458,86 @@ class Store:
             with self._settled(lambda task: task.blocking or task.path == folder.resolve()):
                 snapshots.restore(self._session, self._coordinator, request)
 
+    @overload
+    def publish(
+        self,
+        uri: str | os.PathLike[str],
+        *,
+        tables: Iterable[str] | None = None,
+        with_state: bool = True,
+        dtype: DTypeLike | None = None,
+        wait: Literal[False],
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Future[None]: ...
+
+    @overload
+    def publish(
+        self,
+        uri: str | os.PathLike[str],
+        *,
+        tables: Iterable[str] | None = None,
+        with_state: bool = True,
+        dtype: DTypeLike | None = None,
+        wait: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Future[None] | None: ...
+
+    def publish(
+        self,
+        uri: str | os.PathLike[str],
+        *,
+        tables: Iterable[str] | None = None,
+        with_state: bool = True,
+        dtype: DTypeLike | None = None,
+        wait: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Future[None] | None:
+        """Add the present state to a feed, with the last commit's `step` and `extra`.
+
+        The link is a delta where it can be. This does not commit; the next commit remembers it.
+
+        Args:
+            uri: a folder, or an fsspec URL such as "s3://bucket/feed". It has one publisher.
+            tables: their names. By default all are published.
+            with_state: with False, write only ids, vectors and words, for serving.
+            dtype: convert the vectors to "float16", "bfloat16" or, without state, "int8" or "int4".
+            wait: with False, return a future as soon as the moment is fixed.
+            storage_options: go to fsspec's filesystem, and are never stored.
+        """
+        session, coordinator = self._session, self._coordinator
+        with self._collective("publish"):
+            form = snapshots.checked_form(with_state, dtype)
+            place = places.place_at("uri", uri, storage_options)
+            request = feeds.PublishRequest(place, tables, form)
+            return self._run(
+                "publish",
+                wait,
+                lambda task: feeds.begin_publishing(session, coordinator, task, request),
+            )
+
+    def pull(
+        self, uri: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+    ) -> bool:
+        """Bring the feed's tables, `step` and `extra` to its newest link, and commit.
+
+        It fetches only what the store lacks, and replaces local changes to those tables. It
+        returns False if there was nothing new. If a link is damaged or missing, nothing changes.
+        """
+        with self._collective("pull's start"):
+            place = places.place_at("uri", uri, storage_options)
+            self._session.check_process()
+            self._session.engine(writing=True, healthy=False)
+        with feeds.counting(self._session, place.name):
+            return feeds.pull(self._session, self._coordinator, place, lambda: None)
+
+    def forget(self, uri: str | os.PathLike[str]) -> None:
+        """Stop tracking changes for one of `feeds`, whose files stay. Its next link is full.
+
+        Like any change, this is durable at the next commit.
+        """
+        with self._collective("forget"):
+            feeds.forget(self._session, self._coordinator, places.name_of("uri", uri))
+
     def refresh(self, *, warm: bool = True) -> bool:
         """Move a read-only store to the newest commit, and return whether there was one.
 
@@ -533,6 +613,11 @@ class Store:
         """The names of the kept commits."""
         with self._session.outline(healthy=False) as engine:
             return tuple(engine.folder.head.kept)
+
+    @property
+    def feeds(self) -> tuple[str, ...]:
+        """The feeds that the tables remember from `publish` or `pull`."""
+        return feeds.known(self._session)
 
     @property
     def changed_since_commit(self) -> bool:

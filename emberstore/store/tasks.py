@@ -25,7 +25,7 @@ _IN_USE_SECS = 0.5  # for so long after a call, its table counts as in use
 _LONGEST_REST_SECS = 0.1
 _PATIENCE_SECS = 1.0  # how long a cancellation waits for a user's progress function to return
 
-Kind = Literal["snapshot", "evict", "compact"]
+Kind = Literal["snapshot", "publish", "evict", "compact"]
 Awaited = Callable[["Task"], bool]
 
 
@@ -109,7 +109,7 @@ class Task:
     def __init__(self, kind: Kind, locks: Locks, *, wait: bool) -> None:
         self.kind, self.blocking = kind, wait
         self.tables: Collection[str] = ()
-        self.path: Path | None = None  # a snapshot's
+        self.path: Path | str | None = None  # a snapshot's, or the name of a feed
         self.future = _Outcome()
         self.error: BaseException | None = None  # a failure in the background
         self.succeeded = self.cancelled = False

@@ -104,6 +104,14 @@ def is_sweep(task: Task) -> bool:
     return task.kind == "evict"
 
 
+def swept_tables(session: Session) -> set[str]:
+    """Their counts and tokens are not their own until the sweep has ended.
+
+    A task stays in the list until it has ended on every shard, so all of them treat a table alike.
+    """
+    return {name for task in session.tasks.all if is_sweep(task) for name in task.tables}
+
+
 def is_blocking(task: Task) -> bool:
     """Another thread's blocking call has no future to cancel, so it is waited for instead."""
     return task.blocking

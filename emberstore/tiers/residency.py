@@ -45,7 +45,7 @@ from emberstore.cache import kernels, parallel, policy
 from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
 from emberstore.cache.known_words import KnownWords
 from emberstore.format.layout import headers_of
-from emberstore.format.manifest import TableState, TrackedBase
+from emberstore.format.manifest import FEED_CHAINS, FeedMark, TableState, TrackedBase
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Changes, TableInfo, counted
 from emberstore.format.words import NO_WORDS, WordBatch
@@ -468,6 +468,8 @@ class Residency:
         self.known_words.clear()
         if whole:
             self._load_learned(changes)
+            for _, base in self._tracking:  # the notes have gone with the former words
+                base.words_noted = -1
         for batch in () if whole else changes:
             old, forgotten = self.read_learned(batch.ids), batch.forgotten
             gone = np.isin(old.ids, batch.ids[forgotten])
@@ -477,15 +479,21 @@ class Residency:
     def apply_delta(
         self, changes: Iterable[Changes], words: Iterable[pa.RecordBatch], outcome: TableInfo
     ) -> None:
-        """Bring a replica of a delta's base up to that delta, given the counts that will result."""
+        """Bring a replica of a delta's base up to that delta, given the counts that will result.
+
+        To the table's other chains these are changes like any other.
+        """
+        state = self.state
         for chunk, deleted in changes:
             self._delete(deleted)
+            self._note_deletions(deleted, all_behind=True)
             for records in chunk:
+                records["stamp"] = state.change << 1
                 self._write_through(records)
             self._uncache(chunk.ids)
         for batch in words:  # between a table's whole copies, words are only added or replaced
             self.disk.put_words(batch, among=NO_SLOTS)  # the outcome has the count
-        state = self.state
+            state.words_change = state.change
         state.rows, state.waiting, state.words = outcome.rows, outcome.waiting, outcome.words
         self.note_change(updates=outcome.updates)
         self.set_token(outcome.token)
@@ -510,12 +518,29 @@ class Residency:
         """Stamp later changes with a higher number than all earlier ones."""
         self.state.change += 1
 
-    def start_tracking(self, chain: int, snapshot_id: str, *, converted: bool) -> None:
-        """Count changes only from this snapshot, which holds the table as it is now."""
-        state = self.state
-        for former in state.bases:
-            self.disk.freeze().forget_notes(former)
-        state.bases = {chain: dataclasses.replace(state.new_base(snapshot_id), converted=converted)}
+    def chain_for(self, feed: str) -> int:
+        """The chain that a feed has in this table, or else one that is free."""
+        bases = self.state.bases | {pending.chain: pending.base for pending in self._pending}
+        own = [chain for chain, base in bases.items() if base.mark and base.mark.feed == feed]
+        if not (chains := own or [chain for chain in FEED_CHAINS if chain not in bases]):
+            raise ValueError(
+                f"table {self.state.name!r} has {len(FEED_CHAINS)} feeds, which is the most; "
+                "call forget() on one of store.feeds"
+            )
+        return chains[0]
+
+    def stop_tracking(self, chains: Iterable[int]) -> None:
+        """Forget the bases of chains that have none pending."""
+        for chain in chains:
+            self.disk.freeze().forget_notes(chain)
+            self.state.bases.pop(chain, None)
+
+    def start_tracking(
+        self, chain: int, snapshot_id: str, mark: FeedMark | None, *, converted: bool
+    ) -> None:
+        """Give a chain that was stopped this snapshot, which holds the table as it is now."""
+        base = self.state.new_base(snapshot_id)
+        self.state.bases[chain] = dataclasses.replace(base, converted=converted, mark=mark)
         self.end_period()
 
     def add_pending_base(self, chain: int, base: TrackedBase, view: DiskView) -> PendingBase:
@@ -536,7 +561,7 @@ class Residency:
 
     def check(self) -> None:
         """Assert the invariants above. It moves no record, but holds them all in memory at once."""
-        state, (on_disk, noted) = self.state, self.disk.read_all()
+        state, (on_disk, noted) = self.state, self.disk.read_all(dict(self._tracking))
         cached = Chunk(*(arena.records[: arena.size] for arena in self.arenas))
         uncached = on_disk.where(lambda records: ~np.isin(records["id"], cached.ids))
         current = Chunk.joined([cached, uncached])
@@ -565,7 +590,7 @@ class Residency:
         self._check_words(current.ids)
 
     def _check_words(self, recorded: Ints) -> None:
-        state, (learned, noted) = self.state, self.disk.read_all_learned()
+        state, (learned, noted) = self.state, self.disk.read_all_learned(dict(self._tracking))
         sizes = learned.size, learned.word_bytes
         assert sizes == (state.learned, state.learned_bytes), "the count of words is wrong"
         every = np.concatenate([learned.ids, *(batch["id"] for batch in self.disk.words())])
@@ -751,11 +776,11 @@ class Residency:
         for chain, changed in wanted.items():
             self.disk.note_changes(chain, ids[changed])
 
-    def _note_deletions(self, ids: Ints) -> None:
+    def _note_deletions(self, ids: Ints, *, all_behind: bool = False) -> None:
         """A chain that is left behind would gather notes for ever, so it gives up at some point."""
         bases = self._tracking
         newest_chain = max(bases, key=lambda item: item[1].snapshot_change)[0] if bases else None
-        for base in (base for chain, base in bases if chain != newest_chain):
+        for base in (base for chain, base in bases if all_behind or chain != newest_chain):
             if len(ids) > base.deletions_left:
                 base.snapshot_change = -1
             base.deletions_left = max(0, base.deletions_left - len(ids))

@@ -3,6 +3,7 @@
 from emberstore.format.vectors import VectorFileError
 from emberstore.tools.compacting import Compaction, compact
 from emberstore.tools.exporting import export_table
+from emberstore.tools.following import Pulled, follow
 from emberstore.tools.importing import Imported, import_table
 from emberstore.tools.inspecting import Inspection, TableReport, inspect
 from emberstore.tools.merging import merge
@@ -22,6 +23,7 @@ __all__ = [
     "Nearest",
     "Neighbour",
     "Plan",
+    "Pulled",
     "ShareReport",
     "StressOptions",
     "StressReport",
@@ -30,6 +32,7 @@ __all__ = [
     "Verification",
     "compact",
     "export_table",
+    "follow",
     "import_table",
     "inspect",
     "merge",

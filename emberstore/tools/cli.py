@@ -1,6 +1,7 @@
 """The `emberstore` command. Each subcommand calls one public function and prints its result."""
 
 import contextlib
+import json
 import os
 import signal
 import sys
@@ -208,6 +209,29 @@ def _compact(
     say(f"compacted {store} from {before} to {after}")
     if report.held_by:
         say(f"{format_bytes(report.held_bytes)} is still held by {' and '.join(report.held_by)}")
+
+
+@app.command("follow")
+def _follow(
+    uri: Annotated[str, Argument(help="A feed: a folder, or a URL such as s3://bucket/feed.")],
+    store: Annotated[Path, Argument(help="The store, which is made if need be.")],
+    every: Annotated[float, Option(help="Seconds between looks at the feed.")] = 5.0,
+    once: Annotated[bool, Option("--once", help="Pull once, and fail if that does.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print a line of JSON each time.")] = False,
+) -> None:
+    """Keep a store at a feed's newest link, until Ctrl-C or SIGTERM."""
+
+    def report(pulled: tools.Pulled) -> None:
+        if as_json:
+            print(json.dumps(pulled._asdict()))
+        elif pulled.changed:
+            step = "" if pulled.step is None else f" at step {pulled.step}"
+            say(f"pulled link {pulled.link}{step}")
+        sys.stdout.flush()
+
+    # To be stopped is the way in which a follower ends well.
+    with _sigterm_as_interrupt(), contextlib.suppress(*() if once else (KeyboardInterrupt,)):
+        tools.follow(uri, store, every=every, once=once, report=report)
 
 
 # An id may be negative, and must not pass for an option.

@@ -7,7 +7,7 @@ from pathlib import Path
 from emberstore._base import checks
 from emberstore.errors import CorruptionError, EmberstoreError
 from emberstore.format.shards import WHOLE, Shard
-from emberstore.format.snapshot.history import History
+from emberstore.format.snapshot.history import History, table_under
 from emberstore.format.snapshot.manifest import MANIFEST, Base
 from emberstore.format.snapshot.reader import Snapshot
 from emberstore.format.streams import Meter, TableStream, counted
@@ -56,10 +56,7 @@ class Chain:
                 length = 0  # the chain now ends sooner, at a merged copy
                 continue
             snapshot = self.snapshots[length - 1]
-            table, base = snapshot.manifest.tables.get(name), snapshot.manifest.base
-            alike = snapshot.manifest.form == self.manifest.form
-            if not (alike and table and table.info.settings.layout == saved.info.settings.layout):
-                raise CorruptionError(f"{snapshot.folder} lacks the rows that {name!r} builds on")
+            table, base = table_under(self.manifest, snapshot, name), snapshot.manifest.base
             if table.whole or (base and base.id == held):
                 return History(saved.info, self.snapshots[:length], table.whole, shard)
 

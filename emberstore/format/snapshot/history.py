@@ -1,6 +1,6 @@
 """One table through the snapshots that make it up, merged into one stream."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -8,8 +8,8 @@ import pyarrow as pa
 from emberstore._base.record import Records, select
 from emberstore.errors import CorruptionError
 from emberstore.format.shards import WHOLE, Shard
-from emberstore.format.snapshot.manifest import LEARNED_KINDS
-from emberstore.format.snapshot.reader import Snapshot
+from emberstore.format.snapshot.manifest import LEARNED_KINDS, Manifest, SavedTable
+from emberstore.format.snapshot.reader import SnapshotFiles
 from emberstore.format.streams import Changes, Meter, TableInfo, about_table, overlay_changes
 from emberstore.format.words import WordBatch, overlay_words, remembered
 
@@ -17,9 +17,17 @@ from emberstore.format.words import WordBatch, overlay_words, remembered
 _KINDS = ("rows", "counters", "deleted")
 
 
+def table_under(newest: Manifest, snapshot: SnapshotFiles, name: str) -> SavedTable:
+    """A table in one of the snapshots that a later one builds on."""
+    table, layout = snapshot.manifest.tables.get(name), newest.tables[name].info.settings.layout
+    if snapshot.manifest.form != newest.form or not table or table.info.settings.layout != layout:
+        raise CorruptionError(f"{snapshot.where} lacks the rows that {name!r} builds on")
+    return table
+
+
 class History(NamedTuple):
     info: TableInfo  # the whole table's, with the precision that `changes` gives
-    snapshots: list[Snapshot]  # newest first
+    snapshots: Sequence[SnapshotFiles]  # newest first
     whole: bool  # if not, they are deltas on a snapshot that the caller holds
     shard: Shard = WHOLE  # the ids to give
 
@@ -36,7 +44,7 @@ class History(NamedTuple):
     def changes(self, meter: Meter) -> Iterator[Changes]:
         layout = self.info.settings.layout
 
-        def layer(snapshot: Snapshot, rank: int, kind: str) -> Iterator[tuple[Records]]:
+        def layer(snapshot: SnapshotFiles, rank: int, kind: str) -> Iterator[tuple[Records]]:
             saved = snapshot.manifest.tables[self.info.name].info.settings.layout
             for (records,) in snapshot.records(self.info.name, kind, rank):
                 own = records
@@ -73,7 +81,7 @@ class History(NamedTuple):
     def learned(self) -> Iterator[WordBatch]:
         name = self.info.name
 
-        def layer(snapshot: Snapshot, rank: int, kind: str) -> Iterator[WordBatch]:
+        def layer(snapshot: SnapshotFiles, rank: int, kind: str) -> Iterator[WordBatch]:
             for batch in snapshot.batches(name, kind, rank):
                 words = WordBatch.from_arrow(batch, snapshot.manifest.time)
                 yield words if self.shard == WHOLE else words.take(self.shard.owns(words.ids))
@@ -83,7 +91,7 @@ class History(NamedTuple):
         changes = overlay_words([layer(*each, kind) for each in sources for kind in LEARNED_KINDS])
         return remembered(changes) if self.all_learned else changes
 
-    def _sources(self) -> list[tuple[Snapshot, int]]:
+    def _sources(self) -> list[tuple[SnapshotFiles, int]]:
         """Only ranks with files are listed, so that a declared number of ranks costs nothing."""
         return [
             (snapshot, rank)

@@ -1,13 +1,14 @@
 """Reading one snapshot's files. Each is checked whole before any of it is used."""
 
+import abc
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from emberstore._base.files import FileEntry
 from emberstore._base.record import HEADER, Records
 from emberstore._base.threads import Background
 from emberstore.errors import CorruptionError
@@ -21,21 +22,23 @@ from emberstore.format.streams import ID, chunk_records
 from emberstore.format.words import MAX_WORD_BYTES
 
 
-class Snapshot(NamedTuple):
-    folder: Path
-    manifest: Manifest
+class SnapshotFiles(abc.ABC):
+    """A snapshot in a folder or in a feed."""
 
-    @classmethod
-    def open(cls, folder: Path) -> "Snapshot":
-        return cls(folder, Manifest.read(folder))
+    manifest: Manifest
+    where: str  # for messages
+
+    @abc.abstractmethod
+    def read(self, file: FileEntry) -> bytes | memoryview:
+        """One of the manifest's files, checked."""
 
     def extra(self) -> bytes | None:
         entry = self.manifest.extra
         if entry is None:
             return None
-        data = entry.read_bytes(self.folder)
+        data = bytes(self.read(entry))
         if not extra_format.is_valid(data):
-            raise CorruptionError(f"{self.folder / entry.name} is not valid msgpack")
+            raise CorruptionError(f"{self.where}/{entry.name} is not valid msgpack")
         return data
 
     def batches(self, table: str, kind: str, rank: int = 0) -> Iterator[pa.RecordBatch]:
@@ -50,7 +53,7 @@ class Snapshot(NamedTuple):
                     last_id = _check_values(batch, saved.info.settings, kind, last_id)
                     yield batch
             except (pa.ArrowException, ValueError) as error:
-                raise CorruptionError(f"{self.folder / file.name} is not valid: {error}") from None
+                raise CorruptionError(f"{self.where}/{file.name} is not valid: {error}") from None
 
     def records(self, table: str, kind: str, rank: int) -> Iterator[tuple[Records]]:
         """Rows, counters or deletions, as a layer for `overlay`."""
@@ -69,9 +72,21 @@ class Snapshot(NamedTuple):
     ) -> Iterator[tuple[ArrowFile, memoryview]]:
         coming = None
         for file, following in itertools.zip_longest(files, files[1:]):
-            data = coming.result() if coming else file.read(self.folder)
-            coming = Background(following.read, self.folder) if ahead and following else None
-            yield file, data
+            data = coming.result() if coming else self.read(file)
+            coming = Background(self.read, following) if ahead and following else None
+            yield file, memoryview(data)
+
+
+class Snapshot(SnapshotFiles):
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest, self.where = folder, manifest, str(folder)
+
+    @classmethod
+    def open(cls, folder: Path) -> "Snapshot":
+        return cls(folder, Manifest.read(folder))
+
+    def read(self, file: FileEntry) -> bytes | memoryview:
+        return (file.read_bytes if file is self.manifest.extra else file.read)(self.folder)
 
 
 def _decode(data: memoryview, file: ArrowFile, schema: pa.Schema) -> Iterator[pa.RecordBatch]:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import errno
 import os
+import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -11,8 +12,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from emberstore._base.files import FileEntry, storage_errors, sync, sync_way_to, write_synced
-from emberstore._base.folders import draft_folder
+from emberstore._base.files import (
+    FileEntry,
+    storage_errors,
+    sync,
+    sync_way_to,
+    write_synced,
+)
+from emberstore._base.folders import NO_RENAMES, draft_folder
 from emberstore._base.record import Chunk, Records, joined
 from emberstore._base.threads import Background
 from emberstore.format import envelope
@@ -37,20 +44,27 @@ _BATCH_BYTES = 1 << 20
 _WORDS_PER_BATCH = 1024  # even the longest words then fit in a file
 _EXTRA = "extra.msgpack"
 
+Put = Callable[[str, bytes | memoryview], object]  # writes one of a snapshot's files, by its name
+
+
+def into(folder: Path) -> Put:
+    return lambda name, data: write_synced(folder / name, data)
+
 
 def write(
     folder: Path, manifest: Manifest, tables: Iterable[TableStream], extra: bytes | None
 ) -> None:
     """Write and sync everything. `manifest` has all but its tables and extra."""
-    saved = write_tables(folder, tables, manifest.form)
-    finish(folder, dataclasses.replace(manifest, world_size=1), saved, extra)
+    saved = write_tables(into(folder), tables, manifest.form)
+    finish(into(folder), dataclasses.replace(manifest, world_size=1), saved, extra)
+    sync(folder)
 
 
 def write_tables(
-    folder: Path, tables: Iterable[TableStream], form: Form, shard: Shard = WHOLE
+    put: Put, tables: Iterable[TableStream], form: Form, shard: Shard = WHOLE
 ) -> list[SavedTable]:
-    """Write and sync one rank's files."""
-    saver = _Saver(folder, shard)
+    """Write one rank's files."""
+    saver = _Saver(put, shard)
     try:
         return [
             _write_table(n, _in_form(table, form), form, saver) for n, table in enumerate(tables)
@@ -60,25 +74,23 @@ def write_tables(
             saver.last.wait()  # a failed snapshot's folder cannot be removed under a write
 
 
-def finish(
-    folder: Path, manifest: Manifest, tables: Iterable[SavedTable], extra: bytes | None
-) -> None:
-    """Write the extra and the manifest, once all ranks' files are there."""
+def finish(put: Put, manifest: Manifest, tables: Iterable[SavedTable], extra: bytes | None) -> int:
+    """Write the extra and the manifest, once all ranks' files are there. Returns the whole size."""
     saved = {table.info.name: table for table in tables}
     entry = None
     if extra is not None:
-        write_synced(folder / _EXTRA, extra)
+        put(_EXTRA, extra)
         entry = FileEntry.of(_EXTRA, extra)
     manifest = dataclasses.replace(manifest, tables=saved, extra=entry)
-    write_synced(folder / MANIFEST, envelope.seal(Manifest.KIND, manifest.to_data()))
-    sync(folder)
+    put(MANIFEST, sealed := envelope.seal(Manifest.KIND, manifest.to_data()))
+    return len(sealed) + sum(file.size for file in manifest.files)
 
 
 class _Saver:
-    """Encodes, checksums and syncs one file in the background while the next is gathered."""
+    """Encodes, checksums and writes one file in the background while the next is gathered."""
 
-    def __init__(self, folder: Path, shard: Shard) -> None:
-        self._folder, self.shard = folder, shard
+    def __init__(self, put: Put, shard: Shard) -> None:
+        self._put, self.shard = put, shard
         self.last: Background[ArrowFile] | None = None
 
     def __call__(self, name: str, kind: str, table: pa.Table) -> Background[ArrowFile]:
@@ -96,7 +108,7 @@ class _Saver:
         encode(ruler)
         data = pa.allocate_buffer(ruler.size())
         encode(pa.FixedSizeBufferWriter(data))
-        write_synced(self._folder / name, data)
+        self._put(name, memoryview(data))
         return ArrowFile(name, data.size, zlib.crc32(data), kind, len(table), self.shard.rank)
 
 
@@ -229,8 +241,34 @@ def draft_for(path: Path) -> Iterator[Path]:
 
 def publish(draft: Path, path: Path) -> None:
     refuse_taken(path)
-    draft.rename(path)  # this fails if a folder with files in it has just taken the name
+    try:
+        draft.rename(path)  # this fails if a folder with files in it has just taken the name
+    except OSError as error:
+        if error.errno not in NO_RENAMES:
+            raise
+        _move_files(draft, path)
     sync_way_to(path)
+
+
+def _move_files(draft: Path, path: Path) -> None:
+    """Without its manifest a folder is refused as a snapshot, so that goes last."""
+    was_there = path.exists()
+    path.mkdir(exist_ok=was_there)
+    moved = []
+    try:
+        for name in [*sorted(set(os.listdir(draft)) - {MANIFEST}), MANIFEST]:
+            if name == MANIFEST:
+                sync(path)
+            moved.append(path / name)
+            sync(shutil.move(draft / name, path / name, shutil.copyfile))
+        sync(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            for file in reversed(moved):
+                file.unlink(missing_ok=True)
+            if not was_there:
+                path.rmdir()
+        raise
 
 
 def refuse_taken(path: Path) -> None:

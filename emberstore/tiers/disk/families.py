@@ -12,7 +12,7 @@ from typing import Any
 from emberstore._base import interrupts
 from emberstore._base.record import HEADER
 from emberstore.format.manifest import TableState
-from emberstore.tiers.disk.keys import CHANGES, DELETIONS, NOTES, Entries, rank_of, space_of
+from emberstore.tiers.disk.keys import CHANGES, DELETIONS, Entries, rank_of, space_of
 from emberstore.tiers.disk.live_files import (
     Files,
     LiveFile,
@@ -86,7 +86,7 @@ class Family:
         floor = max((fence.run or 0 for held in self.fences if (fence := held())), default=0)
         return [
             Partition.of(tuple(file for file in notes if file.space == space and file.run > floor))
-            for space in NOTES
+            for space in {file.space for file in notes}
         ]
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from emberstore._base.record import Bytes, Ints, Records
-from emberstore.format.manifest import FULL, SLIM
+from emberstore.format.manifest import FEED_CHAINS, FULL, SLIM
 
 KEY_BYTES = 9
 
@@ -24,6 +24,15 @@ class Space(enum.IntEnum):
     SLIM_DELETION, SLIM_CHANGE = 4, 5  # as those, since its last snapshot without state
     END = 254  # one key without a meaning, with which release 0.1.0 ends its small files
 
+    @classmethod
+    def _missing_(cls, value: object) -> "Space | None":
+        """After the slim chain's pair comes one for each of `FEED_CHAINS`."""
+        if not isinstance(value, int) or value // 2 - 1 not in FEED_CHAINS:
+            return None
+        space = int.__new__(cls, value)
+        space._name_, space._value_ = f"FEED_{value}", value
+        return space
+
     def key(self, row_id: int) -> int:
         return self << 64 | int(row_id) + 2**63
 
@@ -31,6 +40,8 @@ class Space(enum.IntEnum):
 # Each chain of snapshots has its own notes, so that none pays for the time since another's base.
 DELETIONS = {FULL: Space.DELETION, SLIM: Space.SLIM_DELETION}
 CHANGES = {FULL: Space.CHANGE, SLIM: Space.SLIM_CHANGE}
+DELETIONS |= {chain: Space(2 * chain + 2) for chain in FEED_CHAINS}
+CHANGES |= {chain: Space(2 * chain + 3) for chain in FEED_CHAINS}
 NOTES = sorted([*DELETIONS.values(), *CHANGES.values()])
 
 

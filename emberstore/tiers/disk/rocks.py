@@ -17,9 +17,10 @@ import rocksdict
 
 from emberstore._base.threads import skip_destructors_at_exit
 from emberstore.errors import CorruptionError, EmberstoreError, StorageError
-from emberstore.tiers.disk.keys import KEY_BYTES, Entries, Space, id_of
+from emberstore.tiers.disk.keys import KEY_BYTES, NOTES, Entries, Space, id_of
 
 _MAX_OPEN_FILES = 32
+_SPACES = {*Space, *NOTES}
 _ENTRIES_PER_READ = 256  # a word may have 64 KiB
 _LISTED = re.compile(
     r" (\d+):\d+\[(\d+) \.\. (\d+)\]\['([0-9A-F]{18})' .*? \.\. '([0-9A-F]{18})' .*"
@@ -96,7 +97,7 @@ class Database:
                 return
             for space, same in itertools.groupby(batch, lambda pair: pair[0][:1]):
                 keys, values = zip(*same, strict=True)
-                if {*map(len, keys)} != {KEY_BYTES} or space[0] not in list(Space) or b"" in values:
+                if {*map(len, keys)} != {KEY_BYTES} or space[0] not in _SPACES or b"" in values:
                     raise CorruptionError(f"{self._path} holds an entry of no known kind")
                 if space[0] != Space.END:
                     ids = np.array([id_of(int.from_bytes(key)) for key in keys], np.int64)

@@ -22,7 +22,7 @@ from emberstore._base.record import HEADER, Chunk, Ints, Records, as_matrix
 from emberstore.cache.index import Words
 from emberstore.errors import ClosedError, CorruptionError, EmberstoreError
 from emberstore.format.layout import values_of
-from emberstore.format.manifest import CHAINS, TableState
+from emberstore.format.manifest import TableState
 from emberstore.format.streams import ID, Progress
 from emberstore.format.words import NO_WORDS, WordBatch
 from emberstore.tiers.disk import opening, reading, word_values
@@ -126,12 +126,12 @@ class DiskTable:
                     raise
         return found.records(self._dtype)
 
-    def read_all(self) -> tuple[Chunk, list[Ints]]:
-        """Every record, and for each chain the ids noted as changed.
+    def read_all(self, chains: Iterable[int]) -> tuple[Chunk, dict[int, Ints]]:
+        """Every record, and for each of some chains the ids noted as changed.
 
         It is for checks: it holds them all at once and, unlike a scan, leaves the buffers alone.
         """
-        noted = [self._read_all(self._family, CHANGES[chain], ID).ids for chain in CHAINS]
+        noted = {chain: self._read_all(self._family, CHANGES[chain], ID).ids for chain in chains}
         return self._read_all(self._family, Space.RECORD, self._dtype), noted
 
     def write(self, ids: Ints, records: Records, positions: Ints) -> None:
@@ -208,14 +208,14 @@ class DiskTable:
 
         return WordBatch.joined(self._runtime.read_in_parts(read_part, np.sort(ids)))
 
-    def read_all_learned(self) -> tuple[WordBatch, list[Ints]]:
+    def read_all_learned(self, chains: Iterable[int]) -> tuple[WordBatch, dict[int, Ints]]:
         """As `read_all`, for learned words."""
         if not (family := self._learned):
-            return NO_WORDS, [NO_WORDS.ids for _ in CHAINS]
+            return NO_WORDS, dict.fromkeys(chains, NO_WORDS.ids)
         buffered = self._buffers.ids(family, Space.RECORD)
         in_files = _checked(self._runtime, reading.learned(family.files))
         ids = np.unique(np.concatenate([buffered, *(batch.ids for batch in in_files)]))
-        noted = [self._read_all(family, CHANGES[chain], ID).ids for chain in CHAINS]
+        noted = {chain: self._read_all(family, CHANGES[chain], ID).ids for chain in chains}
         return self.read_learned(ids), noted
 
     def write_learned(self, batch: WordBatch) -> None:
