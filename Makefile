@@ -42,7 +42,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 BENCHMARKS := training spill calls capacity policy layers small_batches first_run options \
-	snapshots upkeep disk precision accuracy budget lookahead retrieval recall distributed
+	snapshots upkeep disk precision accuracy budget lookahead retrieval recall distributed serving
 
 # One after the other, even under make -j: nothing else may run while they are timed.
 bench:
@@ -52,7 +52,7 @@ bench-%: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 TORTURES := kills power full_disk interrupts damage fuzz limits threads processes tables soak \
-	bounds installs
+	serving bounds installs
 
 # Power cuts and full disks mount filesystems of their own, and so need root.
 torture:

@@ -138,7 +138,9 @@ class _Routes:
 
     async def server(self, _: Request) -> Response:
         extensions = ["binary_tensor_data", "model_configuration", "parameters"]
-        return JSONResponse({"name": "emberstore", "version": __version__, "extensions": extensions})
+        return JSONResponse(
+            {"name": "emberstore", "version": __version__, "extensions": extensions}
+        )
 
     def metrics(self, _: Request) -> Response:
         with contextlib.suppress(EmberstoreError):  # the count of errors is needed most just then
@@ -154,7 +156,9 @@ class _Routes:
 
 def _require_version(request: Request) -> None:
     if (version := request.path_params.get("version", protocol.VERSION)) != protocol.VERSION:
-        raise Refusal(f"a table has the version {protocol.VERSION}, not {checks.show(version)}", 404)
+        raise Refusal(
+            f"a table has the version {protocol.VERSION}, not {checks.show(version)}", 404
+        )
 
 
 async def _read_body(request: Request, limit_bytes: int) -> bytes:

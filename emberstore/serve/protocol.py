@@ -75,7 +75,8 @@ def answer(
         if is_raw:
             raw.append(flat.data)
         outputs.append(
-            output | ({"parameters": {"binary_data_size": flat.nbytes}} if is_raw else {"data": flat})
+            output
+            | ({"parameters": {"binary_data_size": flat.nbytes}} if is_raw else {"data": flat})
         )
     response = {"model_name": model, "model_version": VERSION, "parameters": parameters}
     if query.id is not None:
@@ -85,7 +86,9 @@ def answer(
 
 
 def metadata(model: str, dim: int) -> dict[str, Any]:
-    inputs = [{"name": name, "datatype": kinds[0], "shape": [-1]} for name, kinds in _INPUTS.items()]
+    inputs = [
+        {"name": name, "datatype": kinds[0], "shape": [-1]} for name, kinds in _INPUTS.items()
+    ]
     outputs = [
         {"name": name, "datatype": kind, "shape": [-1, dim] if name == "vectors" else [-1]}
         for name, kind in _OUTPUTS.items()
@@ -98,7 +101,10 @@ def config(model: str, dim: int) -> dict[str, Any]:
     """Triton's own form of the metadata, which alone can say that an input is optional."""
     described = metadata(model, dim)
     inputs, outputs = (
-        [{"name": t["name"], "data_type": f"TYPE_{t['datatype']}", "dims": t["shape"]} for t in side]
+        [
+            {"name": t["name"], "data_type": f"TYPE_{t['datatype']}", "dims": t["shape"]}
+            for t in side
+        ]
         for side in (described["inputs"], described["outputs"])
     )
     inputs = [tensor | {"optional": tensor["name"] != "ids"} for tensor in inputs]
@@ -141,7 +147,9 @@ def _inputs(request: dict[str, Any], limits: Limits) -> dict[str, dict[str, Any]
     for tensor in _member(request, "inputs", list):
         name = _member(tensor, "name", str)
         if name not in _INPUTS or name in tensors:
-            raise Refusal(f"the inputs are {', '.join(_INPUTS)}, each once, not {checks.show(name)}")
+            raise Refusal(
+                f"the inputs are {', '.join(_INPUTS)}, each once, not {checks.show(name)}"
+            )
         if (kind := _member(tensor, "datatype", str)) not in _INPUTS[name]:
             kinds = " or ".join(_INPUTS[name])
             raise Refusal(f"the datatype of {name} must be {kinds}, not {checks.show(kind)}")
@@ -195,7 +203,10 @@ def _require_room(
 def _array(tensor: dict[str, Any], raw: memoryview) -> tuple[NDArray[Any], memoryview]:
     """An input's values, and the raw bytes that are left for the next."""
     name, shape, dtype = tensor["name"], tensor["shape"], np.dtype(_DTYPES[tensor["datatype"]])
-    count, stated = math.prod(shape), _member(tensor, "parameters", dict, {}).get("binary_data_size")
+    count, stated = (
+        math.prod(shape),
+        _member(tensor, "parameters", dict, {}).get("binary_data_size"),
+    )
     if stated is None:
         return _from_json(name, _member(tensor, "data", list), count, dtype).reshape(shape), raw
     if not stated == (size_bytes := count * dtype.itemsize) <= len(raw):

@@ -31,6 +31,8 @@ def of_store(session: Session) -> dict[str, float]:
         figures["commit_age_secs"] = max(0, session.peek_at_clock() - origin.time)
     if step is not None:
         figures["step"] = step
+    if status := session.following.status:
+        figures |= {key: value for key, value in status._asdict().items() if key != "error"}
     for name, table in stats.items():
         figures |= {f"{name}/{key}": value for key, value in _of_tables([table]).items()}
     return figures

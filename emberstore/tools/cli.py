@@ -17,6 +17,8 @@ import emberstore
 from emberstore import tools
 from emberstore.format.precision import DTYPES
 from emberstore.format.vectors import FORMATS, WRITABLE_FORMATS
+from emberstore.serve.options import TOKEN_VARIABLE, Limits, Options, read_token
+from emberstore.serve.supervisor import serve
 from emberstore.tools import display
 from emberstore.tools.counts import counted, format_bytes, to_count
 from emberstore.tools.display import progress_bar, say
@@ -232,6 +234,50 @@ def _follow(
     # To be stopped is the way in which a follower ends well.
     with _sigterm_as_interrupt(), contextlib.suppress(*() if once else (KeyboardInterrupt,)):
         tools.follow(uri, store, every=every, once=once, report=report)
+
+
+@app.command("serve")
+def _serve(
+    store: Annotated[Path, Argument(help="The store. With --follow it is made if need be.")],
+    host: Annotated[str, Option(help="Beyond loopback it needs a token.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="With 0, any that is free.")] = 8000,
+    follow: Annotated[str | None, Option(help="A feed to pull into the store.")] = None,
+    memory: Annotated[
+        str | None, Option(help="For each process, such as 8GiB; by default the capacities.")
+    ] = None,
+    workers: Annotated[int, Option(help="Processes that answer, each with its own caches.")] = 1,
+    every: Annotated[float, Option(help="Seconds between looks for a new link or commit.")] = 1.0,
+    fill: Annotated[bool, Option(help="Scan the tables at the start, to fill the caches.")] = True,
+    token_file: Annotated[
+        Path | None, Option(help=f"Holds the bearer token; by default ${TOKEN_VARIABLE} does.")
+    ] = None,
+    allow_anyone: Annotated[
+        bool, Option("--allow-anyone", help="Listen beyond loopback with no token.")
+    ] = False,
+    max_body: Annotated[str, Option(help="The largest request.")] = "16MiB",
+    max_ids: Annotated[int, Option(help="The most ids, or bags, in one.")] = 1 << 18,
+    max_result: Annotated[str, Option(help="The largest result.")] = "64MiB",
+) -> None:
+    """Answer lookups over the KServe v2 (Triton) HTTP protocol, until Ctrl-C or SIGTERM."""
+    options = Options(
+        store=store,
+        host=host,
+        port=port,
+        workers=workers,
+        follow=follow,
+        every=every,
+        memory=int(memory) if memory and memory.isdecimal() else memory,
+        fill=fill,
+        limits=Limits.checked(max_body, max_ids, max_result),
+        token=read_token(token_file),
+        allow_anyone=allow_anyone,
+    )
+
+    def announce(url: str) -> None:
+        say(f"serving {store} at {url}")
+        sys.stdout.flush()
+
+    serve(options, announce)
 
 
 # An id may be negative, and must not pass for an option.
