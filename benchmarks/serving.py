@@ -208,11 +208,11 @@ def _refreshes(
                 print(json.dumps([ids.tolist(), value + share]), file=reader.stdin, flush=True)
                 results[name].append(json.loads(reader.stdout.readline()))
     for name, (_, *measured) in results.items():
-        secs = [each["secs"] for each in measured]
+        times = [1e3 * each["secs"] for each in measured]
         worst = max(measured, key=lambda each: each["peak"] / each["before"])
         more = worst["peak"] - worst["before"]
         print(
-            f"    {name:<8}{statistics.median(secs) * 1e3:>7,.1f} ms (at most {max(secs) * 1e3:,.0f})"
+            f"    {name:<8}{statistics.median(times):>7,.1f} ms (at most {max(times):,.0f})"
             f", at most {more / 2**20:,.0f} MiB or {more / worst['before']:.1%} more memory"
         )
     if "release" in results:

@@ -143,12 +143,12 @@ def test_a_refresh_keeps_nothing_of_a_commit_that_was_rolled_back(store, reader,
 
 
 def test_lookups_go_on_while_another_thread_refreshes(store, reader, monkeypatch):
-    def warm(*arguments, real=refresh._warm):
+    def prepare(*arguments, real=refresh.Carrying.prepare):
         served.append(pool.submit(lambda: reader["a"].lookup(5)[0]).result(60))
-        real(*arguments)
+        return real(*arguments)
 
     served = []
-    monkeypatch.setattr(refresh, "_warm", warm)
+    monkeypatch.setattr(refresh.Carrying, "prepare", prepare)
     advance(store, 2)
     with ThreadPoolExecutor(1) as pool:
         reader.refresh()

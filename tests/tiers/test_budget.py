@@ -276,8 +276,13 @@ def trainer(path):
         yield trainer
 
 
-@pytest.mark.parametrize(("room", "warmed"), [(4000, 500), (1000, 250)])
-def test_a_refresh_keeps_within_it(path, trainer, monkeypatch, room, warmed):
+@pytest.mark.parametrize(
+    ("room", "carried", "in_both", "warmed"),
+    [(1000, True, 1000, 500), (4000, False, 2000, 500), (1000, False, 1000, 250)],
+)
+def test_a_refresh_keeps_within_it(path, trainer, monkeypatch, room, carried, in_both, warmed):
+    if not carried:  # as if too many rows had changed
+        monkeypatch.setattr("emberstore.tiers.carrying.Carrying.prepare", lambda *_: False)
     with es.Store(path, read_only=True, **room_for(room)) as reader:
         reader.table("a", capacity=500)
         for table in reader.tables.values():
@@ -291,7 +296,7 @@ def test_a_refresh_keeps_within_it(path, trainer, monkeypatch, room, warmed):
 
         monkeypatch.setattr(reader._coordinator, "conclude", count)
         assert reader.refresh()
-        assert both == [4 * warmed]
+        assert both == [in_both]
         assert cached(reader) == {"a": warmed, "b": warmed}
         assert (reader["a"].lookup(IDS[:500]) == -vectors_for(IDS[:500], 2)).all()
         reader["b"].lookup(IDS[:500])
