@@ -42,7 +42,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 BENCHMARKS := training spill calls capacity policy layers small_batches first_run options \
-	snapshots upkeep disk precision accuracy budget lookahead retrieval recall distributed
+	snapshots upkeep feeds disk precision accuracy budget lookahead retrieval recall distributed
 
 # One after the other, even under make -j: nothing else may run while they are timed.
 bench:

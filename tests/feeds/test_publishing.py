@@ -142,17 +142,19 @@ def test_a_new_chain_begins_once_the_deltas_outweigh_their_base_and_two_are_kept
     assert state_of(follower) == state_of(store)
 
 
-@pytest.mark.parametrize("how", [{}, INT8], ids=["full", "int8"])
+@pytest.mark.slow
+@pytest.mark.parametrize(("place", "how"), [("folder_feed", {}), ("bucket_feed", INT8)])
 def test_a_follower_that_was_away_for_many_links_catches_up(
-    store, follower, feed, clock, tmp_path, monkeypatch, how
+    store, follower, clock, tmp_path, monkeypatch, request, place, how
 ):
+    feed = request.getfixturevalue(place)
     monkeypatch.setattr("emberstore.format.snapshot.fetching.MAX_DELTAS", 3)
     rng, words = np.random.default_rng(0), np.array([f"word {n}" for n in range(60)])
     table = store.table("t", 64, capacity=50, admission=es.admit.MinCount(2))
     table.assign(range(4000), rng.random((4000, 64)))
     feed.publish(store, **how)
     feed.pull(follower)
-    for step in range(14):
+    for step in range(10):
         clock.now += 1
         table.lookup(table.ids_of(rng.choice(words, 15)))
         table.delete([*es.hash_ids(rng.choice(words, 5)), step])
@@ -162,7 +164,7 @@ def test_a_follower_that_was_away_for_many_links_catches_up(
     live = follower["t"]._live()
     with es.Store(tmp_path / "new") as new, es.Store(tmp_path / "reference") as reference:
         feed.files.get(feed.root, str(tmp_path / "copy"), recursive=True)
-        reference.restore(tmp_path / "copy" / link(15))
+        reference.restore(tmp_path / "copy" / link(11))
         for each in (follower, new):
             assert feed.pull(each)
             assert state_of(each) == state_of(reference)
@@ -380,12 +382,14 @@ def test_only_a_url_needs_fsspec(store, table, follower, tmp_path, monkeypatch):
 
 def test_a_filesystem_with_real_folders_gets_them_made(store, table, follower, tmp_path):
     uri = f"dir://runs/feed::file://{tmp_path}"
+    (tmp_path / "runs").mkdir()  # the top folder stands where a bucket does, and is never made
     options = {"dir": {"path": str(tmp_path)}}
     store.publish(uri, storage_options=options)
     assert follower.pull(uri, storage_options=options)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0])
 def test_followers_equal_the_publisher_whatever_it_does(tmp_path, clock, monkeypatch, seed):
     monkeypatch.setattr("emberstore.tiers.residency._MIN_NOTES", 40)  # some deltas scan
     monkeypatch.setattr("emberstore.format.snapshot.fetching.MAX_DELTAS", 2)

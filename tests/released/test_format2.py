@@ -29,7 +29,7 @@ def assert_codes_at_step(store, step, levels):
         assert (abs(store[name].lookup([*rows]) - values) <= half_a_level + 0.002).all()
 
 
-@pytest.mark.parametrize("name", ["store", "server", "full/2", "int8/2", "int4"])
+@pytest.mark.parametrize("name", ["store", "server", "full/2", "int8/2", "int4", "feeds/store"])
 def test_the_files_are_whole(files, name):
     report = tools.verify(files / name)
     assert report.ok, report.problems
@@ -64,6 +64,31 @@ def test_learned_words_open_expire_and_continue_their_chains(files, clock, store
     for step, known in (("1", [0, 1, 2]), ("2", [0, 2, 3]), ("3", [2, 3, 4])):
         store.restore(folder / step)
         assert store["t"].words(ids) == [w if n in known else None for n, w in enumerate(words)]
+
+
+def test_feeds_are_pulled_and_continued(files, clock, store):
+    fsspec, folder = pytest.importorskip("fsspec"), files / "feeds"
+    memory, feeds = fsspec.filesystem("memory"), ("memory://format2/full", "memory://format2/int8")
+    assert store.pull(folder / "full")
+    assert_at_step(store, 2)
+    assert (store.step, store.extra) == (2, {"step": 2})
+    try:
+        for name in ("full", "int8"):
+            memory.put(str(folder / name), f"/format2/{name}", recursive=True)
+        with es.Store(folder / "store", clock=clock) as writer:
+            assert writer.feeds == feeds
+            writer.publish(feeds[0])
+            writer.publish(feeds[1], with_state=False, dtype="int8")
+        for name in ("full", "int8"):  # from here on, only deltas can do
+            memory.rm(f"/format2/{name}/link-000000000001", recursive=True)
+        assert store.pull(feeds[0])
+        assert_at_step(store, 3)
+        with es.Store(folder / "follower", clock=clock) as follower:
+            assert_codes_at_step(follower, 1, 255)
+            assert follower.pull(feeds[1])
+            assert_codes_at_step(follower, 3, 255)
+    finally:
+        memory.rm("/format2", recursive=True)
 
 
 def test_a_store_of_codes_and_the_new_rules_open(files):

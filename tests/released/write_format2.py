@@ -9,6 +9,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import fsspec
+
 import emberstore as es
 from tests.released.history import NARROW_TABLES, RULES_OF_VERSION_2, play, time_of
 from tests.support import Clock
@@ -37,6 +39,7 @@ def write(folder):
             table.update([1], [[3, 4]])
         store.commit()
     write_words(folder / "words")
+    write_feeds(folder / "feeds")
 
 
 def write_words(folder):
@@ -53,6 +56,29 @@ def write_words(folder):
             table.delete(es.hash_ids("deleted", "salt"))
             table.ids_of(word, "salt")
         store.commit()
+
+
+def write_feeds(folder):
+    """Feeds of steps 1 and 2, their store at step 3, and a follower at step 1.
+
+    A store remembers a feed by its name, so these are written at URLs that can be made anywhere.
+    """
+    clock = Clock()
+    with es.Store(folder / "store", clock=clock) as store:
+        tables = [store.table(name, **settings) for name, settings in NARROW_TABLES.items()]
+        for step in (1, 2, 3):
+            clock.now = time_of(step)
+            for table in tables:
+                play(step, table)
+            store.commit(step, {"step": step})
+            if step < 3:
+                store.publish("memory://format2/full")
+                store.publish("memory://format2/int8", with_state=False, dtype="int8")
+            if step == 1:
+                with es.Store(folder / "follower", clock=clock) as follower:
+                    follower.pull("memory://format2/int8")
+    for name in ("full", "int8"):
+        fsspec.filesystem("memory").get(f"/format2/{name}", str(folder / name), recursive=True)
 
 
 if __name__ == "__main__":
