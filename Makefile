@@ -42,7 +42,11 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 BENCHMARKS := training spill calls capacity policy layers small_batches first_run options \
+<<<<<<< HEAD
 	snapshots upkeep disk precision accuracy budget lookahead retrieval recall distributed serving
+=======
+	snapshots upkeep feeds disk precision accuracy budget lookahead retrieval recall distributed
+>>>>>>> feeds
 
 # One after the other, even under make -j: nothing else may run while they are timed.
 bench:

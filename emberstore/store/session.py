@@ -12,6 +12,7 @@ import math
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -24,12 +25,12 @@ from emberstore._base.threads import off_own_threads, skip_destructors_at_exit
 from emberstore.errors import ClosedError, EmberstoreError, ReadOnlyError
 from emberstore.store.lag import Following
 from emberstore.store.locks import Locks, holding, is_held, refuse_if_called_back
-from emberstore.store.stats import Latencies
 from emberstore.store.tasks import Tasks
 from emberstore.tiers.engine import Engine
 
 _PATIENCE_SECS = 5.0  # how long an exit waits for a call that a daemon thread is making
 _LEAP_SECS = 7 * 86_400  # a clock that is wrong by less delays expiry by no more than this
+_RECENT_LOOKUPS = 1024
 
 _ALL: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -55,6 +56,19 @@ class _Pin:
     """A task that is started under a pin inherits it, and may outlive its block."""
 
     lease: Lease | None
+
+
+class Latencies:
+    """The lookups of all of a store's tables since it was opened. Threads share it with no lock."""
+
+    def __init__(self) -> None:
+        self.calls, self.total_secs = 0, 0.0
+        self.recent: deque[float] = deque(maxlen=_RECENT_LOOKUPS)
+
+    def add(self, secs: float) -> None:
+        self.calls += 1
+        self.total_secs += secs
+        self.recent.append(secs)
 
 
 class _ClockWatch:

@@ -219,8 +219,12 @@ def test_metrics_count_the_requests(server):
     after = server.metrics()
     grown = {name: value - before.get(name, 0) for name, value in after.items()}
     assert {name: more for name, more in grown.items() if more and "_total" in name} == {
-        "hits_total items": 2, "misses_total items": 1, "unknown_ids_total items": 1,
-        "requests_total 200 items": 1, "requests_total 400 items": 1, "requests_total 404 ": 1,
+        "hits_total items": 2,
+        "misses_total items": 1,
+        "unknown_ids_total items": 1,
+        "requests_total 200 items": 1,
+        "requests_total 400 items": 1,
+        "requests_total 404 ": 1,
     }
     assert grown["request_seconds_count items"] == 1
     assert (after["rows items"], after["cached_rows spilled.v2"]) == (len(IDS), 20)

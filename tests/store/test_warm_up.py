@@ -113,9 +113,20 @@ def test_metrics_count_what_happened(store, path, clock):
         figures = reader.metrics()
         assert figures["disk_bytes"] == sum(t.stats().disk_bytes for t in reader.tables.values())
     expected = {
-        "hits": 3, "misses": 5, "hit_rate": 3 / 8, "unknown_ids": 2, "disk_reads": 3,
-        "a/hit_rate": 3 / 7, "a/unknown_ids": 1, "b.c/misses": 1, "b.c/rows": 1, "rows": 1001,
-        "lookups": 3, "step": 7, "commit": 2, "commit_age_secs": 30,
+        "hits": 3,
+        "misses": 5,
+        "hit_rate": 3 / 8,
+        "unknown_ids": 2,
+        "disk_reads": 3,
+        "a/hit_rate": 3 / 7,
+        "a/unknown_ids": 1,
+        "b.c/misses": 1,
+        "b.c/rows": 1,
+        "rows": 1001,
+        "lookups": 3,
+        "step": 7,
+        "commit": 2,
+        "commit_age_secs": 30,
     }
     assert {key: figures[key] for key in expected} == expected
     assert 0 < figures["lookup_p50_secs"] <= figures["lookup_p99_secs"] < figures["lookup_secs"]
