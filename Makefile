@@ -42,11 +42,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 BENCHMARKS := training spill calls capacity policy layers small_batches first_run options \
-<<<<<<< HEAD
-	snapshots upkeep disk precision accuracy budget lookahead retrieval recall distributed serving
-=======
-	snapshots upkeep feeds disk precision accuracy budget lookahead retrieval recall distributed
->>>>>>> feeds
+	snapshots upkeep feeds disk precision accuracy budget lookahead retrieval recall distributed serving
 
 # One after the other, even under make -j: nothing else may run while they are timed.
 bench:

@@ -12,12 +12,12 @@ import numpy as np
 
 from emberstore._base.folders import Scratch
 from emberstore.cache.arena import slot_bytes
+from emberstore.cache.parallel import part_size
 from emberstore.format.settings import TableSettings
 from emberstore.store.coordinator import shared_settings
 
 _IDS = np.arange(1, 257)
 _CACHED_ROWS, _BATCH, _BATCHES = 64, 48, 64  # enough for the policy and a budget to hold reviews
-_LARGE_BATCH = 1 << 14
 _DISK_BUFFER = 1 << 20
 
 
@@ -55,10 +55,7 @@ def _look_up(table: Any) -> None:
     for ids in batches:
         table.lookup(ids, train=False)
     table.pool(batches[0], [0, _BATCH], mode="mean", weights=np.ones(_BATCH), train=False)
-    table.pool(
-        np.resize(_IDS[:2], _LARGE_BATCH), range(_LARGE_BATCH + 1)[::512], mode="sum", train=False
-    )
-    table.lookup(np.resize(_IDS[:2], _LARGE_BATCH if table.dim <= 64 else 512), train=False)
+    table.lookup(np.resize(_IDS[:2], 2 * part_size(4 * table.dim)), train=False)  # in parts
     table.lookup(_IDS, train=False)
 
 

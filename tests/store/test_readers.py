@@ -246,7 +246,8 @@ def test_a_refresh_reads_only_the_cached_rows_that_changed(table, tmp_path, read
             assert reads == [5, 6, 7]
             (present,) = (t.residency for t in reader._session.engine().tables.values())
             assert present.rows.pages is memory
-            assert present.disk._family.files[-1].sst.index is index is not None
+            assert [f.sst.index for f in present.disk._family.files if f.has_records][-1] is index
+            assert index is not None
 
 
 @pytest.mark.parametrize("listed", [0, 2])
