@@ -23,7 +23,12 @@ class Server:
         self.process = process
         self.address = process.stdout.readline().rpartition("http://")[2].strip()
         assert self.address.startswith("127.0.0.1:")
-        self.headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._token = token
+
+    @property
+    def headers(self):
+        """A new dict each time, since Triton's client adds to it."""
+        return {"Authorization": f"Bearer {self._token}"} if self._token else {}
 
     def client(self):
         return triton.InferenceServerClient(self.address, network_timeout=PATIENCE_SECS)
