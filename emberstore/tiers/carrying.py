@@ -7,7 +7,7 @@ the switch the next table takes the former's arena, and overwrites the rows that
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -20,9 +20,9 @@ from emberstore.tiers.residency import NO_SLOTS, Residency
 # These are small enough that a lookup never waits long for a table's lock or for the GIL.
 _SLOTS_PER_HOLD = 1 << 14
 _MAX_IDS_PER_READ = 2048
-# To list a file's ids is worth it for up to so many times the cache's bytes. Past that, it is
-# quicker to read again all that is cached of the file's range.
-_LISTED_PER_CACHED = 2
+# To list files' ids is worth it up to these multiples of the cache's bytes and of the table's. Past
+# either, it is quicker to read again all that is cached of the files' ranges.
+_LISTED_PER_CACHED, _LISTED_PER_STORED = 2, 1 / 2
 
 
 class Carrying:
@@ -45,13 +45,15 @@ class Carrying:
                 return False
             former.arrivals = []
             self._was_whole = 0 < rows.size == former.state.rows
-            most_bytes = None if self._was_whole else _LISTED_PER_CACHED * rows.used_bytes
-        self._difference = self.successor.disk.difference(former.disk, most_bytes)
+            cached_bytes, disk = rows.used_bytes, self.successor.disk
+        most_bytes = min(_LISTED_PER_CACHED * cached_bytes, _LISTED_PER_STORED * disk.size_bytes)
+        self._difference = disk.difference(former.disk, int(most_bytes))
         suspects = self._difference.ids
         if len(self._difference.firsts):
-            suspects = np.unique(np.concatenate([suspects, *self._cached_suspects()]))
+            suspects = np.concatenate([NO_SLOTS, *self._cached_suspects()])
+            suspects.sort()
         for ids in _in_parts(suspects, former):
-            self._compare(ids)
+            self._compare(ids[np.append(True, ids[1:] != ids[:-1])])
             if self.size_bytes > room_bytes:
                 self.close()
                 return False
@@ -65,9 +67,15 @@ class Carrying:
 
     def cache_added_rows(self) -> None:
         """After the switch, so that a table that was all cached stays so if it has the room."""
-        if self._was_whole and self.successor.rows.size < self.successor.state.rows:
+        table = self.successor
+        if self._was_whole and table.rows.size < table.state.rows:
             with contextlib.suppress(EmberstoreError):  # a lookup of such a row meets it again
-                bring_in(self.successor, self.lock, self._difference.ids)
+                parts: Iterable[Ints] = [self._difference.ids]
+                if len(self._difference.firsts):
+                    parts = (chunk.rows["id"].copy() for chunk in table.disk.scan())
+                for ids in parts:
+                    if not bring_in(table, self.lock, ids):
+                        break
 
     def close(self) -> None:
         with self.lock:

@@ -194,6 +194,7 @@ def test_a_carried_cache_is_right_after_any_history(
     store, path, tmp_path, monkeypatch, listed, seed
 ):
     monkeypatch.setattr("emberstore.tiers.carrying._LISTED_PER_CACHED", listed)
+    monkeypatch.setattr("emberstore.tiers.carrying._LISTED_PER_STORED", 1000)
     monkeypatch.setattr("emberstore.tiers.carrying._SLOTS_PER_HOLD", 16)
     rng, every = np.random.default_rng(seed), np.append(IDS[:300], EDGE_IDS)
     table = store.table("t", 2, capacity=20, admission=es.admit.MinCount(3))
@@ -264,7 +265,9 @@ def test_a_row_that_is_cached_during_a_refresh_is_not_served_stale(
     assert reader["t"].lookup(500).tolist() == [9] * 4
 
 
-def test_a_table_that_was_all_cached_stays_so_while_it_has_room(table, reader):
+@pytest.mark.parametrize("listed", [0, 2])
+def test_a_table_that_was_all_cached_stays_so_while_it_has_room(table, reader, monkeypatch, listed):
+    monkeypatch.setattr("emberstore.tiers.carrying._LISTED_PER_CACHED", listed)
     reader.table("t", capacity=2050).lookup(IDS)
     for start, cached in ((3000, 2030), (4000, 2050)):
         table.assign(start + IDS[:30], np.ones((30, 4)))
@@ -319,7 +322,9 @@ def test_a_snapshot_that_starts_during_a_refresh_keeps_its_rows(
     assert (table.lookup(IDS, train=False) == vectors_for(IDS, 4)).all()
 
 
-def test_a_reader_can_leave_a_commit_whose_files_are_damaged(table, reader, path):
+def test_a_reader_can_leave_a_commit_whose_files_are_damaged(table, reader, path, monkeypatch):
+    for name in ("_LISTED_PER_CACHED", "_LISTED_PER_STORED"):
+        monkeypatch.setattr(f"emberstore.tiers.carrying.{name}", 1000)
     reader.table("t", capacity=None).lookup(IDS)
     table.assign(IDS[:30], np.zeros((30, 4)))
     table.store.compact()

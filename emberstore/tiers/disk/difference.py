@@ -35,7 +35,7 @@ class Difference(NamedTuple):
         return covered
 
 
-def between(former: Files, present: Files, most_bytes: int | None) -> Difference:
+def between(former: Files, present: Files, most_bytes: int) -> Difference:
     """It lists the ids of the smallest files, up to `most_bytes`, and gives the others' ranges."""
     old, new = _only_in(former, present), _only_in(present, former)
     by_size = sorted(old + new, key=lambda file: file.size_bytes)
@@ -43,7 +43,7 @@ def between(former: Files, present: Files, most_bytes: int | None) -> Difference
     unlisted = {
         file
         for file, total in zip(by_size, totals, strict=True)
-        if most_bytes is not None and total > most_bytes
+        if total > most_bytes
     }
     parts = [np.empty(0, np.int64)]
     for files in (old, new):  # the runs of one commit cannot be merged with those of the other

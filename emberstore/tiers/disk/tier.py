@@ -127,7 +127,7 @@ class DiskTable:
                     raise
         return found.records(self._dtype)
 
-    def difference(self, former: "DiskTable", most_bytes: int | None) -> Difference:
+    def difference(self, former: "DiskTable", most_bytes: int) -> Difference:
         """The ids whose records may differ from those of a reader's former commit.
 
         It reads at most so many bytes of files to list them, and beyond that gives ranges.
