@@ -97,7 +97,7 @@ def write_synced(path: Path, data: bytes | memoryview) -> None:
         _sync_descriptor(file.fileno())
 
 
-def sync(path: Path) -> None:
+def sync(path: Path | str) -> None:
     """Make a file's bytes, or a folder's list of names, durable."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -142,7 +142,7 @@ def sync_way_to(path: Path) -> None:
                 raise
 
 
-def link_or_copy(source: Path, target: Path) -> None:
+def link_or_copy(source: Path, target: Path | str) -> None:
     try:
         os.link(source, target)
     except OSError:

@@ -192,7 +192,7 @@ class Commit:
         return vars(self) | {
             "version": max((table.version for table in self.tables), default=1),
             "tables": [table.to_data() for table in self.tables],
-            "files": [asdict(file) for file in self.files],
+            "files": [vars(file).copy() for file in self.files],
             "extra": self.extra and asdict(self.extra),
         }
 

@@ -102,6 +102,10 @@ class Catalog:
     def follow(self, family: Family) -> None:
         """Let go of the files that a family has lost, and spare its next read the loading."""
         with self._lock:
+            listing, files = self._listings.get(family), family.files
+            if listing and listing.held and _searched_alike(listing, files):  # only notes changed
+                self._listings[family] = listing._replace(files=files)
+                return
             was_read = self._wishes.pop(family, None) is not None
             self._listings.pop(family, None)
             self._wished_bytes.pop(family, None)
@@ -166,6 +170,10 @@ class Catalog:
                 if not fits:
                     wish.withdraw()
         return granted
+
+
+def _searched_alike(listing: _Listing, files: Files) -> bool:
+    return [held[0] for held in listing.held] == [file for file in files if file.has_records]
 
 
 def _wishes_of(files: Files) -> list[_Wish]:

@@ -25,7 +25,7 @@ class Checkpoint(NamedTuple):
         entries: list[FileEntry] = []
         for file in itertools.chain(*families.values()):
             file.check_footer()
-            link_or_copy(file.path, folder / file.path.name)
+            link_or_copy(file.path, f"{folder}/{file.footer.name}")
             entries.append(file.footer)
             file.committed = True
         for name, data in descriptor.small_files(families).items():

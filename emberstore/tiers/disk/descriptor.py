@@ -41,7 +41,7 @@ def small_files(families: Mapping[str, Files]) -> dict[str, bytes]:
         added = _fields(_ADD_FAMILY, name.encode()) if number else b""
         edits.append(family + _fields(_COMPARATOR, _BYTEWISE) + added)
         edits.append(family + b"".join(_new_files(files)))
-    next_file = 1 + max((int(file.path.stem) for file in every), default=2)
+    next_file = 1 + max((int(file.footer.name.removesuffix(".sst")) for file in every), default=2)
     last = max((file.sequence[1] for file in every), default=0)
     edits.append(
         _fields(_NEXT_FILE_NUMBER, next_file, _LAST_SEQUENCE, last, _MAX_FAMILY, len(families))
@@ -65,9 +65,14 @@ def _new_files(files: Files) -> Iterable[bytes]:
     for cluster in clusters_of(files):
         bottom = {*bottom_of(cluster)}
         for file in cluster:
-            level, number = _BOTTOM_LEVEL if file in bottom else 0, int(file.path.stem)
-            yield _fields(_NEW_FILE, level, number, file.size_bytes, *_bounds(file), *file.sequence)
-            yield _fields(_EPOCH, varint(epochs[file]), _END_OF_FILE)
+            # A table has up to a thousand files, and most stay for many commits.
+            file.listed_as = file.listed_as or _fields(
+                int(file.path.stem), file.size_bytes, *_bounds(file), *file.sequence
+            )
+            epoch, level = varint(epochs[file]), _BOTTOM_LEVEL if file in bottom else 0
+            yield bytes(
+                (_NEW_FILE, level, *file.listed_as, _EPOCH, len(epoch), *epoch, _END_OF_FILE)
+            )
 
 
 def _bounds(file: LiveFile) -> tuple[bytes, bytes]:

@@ -6,6 +6,7 @@ holds a tuple of them holds a moment of the table.
 
 import bisect
 import contextlib
+import io
 import itertools
 import operator
 import os
@@ -50,12 +51,17 @@ def leaving_errors_to_reads() -> contextlib.suppress:
 def footer_entry(path: Path) -> FooterEntry:
     """A table file's footer holds a number that is drawn for each file and enters the checksum of
     every block. So it stands for the whole file, which a commit has no time to read."""
-    with path.open("rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
+    size, checksum = _size_and_checksum(path)
+    return FooterEntry(path.name, size, None, checksum)
+
+
+def _size_and_checksum(path: Path) -> tuple[int, int]:
+    with io.FileIO(path) as file:
+        size = file.seek(0, os.SEEK_END)
         footer = os.pread(file.fileno(), FOOTER_BYTES, max(0, size - FOOTER_BYTES))
     if not footer.endswith(FOOTER_END):
         raise CorruptionError(f"{path.resolve()} is damaged: it does not end as a table does")
-    return FooterEntry(path.name, size, None, zlib.crc32(footer))
+    return size, zlib.crc32(footer)
 
 
 @dataclass(eq=False)
@@ -68,6 +74,7 @@ class LiveFile:
     run: int = 0  # where two files have a key, that of the higher run counts
     sequence: tuple[int, int] = (0, 0)  # the lowest and highest of RocksDB's numbers for its keys
     committed: bool = False  # whether a commit links to it, so that a merge frees none of it
+    listed_as: bytes = b""  # what every commit's MANIFEST says of it, once one has
     _deletions: int | None = None
     _sst: SstFile | None = None
 
@@ -108,7 +115,7 @@ class LiveFile:
         return space_of(self.first) <= space <= space_of(self.last)
 
     def check_footer(self) -> None:
-        if footer_entry(self.path) != self.footer:
+        if _size_and_checksum(self.path) != (self.size_bytes, self.footer.footer_crc32):
             raise CorruptionError(
                 f"{self.path.resolve()} is damaged, or another file has taken its place"
             )

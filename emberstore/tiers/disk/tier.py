@@ -30,7 +30,7 @@ from emberstore.tiers.disk.catalog import Catalog
 from emberstore.tiers.disk.checkpoint import Checkpoint
 from emberstore.tiers.disk.families import LEARNED, Family, Version
 from emberstore.tiers.disk.keys import CHANGES, DELETIONS, Entries, Space, as_bytes
-from emberstore.tiers.disk.live_files import MAX_FILE_BYTES, Files, bytes_of, file_errors
+from emberstore.tiers.disk.live_files import MAX_FILE_BYTES, Files, bytes_of, file_errors, runs_of
 from emberstore.tiers.disk.merger import Merger
 from emberstore.tiers.disk.sst.search import Found
 from emberstore.tiers.disk.write_buffer import DELETED, WriteBuffers
@@ -292,11 +292,21 @@ class DiskView:
 
     def read(self, ids: Ints) -> Chunk:
         """The records of these distinct ids, in any order."""
-        found, files = Found.with_room(len(ids), self._dtype), self._files
-        with _reading(self._tier._runtime):
-            if len(ids):
-                self._tier._catalog.read_from(files, np.sort(ids), found)
-        return found.records(self._dtype)
+        return self._read_from(self._files, ids)
+
+    def read_recent(self, ids: Ints) -> Chunk:
+        """As `read`, for ids that were written lately. It opens only the newer files, if it can.
+
+        The newest runs may have deleted an id that they do not give, so each try includes them.
+        """
+        runs = runs_of(tuple(file for file in self._files if file.has_records))
+        parts, count = [], 1
+        while True:
+            parts.append(self._read_from(tuple(itertools.chain(*runs[:count])), ids))
+            ids = np.setdiff1d(ids, parts[-1].ids, assume_unique=True)
+            if count >= len(runs) or not len(ids):
+                return Chunk.joined(parts)
+            count *= 8
 
     def scan(self) -> Iterator[Chunk]:
         """Every record, in the order of their ids."""
@@ -363,6 +373,13 @@ class DiskView:
     @property
     def _files(self) -> Files:
         return self._tier._buffers.files_of(self._version)
+
+    def _read_from(self, files: Files, ids: Ints) -> Chunk:
+        found = Found.with_room(len(ids), self._dtype)
+        with _reading(self._tier._runtime):
+            if len(ids):
+                self._tier._catalog.read_from(files, np.sort(ids), found)
+        return found.records(self._dtype)
 
     def _stream(self, read: Callable[..., Iterator[Item]], *arguments: object) -> Iterator[Item]:
         def later(buffers: WriteBuffers, version: Version) -> Iterator[Item]:
