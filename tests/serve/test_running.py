@@ -13,7 +13,8 @@ import pytest
 from emberstore.serve.options import read_token, require_protection
 from emberstore.tools.cli import main
 from tests.serve.support import serving, tensor, until
-from tests.support import flip_bit
+from tests.support import ROOT, flip_bit
+from tests.test_docs import blocks_of, commands_of, run_python_of
 
 IDS = np.arange(2000)
 BODY = json.dumps({"inputs": [{"name": "ids", "datatype": "INT64", "shape": [1], "data": [5]}]})
@@ -160,6 +161,20 @@ def test_workers_follow_a_feed_are_replaced_and_end_with_their_parent(trainer, t
         server.process.kill()
         until(lambda: refuses_connections(server))
         until(lambda: not any(map(is_running, workers)))
+
+
+@pytest.mark.slow
+def test_the_page_s_command_and_clients_work_on_what_its_trainer_published(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_python_of(page := ROOT / "docs/serving.md")
+    ((_, *arguments),) = commands_of(page, "emberstore")
+    ((url, _, body),) = commands_of(page, "curl")
+    with serving(*(tmp_path / word if "/" in word else word for word in arguments)) as server:
+        until(lambda: server.metrics().get("cached_rows items") == 2 * 2)
+        (client,) = blocks_of(page, "py")
+        exec(client.replace("127.0.0.1:8000", server.address), {})
+        status, text = server.request(url.removeprefix("127.0.0.1:8000"), body)
+        assert (status, json.loads(text)["outputs"][1]["data"]) == (200, [True, False])
 
 
 def is_running(pid):

@@ -40,11 +40,7 @@ def between(former: Files, present: Files, most_bytes: int) -> Difference:
     old, new = _only_in(former, present), _only_in(present, former)
     by_size = sorted(old + new, key=lambda file: file.size_bytes)
     totals = itertools.accumulate(file.size_bytes for file in by_size)
-    unlisted = {
-        file
-        for file, total in zip(by_size, totals, strict=True)
-        if total > most_bytes
-    }
+    unlisted = {file for file, total in zip(by_size, totals, strict=True) if total > most_bytes}
     parts = [np.empty(0, np.int64)]
     for files in (old, new):  # the runs of one commit cannot be merged with those of the other
         listed = tuple(file for file in files if file not in unlisted)
