@@ -214,7 +214,8 @@ def _array(tensor: dict[str, Any], raw: memoryview) -> tuple[NDArray[Any], memor
             f"{name} of shape {shape} takes {size_bytes:,} bytes, but its binary_data_size is "
             f"{checks.show(stated)} and the body has {len(raw):,} left"
         )
-    return np.frombuffer(raw[:size_bytes], dtype).reshape(shape), raw[size_bytes:]
+    # Kernels would be compiled once more for an array that cannot be written to.
+    return np.frombuffer(raw[:size_bytes], dtype).reshape(shape).copy(), raw[size_bytes:]
 
 
 def _from_json(name: str, values: list[Any], count: int, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -33,8 +33,8 @@ def of_store(session: Session) -> dict[str, float]:
         figures["step"] = step
     if status := session.following.status:
         figures |= {key: value for key, value in status._asdict().items() if key != "error"}
-    for name, table in stats.items():
-        figures |= {f"{name}/{key}": value for key, value in _of_tables([table]).items()}
+    for name, own in stats.items():
+        figures |= {f"{name}/{key}": value for key, value in _of_tables([own]).items()}
     return figures
 
 

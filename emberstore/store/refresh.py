@@ -110,7 +110,7 @@ def _switch(session: Session, coordinator: Coordinator, successor: Engine, *, wa
             way.close()
         if session.newest is not lease:
             lease.end()
-    for way in carried:
+    for way in ways:
         way.cache_added_rows()
 
 

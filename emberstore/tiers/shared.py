@@ -50,9 +50,9 @@ def attempt(table: TieredTable, ids: Ints, bags: Pooling | None) -> Served | Fet
         has_all, removals = rows.size == state.rows, rows.removals
         if small:
             reads_zeros = has_all and settings.fallback_id is None
+            arrays = ids, buckets, distinct, sightings, groups, slots, vectors
             size, missing = _look_up(
-                *(rows.entries, rows.words, table.cells, now, reads_zeros),
-                *(ids, buckets, distinct, sightings, groups, slots, vectors),
+                rows.entries, rows.words, table.cells, now, reads_zeros, *arrays
             )
             batch, slots = Batch(ids, distinct[:size], sightings[:size], groups), slots[:size]
         else:
@@ -65,10 +65,12 @@ def attempt(table: TieredTable, ids: Ints, bags: Pooling | None) -> Served | Fet
                 fallback_slot = int(rows.find(np.array([settings.fallback_id]))[0][0])
                 sources = slots.copy()
                 sources[table.rowless(batch, slots)] = fallback_slot
-            parallel.gather(
-                *(table.runtime.workers, table.cells, sources, batch, bags, vectors),
-                lambda some: policy.warm(rows, slots[some], now),
-            )
+
+            def note_use(some: slice) -> None:
+                policy.warm(rows, slots[some], now)
+
+            workers = table.runtime.workers
+            parallel.gather(workers, table.cells, sources, batch, bags, vectors, note_use)
     if missing and not has_all:
         return Fetched(wanted, residency.disk.read(wanted))
     lookup = Lookup(batch, bags, slots, None, None, not missing, vectors, fallback_slot)
