@@ -70,7 +70,8 @@ def load(server: Server, seed: int, done: threading.Event) -> tuple[Counter[str]
                 ids = (1.05 * ROWS * rng.random(size) ** 4).astype(np.int64)
                 name, binary = str(rng.choice([*CAPACITIES])), bool(rng.random() < 0.8)
                 inputs = [tensor("ids", ids, binary=binary)]
-                inputs += [tensor("offsets", range(0, size + 1, bag))] * (bag > 1)
+                if bag > 1:
+                    inputs.append(tensor("offsets", range(0, size + 1, bag)))
                 outputs = [triton.InferRequestedOutput(n, binary) for n in ("vectors", "found")]
                 step = check(client.infer(name, inputs, outputs=outputs), ids, bag)
                 require(step >= last, f"a worker went back from step {last} to {step}")

@@ -323,7 +323,7 @@ def test_a_pinned_commit_gives_up_its_cache(path, trainer, background, warm):
         with reader.pinned():
             reader.refresh(warm=warm)
             background.settle()
-            assert reader["a"].stats().cached_rows == 1
+            assert reader["a"].stats().cached_rows == (0 if warm else 1)
             assert (reader["a"].lookup(IDS) == vectors_for(IDS, 2)).all()
         assert reader["a"].lookup(IDS)[0].tolist() == [9, 9]
         assert cached(reader)["a"] == 1000
