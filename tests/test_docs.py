@@ -89,6 +89,7 @@ def test_the_commands_on_the_pages_run(in_empty_folder):
     assert len(commands) >= 5
     for command in commands:
         smaller = ["--rows", "2k", "--steps", "4", "--batch", "100"] * (command[0] == "stress")
+        smaller += ["--help"] * (command[0] == "serve")  # it would never end; this parses its flags
         assert main(command + smaller) == 0, command
 
 

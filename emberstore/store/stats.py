@@ -30,6 +30,7 @@ class TableStats:
     huge_pages: bool  # whether that block is on huge pages
     threads: int  # the store's
     share_bytes: int | None = None  # what its rows and counters have of a memory budget, if any
+    unknown_ids: int = 0  # the misses that had no row in any tier
 
     @property
     def hit_rate(self) -> float:

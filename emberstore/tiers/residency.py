@@ -24,6 +24,7 @@ It keeps these invariants between calls, and `Residency.check` asserts them:
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -35,17 +36,19 @@ from emberstore._base.record import (
     Chunk,
     Ints,
     Records,
+    as_matrix,
     changed_since,
     existed_at,
     joined,
     oldest_use,
     select,
 )
+from emberstore._base.threads import SharedLock
 from emberstore.cache import kernels, parallel, policy
 from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
 from emberstore.cache.known_words import KnownWords
 from emberstore.format.layout import headers_of
-from emberstore.format.manifest import TableState, TrackedBase
+from emberstore.format.manifest import FEED_CHAINS, FeedMark, TableState, TrackedBase
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Changes, TableInfo, counted
 from emberstore.format.words import NO_WORDS, WordBatch
@@ -66,10 +69,18 @@ _RECORDS_PER_NOTE, _MIN_NOTES = 32, 4096
 class Traffic:
     hits: int = 0
     misses: int = 0
+    unknown_ids: int = 0
     disk_reads: int = 0
     prefetched: int = 0
     disk_writes: int = 0
     demotions: int = 0
+
+
+class Fetched(NamedTuple):
+    """What a reader's disk tier has for some distinct ids, as read without the table's lock."""
+
+    ids: Ints
+    records: Chunk
 
 
 @dataclass
@@ -125,12 +136,15 @@ def carried_over(settings: TableSettings, former: TableSettings) -> TableSetting
 class Residency:
     """The caller holds the table's lock, and makes each visible change under `health.changing`."""
 
+    readers: SharedLock  # in a read-only store, the lock of both arenas
+
     def __init__(self, state: TableState, disk: DiskTier, runtime: Runtime) -> None:
         self.state, self.runtime, self.health = state, runtime, runtime.health
         self.traffic = Traffic()
         self.sweep: Sweep | None = None
         self.expired = 0  # the rows that sweeps have deleted since the table was opened
         self._pending: list[PendingBase] = []
+        self.arrivals: list[Ints] | None = None  # while a refresh asks, the ids that are cached
         record, huge_pages = state.settings.layout.record, runtime.resources.huge_pages
         self.rows, self.counters = Arena(record, 1, huge_pages), Arena(HEADER, 1, huge_pages)
         self.disk = DiskTable(disk, state)  # others only read from it
@@ -175,6 +189,10 @@ class Residency:
             return 0
         return max((base.snapshot_change for _, base in self._tracking), default=-1)
 
+    def share(self) -> None:
+        """Let lookups read the cache without the table's lock. No record may ever change."""
+        self.readers = self.rows.lock = self.counters.lock = SharedLock()
+
     def configure(self, settings: TableSettings) -> None:
         """Take new settings with the same row layout. `trim` must follow."""
         if (former := self.state.settings.fallback_id) not in (None, settings.fallback_id):
@@ -194,7 +212,7 @@ class Residency:
 
     # These move records between the tiers. None changes what a user can see.
 
-    def promote(self, ids: Ints) -> tuple[Ints, int]:
+    def promote(self, ids: Ints, fetched: Fetched | None = None) -> tuple[Ints, int]:
         """Cache the records of distinct ids, even beyond capacity: `trim` must follow.
 
         Returns the slots of their rows, -1 where there is none, and how many were cached before.
@@ -209,7 +227,7 @@ class Residency:
                 self._land(landing, slots[slots >= 0])
                 slots[missing] = self.rows.find(ids[missing])[0]
                 missing = missing[slots[missing] < 0]
-            if len(missing) and (found := self._read_uncached(ids[missing])).size:
+            if len(missing) and (found := self._read_uncached(ids[missing], fetched)).size:
                 self._cache(found, slots[slots >= 0])
                 slots[missing] = self.rows.find(ids[missing])[0]
         if self.sweep and self.expire_cached(ids):
@@ -221,6 +239,14 @@ class Residency:
                 rowless = ids[slots < 0]
                 self._log_uses(self.counters, rowless[self.counters.find(rowless)[0] >= 0])
         return slots, len(ids) - misses
+
+    def note_shared_use(self, ids: Ints, slots: Ints, hits: int, removals: int) -> None:
+        """End a lookup that read the cache without the table's lock, when it had such removals."""
+        if self._budget and self._budget.contended:
+            self._log_uses(self.rows, ids if hits == len(ids) else ids[slots >= 0])
+            self.trim(NO_SLOTS)
+        if removals == self.rows.removals:  # otherwise the policy goes without this lesson
+            self.advance_heat_clock(slots)
 
     def announce(self, ids: Ints, work_ahead: Callable[[], None], soon: bool) -> None:
         """This needs no lock. It does nothing while no row is on disk or about to go there."""
@@ -243,12 +269,42 @@ class Residency:
         # Reads start last, or they would compete for the cores while this holds the table's lock.
         self.prefetcher.start_reads()
 
-    def preload(self, rows: Records, heat_clock: float) -> None:
-        """Cache current rows as far as there is room. Their heat goes by another cache's clock."""
-        self.state.heat_clock = heat_clock
+    def preload(self, rows: Records, heat_clock: float | None = None) -> bool:
+        """Cache current rows as far as there is room, and return whether there was for all.
+
+        Their heat may go by another cache's clock.
+        """
+        if heat_clock is not None:
+            self.state.heat_clock = heat_clock
         unseen = select(rows, self.rows.find(rows["id"].copy())[0] < 0)
         self._ask_for(self.rows, self.rows.size + len(unseen))
-        self.rows.append(unseen[: self.rows.capacity - self.rows.size], dirty=False)
+        room = max(0, self.rows.capacity - self.rows.size)
+        unseen, all_fit = unseen[:room], len(unseen) <= room
+        if self.arrivals is not None:
+            self.arrivals.append(unseen["id"].copy())
+        if self.prefetcher.active:
+            self.prefetcher.cancel(unseen["id"].copy())
+        self.rows.append(unseen, dirty=False)
+        return all_fit
+
+    def inherit(self, former: "Residency", changed: Iterable[Records], gone: Ints) -> None:
+        """Take the cached rows of a reader's former commit, of which only these differ in this one.
+
+        `former` is left with an empty cache. A changed row that it has not cached is passed over.
+        """
+        rows = self.rows
+        rows.swap(former.rows)
+        self.state.heat_clock = former.state.heat_clock
+        if self._budget:
+            self._budget.hand_over(former.quotas[former.rows], self.quotas[rows])
+        if former.prefetcher.active:
+            rows.expected[: rows.size] = 0  # no announcement is carried over to make these lapse
+        for records in changed:
+            slots = rows.find(records["id"].copy())[0]
+            cached, slots = select(records, slots >= 0), slots[slots >= 0]
+            cached["heat"] = rows.records["heat"][slots]
+            rows.words[slots] = as_matrix(cached, "int64")
+        self._uncache(gone)
 
     def trim(self, in_use: Ints) -> None:
         """Demote the coldest records until both arenas fit, sparing the rows `in_use` if it can."""
@@ -302,6 +358,9 @@ class Residency:
         if (sweep := self.sweep) and self._expire(found.where(sweep.dooms)):
             found = found.where(lambda records: ~sweep.dooms(records))
         return Chunk.joined([Chunk(rows, counters), found])
+
+    def without_cached_counters(self, ids: Ints) -> Ints:
+        return ids[self.counters.find(ids)[0] < 0] if self.counters.size else ids
 
     def recorded(self, ids: Ints) -> Ints:
         """Those of some distinct ids that have a row or a counter."""
@@ -469,6 +528,8 @@ class Residency:
         self.known_words.clear()
         if whole:
             self._load_learned(changes)
+            for _, base in self._tracking:  # the notes have gone with the former words
+                base.words_noted = -1
         for batch in () if whole else changes:
             old, forgotten = self.read_learned(batch.ids), batch.forgotten
             gone = np.isin(old.ids, batch.ids[forgotten])
@@ -478,15 +539,21 @@ class Residency:
     def apply_delta(
         self, changes: Iterable[Changes], words: Iterable[pa.RecordBatch], outcome: TableInfo
     ) -> None:
-        """Bring a replica of a delta's base up to that delta, given the counts that will result."""
+        """Bring a replica of a delta's base up to that delta, given the counts that will result.
+
+        To the table's other chains these are changes like any other.
+        """
+        state = self.state
         for chunk, deleted in changes:
             self._delete(deleted)
+            self._note_deletions(deleted, all_behind=True)
             for records in chunk:
+                records["stamp"] = state.change << 1
                 self._write_through(records)
             self._uncache(chunk.ids)
         for batch in words:  # between a table's whole copies, words are only added or replaced
             self.disk.put_words(batch, among=NO_SLOTS)  # the outcome has the count
-        state = self.state
+            state.words_change = state.change
         state.rows, state.waiting, state.words = outcome.rows, outcome.waiting, outcome.words
         self.note_change(updates=outcome.updates)
         self.set_token(outcome.token)
@@ -511,12 +578,29 @@ class Residency:
         """Stamp later changes with a higher number than all earlier ones."""
         self.state.change += 1
 
-    def start_tracking(self, chain: int, snapshot_id: str, *, converted: bool) -> None:
-        """Count changes only from this snapshot, which holds the table as it is now."""
-        state = self.state
-        for former in state.bases:
-            self.disk.freeze().forget_notes(former)
-        state.bases = {chain: dataclasses.replace(state.new_base(snapshot_id), converted=converted)}
+    def chain_for(self, feed: str) -> int:
+        """The chain that a feed has in this table, or else one that is free."""
+        bases = self.state.bases | {pending.chain: pending.base for pending in self._pending}
+        own = [chain for chain, base in bases.items() if base.mark and base.mark.feed == feed]
+        if not (chains := own or [chain for chain in FEED_CHAINS if chain not in bases]):
+            raise ValueError(
+                f"table {self.state.name!r} has {len(FEED_CHAINS)} feeds, which is the most; "
+                "call forget() on one of store.feeds"
+            )
+        return chains[0]
+
+    def stop_tracking(self, chains: Iterable[int]) -> None:
+        """Forget the bases of chains that have none pending."""
+        for chain in chains:
+            self.disk.freeze().forget_notes(chain)
+            self.state.bases.pop(chain, None)
+
+    def start_tracking(
+        self, chain: int, snapshot_id: str, mark: FeedMark | None, *, converted: bool
+    ) -> None:
+        """Give a chain that was stopped this snapshot, which holds the table as it is now."""
+        base = self.state.new_base(snapshot_id)
+        self.state.bases[chain] = dataclasses.replace(base, converted=converted, mark=mark)
         self.end_period()
 
     def add_pending_base(self, chain: int, base: TrackedBase, view: DiskView) -> PendingBase:
@@ -537,7 +621,7 @@ class Residency:
 
     def check(self) -> None:
         """Assert the invariants above. It moves no record, but holds them all in memory at once."""
-        state, (on_disk, noted) = self.state, self.disk.read_all()
+        state, (on_disk, noted) = self.state, self.disk.read_all(dict(self._tracking))
         cached = Chunk(*(arena.records[: arena.size] for arena in self.arenas))
         uncached = on_disk.where(lambda records: ~np.isin(records["id"], cached.ids))
         current = Chunk.joined([cached, uncached])
@@ -566,7 +650,7 @@ class Residency:
         self._check_words(current.ids)
 
     def _check_words(self, recorded: Ints) -> None:
-        state, (learned, noted) = self.state, self.disk.read_all_learned()
+        state, (learned, noted) = self.state, self.disk.read_all_learned(dict(self._tracking))
         sizes = learned.size, learned.word_bytes
         assert sizes == (state.learned, state.learned_bytes), "the count of words is wrong"
         every = np.concatenate([learned.ids, *(batch["id"] for batch in self.disk.words())])
@@ -697,6 +781,8 @@ class Residency:
         count = max(0, min(excess, len(found.rows), rows.size - len(in_use)))
         rows.reserve(len(found.rows) - count)
         self.counters.reserve(len(found.counters))
+        if self.arrivals is not None:
+            self.arrivals.append(found.rows["id"].copy())
         if count:
             victims = self._victims(rows, count, in_use)
             self._write_back(rows, victims[rows.dirty[victims]])
@@ -714,11 +800,18 @@ class Residency:
             arena.remove(slots[slots >= 0])
             arena.release_spare()
 
-    def _read_uncached(self, ids: Ints) -> Chunk:
+    def _read_uncached(self, ids: Ints, fetched: Fetched | None = None) -> Chunk:
         """The disk tier's records for ids that have no cached row."""
-        if self.counters.size:
-            ids = ids[self.counters.find(ids)[0] < 0]
-        found = self.disk.read(self.prefetcher.not_absent(ids) if self.prefetcher.active else ids)
+        ids = self.without_cached_counters(ids)
+        ids = self.prefetcher.not_absent(ids) if self.prefetcher.active else ids
+        if fetched is None:
+            found = self.disk.read(ids)
+        elif np.array_equal(ids, fetched.ids):
+            found = fetched.records
+        else:  # other threads have changed the cache since
+            found = fetched.records.where(lambda records: np.isin(records["id"], ids))
+            if len(rest := ids[~np.isin(ids, fetched.ids)]):
+                found = Chunk.joined([found, self.disk.read(rest)])
         self.traffic.disk_reads += found.size
         return found
 
@@ -753,11 +846,11 @@ class Residency:
         for chain, changed in wanted.items():
             self.disk.note_changes(chain, ids[changed])
 
-    def _note_deletions(self, ids: Ints) -> None:
+    def _note_deletions(self, ids: Ints, *, all_behind: bool = False) -> None:
         """A chain that is left behind would gather notes for ever, so it gives up at some point."""
         bases = self._tracking
         newest_chain = max(bases, key=lambda item: item[1].snapshot_change)[0] if bases else None
-        for base in (base for chain, base in bases if chain != newest_chain):
+        for base in (base for chain, base in bases if all_behind or chain != newest_chain):
             if len(ids) > base.deletions_left:
                 base.snapshot_change = -1
             base.deletions_left = max(0, base.deletions_left - len(ids))

@@ -302,8 +302,13 @@ def trainer(path):
         yield trainer
 
 
-@pytest.mark.parametrize(("room", "warmed"), [(4000, 500), (1000, 250)])
-def test_a_refresh_keeps_within_it(path, trainer, monkeypatch, room, warmed):
+@pytest.mark.parametrize(
+    ("room", "carried", "in_both", "warmed"),
+    [(1000, True, 1000, 500), (4000, False, 2000, 500), (1000, False, 1000, 250)],
+)
+def test_a_refresh_keeps_within_it(path, trainer, monkeypatch, room, carried, in_both, warmed):
+    if not carried:  # as if too many rows had changed
+        monkeypatch.setattr("emberstore.tiers.carrying.Carrying.prepare", lambda *_: False)
     with es.Store(path, read_only=True, **room_for(room)) as reader:
         reader.table("a", capacity=500)
         for table in reader.tables.values():
@@ -317,7 +322,7 @@ def test_a_refresh_keeps_within_it(path, trainer, monkeypatch, room, warmed):
 
         monkeypatch.setattr(reader._coordinator, "conclude", count)
         assert reader.refresh()
-        assert both == [4 * warmed]
+        assert both == [in_both]
         assert cached(reader) == {"a": warmed, "b": warmed}
         assert (reader["a"].lookup(IDS[:500]) == -vectors_for(IDS[:500], 2)).all()
         reader["b"].lookup(IDS[:500])
@@ -344,7 +349,7 @@ def test_a_pinned_commit_gives_up_its_cache(path, trainer, background, warm):
         with reader.pinned():
             reader.refresh(warm=warm)
             background.settle()
-            assert reader["a"].stats().cached_rows == 1
+            assert reader["a"].stats().cached_rows == (0 if warm else 1)
             assert (reader["a"].lookup(IDS) == vectors_for(IDS, 2)).all()
         assert reader["a"].lookup(IDS)[0].tolist() == [9, 9]
         assert cached(reader)["a"] == 1000

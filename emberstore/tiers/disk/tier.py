@@ -22,15 +22,16 @@ from emberstore._base.record import HEADER, Chunk, Ints, Records, as_matrix
 from emberstore.cache.index import Words
 from emberstore.errors import ClosedError, CorruptionError, EmberstoreError
 from emberstore.format.layout import values_of
-from emberstore.format.manifest import CHAINS, TableState
+from emberstore.format.manifest import TableState
 from emberstore.format.streams import ID, Progress
 from emberstore.format.words import NO_WORDS, WordBatch
-from emberstore.tiers.disk import opening, reading, word_values
+from emberstore.tiers.disk import difference, opening, reading, word_values
 from emberstore.tiers.disk.catalog import Catalog
 from emberstore.tiers.disk.checkpoint import Checkpoint
+from emberstore.tiers.disk.difference import Difference
 from emberstore.tiers.disk.families import LEARNED, Family, Version
 from emberstore.tiers.disk.keys import CHANGES, DELETIONS, Entries, Space, as_bytes
-from emberstore.tiers.disk.live_files import MAX_FILE_BYTES, Files, bytes_of, file_errors
+from emberstore.tiers.disk.live_files import MAX_FILE_BYTES, Files, bytes_of, file_errors, runs_of
 from emberstore.tiers.disk.merger import Merger
 from emberstore.tiers.disk.sst.search import Found
 from emberstore.tiers.disk.write_buffer import DELETED, WriteBuffers
@@ -126,12 +127,25 @@ class DiskTable:
                     raise
         return found.records(self._dtype)
 
-    def read_all(self) -> tuple[Chunk, list[Ints]]:
-        """Every record, and for each chain the ids noted as changed.
+    def difference(self, former: "DiskTable", most_bytes: int) -> Difference:
+        """The ids whose records may differ from those of a reader's former commit.
+
+        It reads at most so many bytes of files to list them, and beyond that gives ranges.
+        """
+        return difference.between(former._family.files, self._family.files, most_bytes)
+
+    def load_indexes(self, former: "DiskTable | None" = None) -> None:
+        """Get ready for reads; with a reader's `former` commit, only if that one was read."""
+        if former is None or former._tier._catalog.has_read(former._family):
+            difference.share_indexes(former._family.files if former else (), self._family.files)
+            self._tier._catalog.load(self._family)
+
+    def read_all(self, chains: Iterable[int]) -> tuple[Chunk, dict[int, Ints]]:
+        """Every record, and for each of some chains the ids noted as changed.
 
         It is for checks: it holds them all at once and, unlike a scan, leaves the buffers alone.
         """
-        noted = [self._read_all(self._family, CHANGES[chain], ID).ids for chain in CHAINS]
+        noted = {chain: self._read_all(self._family, CHANGES[chain], ID).ids for chain in chains}
         return self._read_all(self._family, Space.RECORD, self._dtype), noted
 
     def write(self, ids: Ints, records: Records, positions: Ints) -> None:
@@ -208,14 +222,14 @@ class DiskTable:
 
         return WordBatch.joined(self._runtime.read_in_parts(read_part, np.sort(ids)))
 
-    def read_all_learned(self) -> tuple[WordBatch, list[Ints]]:
+    def read_all_learned(self, chains: Iterable[int]) -> tuple[WordBatch, dict[int, Ints]]:
         """As `read_all`, for learned words."""
         if not (family := self._learned):
-            return NO_WORDS, [NO_WORDS.ids for _ in CHAINS]
+            return NO_WORDS, dict.fromkeys(chains, NO_WORDS.ids)
         buffered = self._buffers.ids(family, Space.RECORD)
         in_files = _checked(self._runtime, reading.learned(family.files))
         ids = np.unique(np.concatenate([buffered, *(batch.ids for batch in in_files)]))
-        noted = [self._read_all(family, CHANGES[chain], ID).ids for chain in CHAINS]
+        noted = {chain: self._read_all(family, CHANGES[chain], ID).ids for chain in chains}
         return self.read_learned(ids), noted
 
     def write_learned(self, batch: WordBatch) -> None:
@@ -292,11 +306,21 @@ class DiskView:
 
     def read(self, ids: Ints) -> Chunk:
         """The records of these distinct ids, in any order."""
-        found, files = Found.with_room(len(ids), self._dtype), self._files
-        with _reading(self._tier._runtime):
-            if len(ids):
-                self._tier._catalog.read_from(files, np.sort(ids), found)
-        return found.records(self._dtype)
+        return self._read_from(self._files, ids)
+
+    def read_recent(self, ids: Ints) -> Chunk:
+        """As `read`, for ids that were written lately. It opens only the newer files, if it can.
+
+        The newest runs may have deleted an id that they do not give, so each try includes them.
+        """
+        runs = runs_of(tuple(file for file in self._files if file.has_records))
+        parts, count = [], 1
+        while True:
+            parts.append(self._read_from(tuple(itertools.chain(*runs[:count])), ids))
+            ids = np.setdiff1d(ids, parts[-1].ids, assume_unique=True)
+            if count >= len(runs) or not len(ids):
+                return Chunk.joined(parts)
+            count *= 8
 
     def scan(self) -> Iterator[Chunk]:
         """Every record, in the order of their ids."""
@@ -363,6 +387,13 @@ class DiskView:
     @property
     def _files(self) -> Files:
         return self._tier._buffers.files_of(self._version)
+
+    def _read_from(self, files: Files, ids: Ints) -> Chunk:
+        found = Found.with_room(len(ids), self._dtype)
+        with _reading(self._tier._runtime):
+            if len(ids):
+                self._tier._catalog.read_from(files, np.sort(ids), found)
+        return found.records(self._dtype)
 
     def _stream(self, read: Callable[..., Iterator[Item]], *arguments: object) -> Iterator[Item]:
         def later(buffers: WriteBuffers, version: Version) -> Iterator[Item]:
