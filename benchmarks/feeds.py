@@ -77,6 +77,7 @@ def report(small: Pair, large: Pair) -> None:
         (OPEN, statistics.median),
         (OPEN, statistics.fmean),
         (REOPENED, statistics.median),
+        (REOPENED, statistics.fmean),
     ):
         print(f"{case}, {summary.__name__.removeprefix('f')}")
         for clock in ("wall", "CPU"):
@@ -90,7 +91,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the smaller table")
     parser.add_argument("--dim", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=40)
+    # Each round adds files, and it takes so many until every partition has been merged.
+    parser.add_argument("--rounds", type=int, default=64)
     parser.add_argument("--path", type=Path, help="a folder on the disk to measure")
     args = parser.parse_args()
     print(machine())
@@ -99,9 +101,9 @@ def main() -> None:
         unseen.round(REOPENED)
         unseen.close()
         pairs = [Pair(Path(scratch, str(n)), n * args.rows, args.dim) for n in (1, 10)]
-        for case, rounds in ((OPEN, args.rounds), (REOPENED, max(1, args.rounds // 8))):
+        for case in (OPEN, REOPENED):
             warm_page_cache(Path(scratch))
-            for _ in range(rounds):
+            for _ in range(args.rounds):
                 for pair in pairs:
                     pair.round(case)
         for pair in pairs:

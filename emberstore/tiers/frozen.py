@@ -213,12 +213,11 @@ class FrozenTable:
         """Every record that changed since the last snapshot: it was dirty, or its id was noted."""
         cached = [arena.in_order(self._since) for arena in self._arenas]
         size = chunk_records(self._dtype)
-        found = (
-            self.view.read_recent(ids[at : at + size])
+        on_disk = (
+            [select(kind, kind["id"].argsort()) for kind in self.view.read(ids[at : at + size])]
             for ids in self.view.changes(self._chain)
             for at in range(0, len(ids), size)
         )
-        on_disk = ([select(kind, kind["id"].argsort()) for kind in chunk] for chunk in found)
         unread = self.info.rows + self.info.waiting
         for chunk in meter.watch(overlay([*cached, on_disk], self._dtype)):
             unread -= chunk.size

@@ -44,6 +44,7 @@ def advance(store, step):
 
 def start(feed, folder):
     """Two chains that end at step 1, where the follower is. Gives the states of steps 1 and 2."""
+    os.fsync = lambda _: None  # what is written outlasts a kill anyway, and syncs take most time
     with es.Store(folder / "trainer") as store, es.Store(folder / "follower") as follower:
         for name in "ab":
             store.table(name, 16, optimizer=es.optim.SGD(1)).lookup(range(500))

@@ -129,6 +129,16 @@ def test_one_head_is_enough_and_a_publisher_replaces_both(store, follower, feed,
     assert feed.pull(follower)
 
 
+def test_the_only_whole_head_is_replaced_last(store, table, folder_feed, monkeypatch):
+    written, write = [], places.write_synced
+    monkeypatch.setattr(places, "write_synced", lambda p, d: written.append(p.name) or write(p, d))
+    folder_feed.publish(store)
+    for torn, whole in itertools.permutations(["emberstore.feed", "emberstore.feed.spare"]):
+        folder_feed.write(torn, b"")
+        folder_feed.publish(store)
+        assert (written[-2:], folder_feed.is_delta) == ([torn, whole], True)
+
+
 @pytest.mark.parametrize("name", ["../outside", "/outside", "a/../../outside", "memory://x", ".."])
 def test_a_manifests_file_names_cannot_leave_the_feed(store, table, follower, folder_feed, name):
     check_name_is_refused(store, follower, folder_feed, name)

@@ -41,6 +41,17 @@ def assert_restores_to(folder, table):
         assert other["t"].stats().waiting == table.stats().waiting
 
 
+def test_a_delta_goes_back_through_the_runs_but_not_past_a_deletion(store, tmp_path):
+    table = with_base(store, tmp_path)
+    for ids in (IDS[:2], IDS[2:3]):
+        table.lookup(ids)
+        table.delete(IDS[:1] if len(ids) == 1 else [])
+        store.commit()
+    store.snapshot(tmp_path / "delta", base=tmp_path / "base")
+    assert ids_in(tmp_path / "delta", "rows") == {*IDS[1:3]}
+    assert_restores_to(tmp_path / "delta", table)
+
+
 @pytest.mark.parametrize("capacity", [100, None])
 def test_few_changes_are_found_after_a_merge_and_a_reopen(path, tmp_path, scans, capacity):
     with es.Store(path) as store:

@@ -291,13 +291,10 @@ class DiskView:
         self._fence = self._version.fence
 
     def read(self, ids: Ints) -> Chunk:
-        """The records of these distinct ids, in any order."""
-        return self._read_from(self._files, ids)
+        """The records of these distinct ids, in any order.
 
-    def read_recent(self, ids: Ints) -> Chunk:
-        """As `read`, for ids that were written lately. It opens only the newer files, if it can.
-
-        The newest runs may have deleted an id that they do not give, so each try includes them.
+        A delta's ids were written lately, so the older files are opened only if need be. The
+        newest runs may have deleted an id that they do not give, so each try includes them.
         """
         runs = runs_of(tuple(file for file in self._files if file.has_records))
         parts, count = [], 1
