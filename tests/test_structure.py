@@ -94,7 +94,7 @@ def test_no_class_name_is_used_twice_in_the_core():
         for name, tree in sources(
             "_base", "_rules", "cache", "format", "tiers", "store", "distributed"
         )
-        if not name.startswith(("format/vectors", "format/traces"))
+        if not name.startswith("format/exchange")
         for node in ast.walk(tree)
         if isinstance(node, ast.ClassDef)
     )

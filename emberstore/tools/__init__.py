@@ -1,9 +1,9 @@
 """The `emberstore` command, and the function behind each of its subcommands."""
 
-from emberstore.format.vectors import VectorFileError
+from emberstore.format.exchange import VectorFileError
 from emberstore.tools.compacting import Compaction, compact
 from emberstore.tools.exporting import export_table
-from emberstore.tools.importing import Imported, import_table
+from emberstore.tools.importing import Imported, Understood, import_table
 from emberstore.tools.inspecting import Inspection, TableReport, inspect
 from emberstore.tools.merging import merge
 from emberstore.tools.planning import CapacityReport, Plan, plan
@@ -21,6 +21,7 @@ __all__ = [
     "StressOptions",
     "StressReport",
     "TableReport",
+    "Understood",
     "VectorFileError",
     "Verification",
     "compact",

@@ -14,8 +14,8 @@ from typer import Argument, Option
 
 import emberstore
 from emberstore import tools
+from emberstore.format.exchange import FORMATS, WRITABLE_FORMATS
 from emberstore.format.precision import DTYPES
-from emberstore.format.vectors import FORMATS, WRITABLE_FORMATS
 from emberstore.tools import display
 from emberstore.tools.counts import counted, format_bytes, to_count
 from emberstore.tools.display import progress_bar, say
@@ -133,7 +133,7 @@ def _export(
 @app.command("import")
 def _import(
     context: typer.Context,
-    file: Annotated[Path, Argument(help="The file to read, which may be gzipped.")],
+    file: Annotated[Path, Argument(help="A file, a folder of parts, or a quoted pattern.")],
     store: Annotated[Path, Argument(help="The store, which is made if need be.")],
     table: Annotated[str, Option(help="The table, which is made if need be.")],
     replace: Annotated[bool, Option("--replace", help="Discard the table's rows.")] = False,
@@ -146,8 +146,9 @@ def _import(
     dtype: Annotated[str | None, Option(help=f"The table's: one of {', '.join(DTYPES)}.")] = None,
     keys: Annotated[str, Option(help="auto, integer, word, or row to number the rows.")] = "auto",
     key_column: Annotated[str | None, Option(help="Its name, or its number from 1.")] = None,
+    keys_file: Annotated[Path | None, Option(help="The keys of a bare matrix, in order.")] = None,
     vector_columns: Annotated[
-        list[str] | None, Option(help="A name or a numbered series; may be repeated.")
+        list[str] | None, Option(help="Names, a range or a numbered series; may be repeated.")
     ] = None,
     delimiter: Annotated[str | None, Option(help=r"One character, or \t.")] = None,
     header: Annotated[bool | None, Option(help="Whether a CSV or TSV file has one.")] = None,
@@ -157,21 +158,22 @@ def _import(
     ] = False,
     encoding: Annotated[str | None, Option(help="If the text is not UTF-8.")] = None,
     skip_lines: Annotated[int, Option(min=0, help="Lines to pass over at the top.")] = 0,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only show how the file is understood.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Load a file of vectors into a table and commit: all of it, or none."""
     arguments = {name: value for name, value in context.params.items() if name != "as_json"}
     arguments["vector_columns"] = vector_columns or ()
     arguments["delimiter"] = "\t" if delimiter == r"\t" else delimiter
+    arguments["on_understood"] = None if as_json else display.show_understood
     with progress_bar("Importing") as progress:
         report = tools.import_table(**arguments, progress=progress)
     if as_json:
         display.show_json(report)
-        return
-    for note in report.notes:
-        say(f"note: {display.with_flags(note)}", error=True)
-    rows, keyed = counted(report.rows, "row"), "words" if report.words else "integers"
-    say(f"imported {rows} of dim {report.dim}, keyed by {keyed}, into {table!r}")
+    else:
+        display.show_imported(report, dry_run=dry_run)
 
 
 @app.command("merge")
@@ -287,7 +289,7 @@ def _plan(
     ],
     columns: Annotated[
         list[str] | None,
-        Option(help="Those with ids: a name, a number from 1 or a range, 15-40; may be repeated."),
+        Option(help="Those with ids: names, numbers from 1 or ranges, as in user,15-40."),
     ] = None,
     batch: Annotated[int, Option(help="Rows of the file in each lookup.")] = BATCH,
     capacities: Annotated[

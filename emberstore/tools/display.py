@@ -15,15 +15,16 @@ from rich.console import Console
 
 from emberstore.format.streams import Progress
 from emberstore.tools.counts import counted, format_bytes
+from emberstore.tools.importing import Imported, Understood
 from emberstore.tools.inspecting import Inspection
 from emberstore.tools.planning import Plan, describe_columns
 from emberstore.tools.stressing.report import StressReport, Upkeep
 
 _OPTIONS = (
     "columns|delimiter|dtype|duplicates|encoding|force|format|header|key_column|keys|merge|quoted|"
-    "replace|skip_lines|spaced_words|table|vector_columns|with_state"
+    "keys_file|replace|skip_lines|spaced_words|table|vector_columns|with_state"
 )
-_ARGUMENT = re.compile(rf'(?<= )({_OPTIONS})=("[^"]*"|True|False)?(?![\w/])')
+_ARGUMENT = re.compile(rf'(?<= )({_OPTIONS})=("[^"]*"|True|False|[0-9]+)?(?![\w/])')
 _LOG_EVERY_SECS = 30
 
 
@@ -95,6 +96,32 @@ class Stages:
         if self._bar.disable and time.monotonic() - self._logged_at >= _LOG_EVERY_SECS:
             self._logged_at = time.monotonic()
             say(f"{self._status} ({done:,} of {total:,})", error=True)
+
+
+def show_understood(found: Understood) -> None:
+    say(f"reading {counted(found.files, 'file')} as {found.format}")
+    _field("key", with_flags(found.key))
+    _field("vector", found.vector)
+    _field("dim", found.dim)
+    _field("counters and state", ", ".join(found.also) or None)
+    if found.first_vector:
+        values = [f"{value:.7g}" for value in found.first_vector]
+        values = [*values[:5], "...", values[-1]] if len(values) > 7 else values
+        _field("first row", f"{found.first_key!r:.60} [{', '.join(values)}]")
+    sys.stdout.flush()  # A log shows this while a long import runs.
+    _show_notes(found.notes)
+
+
+def show_imported(report: Imported, *, dry_run: bool) -> None:
+    _show_notes(report.notes[len(report.understood.notes) if report.understood else 0 :])
+    rows, keyed = counted(report.rows, "row"), "words" if report.words else "integers"
+    done = f"imported {rows} of dim {report.dim}, keyed by {keyed}, into {report.table!r}"
+    say("nothing was imported: this is a dry run" if dry_run else done)
+
+
+def _show_notes(notes: Sequence[str]) -> None:
+    for note in notes:
+        say(f"note: {with_flags(note)}", error=True)
 
 
 def show_inspection(report: Inspection) -> None:

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 from emberstore._base import checks
 from emberstore._base.files import storage_errors
 from emberstore._base.record import select
+from emberstore.format.exchange import write_vectors
 from emberstore.format.layout import values_of
 from emberstore.format.streams import WORDS_SCHEMA, Meter, Progress, TableInfo
-from emberstore.format.vectors import write_vectors
 from emberstore.store.sources import open_source
 
 _DTYPES = ("float16", "float32", "float64")

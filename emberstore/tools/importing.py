@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -11,15 +13,30 @@ import pyarrow as pa
 
 from emberstore._base import checks
 from emberstore._base.hashing import hash_ids
+from emberstore.format.exchange import VectorFileError, VectorReader, read_vectors
 from emberstore.format.layout import values_of
 from emberstore.format.precision import CODE_BITS, computed_in
 from emberstore.format.settings import TableSettings, checked_dtype
 from emberstore.format.streams import Progress, TableInfo
-from emberstore.format.vectors import VectorFileError, VectorReader, read_vectors
 from emberstore.store.importing import TableImport, importing, opened_for_import
 from emberstore.store.store import Store
 
 Duplicates = Literal["error", "first", "last"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Understood:
+    """How a file is read, which is known before any row is loaded."""
+
+    format: str
+    files: int
+    key: str  # where it is, and whether it is taken as integers or words
+    vector: str  # where it is
+    dim: int
+    also: tuple[str, ...]  # the columns that are read as counters or optimizer state
+    notes: tuple[str, ...]  # what is passed over
+    first_key: int | str | None  # None if there are no rows
+    first_vector: tuple[float, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +48,7 @@ class Imported:
     dtype: str
     words: int  # of those rows, how many have a word
     notes: tuple[str, ...]  # what was passed over
+    understood: Understood | None = dataclasses.field(default=None, compare=False)
 
 
 class _Request(NamedTuple):
@@ -40,6 +58,7 @@ class _Request(NamedTuple):
     merge: bool
     with_state: bool
     duplicates: Duplicates
+    on_understood: Callable[[Understood], object] | None
     options: dict[str, Any]  # for the reader, `progress` among them
 
 
@@ -53,6 +72,8 @@ def import_table(
     with_state: bool = True,
     duplicates: Duplicates = "error",
     progress: Progress | None = None,
+    dry_run: bool = False,
+    on_understood: Callable[[Understood], object] | None = None,
     **options: Any,
 ) -> Imported:
     """Load a file into a table, which is made if need be and otherwise keeps its rules.
@@ -60,7 +81,10 @@ def import_table(
     A store given by path is committed; an open one is left for you to commit. A table that has
     rows needs `replace`, or `merge`, which works as `assign` does. Words become `hash_ids` ids and
     stay with the table. Of the `options`, `dtype` is the table's precision, and the others say how
-    to read a file that is ambiguous.
+    to read a file that is ambiguous. `file` may also be a folder of parts, or a pattern.
+
+    `on_understood` is told how the file is read before any row is loaded. `dry_run` stops there,
+    and does not open the store.
     """
     if replace and merge:
         raise ValueError("choose replace=True or merge=True, not both")
@@ -68,7 +92,12 @@ def import_table(
         raise ValueError(f'duplicates must be "error", "first" or "last", not {duplicates!r}')
     path, name = checks.path("file", file), checks.name("table", table)
     options["progress"] = progress
-    request = _Request(path, name, replace, merge, with_state, duplicates, options)
+    request = _Request(path, name, replace, merge, with_state, duplicates, on_understood, options)
+    if dry_run:
+        reader, dtype = _open(request, None)
+        understood, _ = _understand(request, reader)
+        dtype = _settings_for(request, reader, None, dtype)[0].dtype
+        return Imported(name, reader.format, 0, reader.dim, dtype, 0, understood.notes, understood)
     with contextlib.ExitStack() as stack:
         if not isinstance(store, Store):
             store = stack.enter_context(opened_for_import(checks.path("store", store)))
@@ -82,24 +111,21 @@ def _import(target: TableImport, request: _Request) -> Imported:
             f"table {request.name!r} has {present.rows} rows; pass replace=True to discard "
             "them, or merge=True to keep those that the file does not have"
         )
-    options, dtype = request.options, request.options.get("dtype")
-    if dtype is not None or present:
-        dtype = checked_dtype("dtype", dtype or (present and present.settings.dtype))
-        options = options | {"dtype": computed_in(dtype)}
-    reader = read_vectors(request.file, **options)
+    reader, dtype = _open(request, present)
+    understood, batches = _understand(request, reader)
     settings, updates = _settings_for(request, reader, present, dtype)
     columns = [name for name in settings.layout.wide.schema.names if name in reader.schema.names]
     columns = columns if request.with_state else ["vector"]
     keeps_words = present and present.words and not request.replace
-    guessed_integers = options.get("keys", "auto") == "auto" and not reader.has_words
-    if keeps_words and guessed_integers and reader.position_unit == "line":
+    is_unsaid = request.options.get("keys", "auto") == "auto" and not reader.has_words
+    if keeps_words and is_unsaid and (reader.guessed_integers or reader.position_unit == "line"):
         raise ValueError(
             f"table {request.name!r} is keyed by words, and the file's keys are all numbers; "
             'pass keys="word" or keys="integer" to say which they are'
         )
     target.begin(settings, updates)
     read = 0
-    for batch in reader.batches(options["progress"]):
+    for batch in batches:
         _add_batch(target, batch, columns, request, reader)
         read += len(batch)
     loaded = target.finish(replace=request.replace, keep_counts="count" not in columns)
@@ -113,7 +139,44 @@ def _import(target: TableImport, request: _Request) -> Imported:
         settings.dtype,
         loaded.words,
         (*reader.notes, *notes),
+        understood,
     )
+
+
+def _open(request: _Request, present: TableInfo | None) -> tuple[VectorReader, str | None]:
+    """The reader, and the table's precision if the caller or the table settles it."""
+    options, dtype = request.options, request.options.get("dtype")
+    if dtype is not None or present:
+        dtype = checked_dtype("dtype", dtype or (present and present.settings.dtype))
+        options = options | {"dtype": computed_in(dtype)}
+    return read_vectors(request.file, **options), dtype
+
+
+def _understand(
+    request: _Request, reader: VectorReader
+) -> tuple[Understood, Iterator[pa.RecordBatch]]:
+    """Read the first row and tell the caller. The batches still start with that row."""
+    batches = reader.batches(request.options["progress"])
+    top = list(itertools.islice(batches, 1))
+    [row] = top[0][:1].to_pylist() if top else [{}]
+    word = row.get("word")
+    also = [
+        name for name in reader.schema.names if name not in ("position", "id", "word", "vector")
+    ]
+    understood = Understood(
+        reader.format,
+        reader.files,
+        reader.key,
+        reader.vector,
+        reader.dim,
+        tuple(also) if request.with_state else (),
+        tuple(reader.notes),
+        row.get("id") if word is None else word.decode(errors="backslashreplace"),
+        tuple(row.get("vector", ())),
+    )
+    if request.on_understood:
+        request.on_understood(understood)
+    return understood, itertools.chain(top, batches)
 
 
 def _settings_for(
@@ -184,4 +247,4 @@ def _add_batch(
 
 
 def _fault(request: _Request, reader: VectorReader, at: pa.RecordBatch, cause: str) -> Exception:
-    return VectorFileError(f"{request.file}, {reader.position_unit} {at['position'][0]}: {cause}")
+    return VectorFileError(f"{reader.file}, {reader.position_unit} {at['position'][0]}: {cause}")

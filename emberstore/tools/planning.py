@@ -19,10 +19,9 @@ from emberstore._base.record import HEADER, Ints
 from emberstore.cache import policy
 from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
 from emberstore.cache.batch import Batch
+from emberstore.format.exchange import TraceOptions, TraceReader, VectorFileError
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Progress
-from emberstore.format.traces import TraceOptions, TraceReader
-from emberstore.format.vectors import VectorFileError
 from emberstore.tiers.residency import capacity_rows
 from emberstore.tools.counts import format_bytes
 from emberstore.tools.plots import PlotFile

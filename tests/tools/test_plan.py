@@ -14,8 +14,7 @@ import emberstore as es
 from benchmarks import traces
 from benchmarks.workload import Workload
 from emberstore import tools
-from emberstore.format.traces import TraceOptions, TraceReader
-from emberstore.format.vectors import source
+from emberstore.format.exchange import TraceOptions, TraceReader, source
 from emberstore.tools.cli import main
 from tests.support import public_data
 
@@ -123,6 +122,28 @@ def test_columns_are_features_unless_they_share_ids(tmp_path):
 )
 def test_files_are_read(content, columns, expected, tmp_path):
     assert batches_in(saved(tmp_path / "trace", content), columns) == expected
+
+
+@pytest.mark.parametrize("form", ["text", "parquet"])
+@pytest.mark.parametrize(
+    ("columns", "names"),
+    [
+        ("user,item", ("user", "item")),
+        ("1,2", ("user", "item")),
+        ("C1-C3", ("C1", "C2", "C3")),
+        ("USER", ("user",)),
+        ("c3, 1-2", ("C3", "user", "item")),
+        ("ad-id,c2-ad-id", ("ad-id", "C2", "C3")),
+    ],
+)
+def test_columns_are_names_in_any_case_numbers_lists_and_ranges(form, columns, names, tmp_path):
+    table = {"user": [1, 2], "item": [11, 12], "C1": "ae", "C2": "bd", "C3": "cf", "ad-id": "gh"}
+    text = "".join(
+        f"{','.join(map(str, r))}\n" for r in [table, *zip(*table.values(), strict=True)]
+    )
+    path = saved(tmp_path / "t", text if form == "text" else {k: [*v] for k, v in table.items()})
+    plan = tools.plan(path, columns=columns)
+    assert (plan.columns, plan.lookups) == (names, 2 * len(names))
 
 
 def test_words_for_a_missing_value_are_ids_if_every_cell_is_a_word(tmp_path):

@@ -198,7 +198,7 @@ def test_a_table_with_rows_needs_replace_or_merge(trained, store, tmp_path):
 @pytest.fixture
 def small_batches(monkeypatch):
     for module in ("lines", "source", "word2vec"):
-        monkeypatch.setattr(f"emberstore.format.vectors.{module}.CHUNK_BYTES", 200)
+        monkeypatch.setattr(f"emberstore.format.exchange.{module}.CHUNK_BYTES", 200)
 
 
 @pytest.mark.usefixtures("small_batches")
@@ -228,6 +228,40 @@ def test_repeated_keys_keep_the_chosen_row(store, tmp_path, choice, offset):
     assert (report.rows, report.words, len(contents(store["t"]))) == (30, 30, 30)
     found = store["t"].lookup(es.hash_ids([f"w{n}" for n in range(30)]))
     assert found.tolist() == [[n + offset, offset] for n in range(30)]
+
+
+def test_an_import_says_what_it_understood_and_a_dry_run_stops_there(capsys, tmp_path):
+    (tmp_path / "in.csv").write_text("item,e0,e1,price\n101,0.5,2,9.5\n205,1,3,8.5\n")
+    line = ["import", str(tmp_path / "in.csv"), str(tmp_path / "store"), "--table", "t"]
+    for flags, last in [(["--dry-run"], "nothing was imported"), ([], "imported 2 rows of dim 2")]:
+        assert main(line + flags) == 0
+        out, err = capsys.readouterr()
+        *understood, done = (" ".join(line.split()) for line in out.splitlines())
+        assert understood == [
+            "reading 1 file as csv",
+            "key column 'item', as integers (they are text; --keys word takes them as words)",
+            "vector columns 'e0', 'e1'",
+            "dim 2",
+            "first row 101 [0.5, 2]",
+        ]
+        assert (done.startswith(last), err) == (True, "note: columns not read: 'price'\n")
+        assert (tmp_path / "store").exists() == (not flags)
+
+
+def test_a_dry_run_needs_no_lock_and_words_stay_text(trained, command, tmp_path):
+    np.save("m.npy", np.ones((1, 2)))
+    (tmp_path / "words.txt").write_text("\x1b[2J\n")
+    line = "import m.npy store --table t --keys-file words.txt --dry-run"
+    assert "\x1b" not in command(line)
+    report = json.loads(command(f"{line} --json"))
+    assert (report["rows"], report["understood"]["first_key"]) == (0, "\x1b[2J")
+
+
+def test_a_key_that_two_parts_have_names_the_second(command, tmp_path):
+    (tmp_path / "parts").mkdir()
+    for name in ("9.csv", "10.csv"):
+        (tmp_path / "parts" / name).write_text("id,x\n7,0.5\n")
+    assert "10.csv, line 2: the key 7 has" in command("import parts store --table t", 1)
 
 
 def test_state_that_does_not_fit_is_refused_with_the_way_out(trained, command):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from emberstore.format.vectors import convert, reader
+from emberstore.format.exchange import convert, formats
 from torture import fuzz
 from torture.damaging import fuzz_vectors, watched
 from torture.trials import Broken
@@ -21,7 +21,7 @@ def test_another_exception_or_a_bad_vector_fails(tmp_path, monkeypatch):
     monkeypatch.setattr(convert, "first", lambda _: None)
     with pytest.raises(Broken, match="not finite"):
         target.outcome(data)
-    monkeypatch.setattr(reader, "_OPENERS", {})
+    monkeypatch.setattr(formats, "_OPENERS", {})
     with pytest.raises(KeyError):
         target.outcome(data)
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from emberstore.format.vectors import arrow
+from emberstore.format.exchange import arrow
 from torture import limits
 from torture.damaging import watched
 from torture.trials import Broken
@@ -26,7 +26,7 @@ def test_a_size_that_is_accepted_or_refused_for_another_cause_fails(tmp_path):
 
 def without_guards(folder, count, seed):
     """Run in the child."""
-    arrow.check_parquet = lambda _: None
+    arrow.check_parquet = lambda *_: None
     watched.cap_memory(limits.MEMORY_CAP)
     case = CASES["parquet: page unpacked"]
     yield watched.Trial("believing", lambda: limits.attempt(case, folder, random.Random(0)))

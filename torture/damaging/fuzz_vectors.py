@@ -2,9 +2,12 @@
 
 import gzip
 import io
+import json
+import uuid
 import zipfile
 import zlib
 from collections.abc import Callable
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,14 +16,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from emberstore.format.exchange import VectorFileError, read_vectors
 from emberstore.format.layout import values_of
-from emberstore.format.vectors import VectorFileError, read_vectors
 from torture.damaging.fuzz_stores import Target
 from torture.trials import require
 
 _MATRIX = np.arange(12, dtype=np.float32).reshape(4, 3) / 8
 _WORDS = ["cat", "dog", "7", "été"]
 _TEXT_ROWS = b"cat 0.5 -1 2e3\ndog 1 2 3\n007 1.5 0 0\n"
+_DENSE = {"type": 1, "size": None, "indices": None, "values": [0.5, 1, 2]}
+_SPARSE = {"type": 0, "size": 3, "indices": [2], "values": [0.5]}
+_TENSORS = pa.FixedShapeTensorArray.from_numpy_ndarray(_MATRIX)
+_INDEX = json.dumps({"index_columns": [{"name": "item", "start": 1, "stop": 5, "step": 1}]})
 # The input's checksum picks one, so that inputs are plain files.
 _OPTIONS: list[dict[str, Any]] = [
     *({}, {}, {}, {"keys": "word"}, {"keys": "integer"}, {"keys": "row"}, {"dtype": "float64"}),
@@ -67,6 +74,9 @@ def _tables() -> list[pa.Table]:
         pa.table({"id": range(4), "vector": fixed, "count": range(4), "m": fixed}),
         pa.table({"word": pa.array(_WORDS).dictionary_encode(), "embedding": _MATRIX.tolist()}),
         pa.table({"name": _WORDS, "x0": _MATRIX[:, 0], "x1": _MATRIX[:, 1].astype(np.float64)}),
+        pa.table({"id": list(map(Decimal, range(4))), "features": [_DENSE, _SPARSE] * 2}),
+        pa.table({"id": pa.array([uuid.UUID(int=7).bytes] * 4, pa.uuid()), "v": _TENSORS}),
+        pa.table({"embedding": list(map(str, _MATRIX.tolist()))}, metadata={"pandas": _INDEX}),
     ]
 
 
@@ -105,6 +115,7 @@ def _csv_seeds(mark: bytes = b",") -> list[bytes]:
         b'Title\n\nkey, embedding\r\n5, "[0.5, 2]"\r\n6, "[1, 2]"\r\n',
         b"\xef\xbb\xbfsep=;\n;0;1\n1;0.5;2\n2;1;3\n",
         b"1,0.5,2,\n2,3,4,\n",
+        b',Unnamed: 0,v\n0,7,"0.5 2"\n1,9,"[np.float32(1), np.float32(2)]"\n',
     ]
     files = [file.replace(b",", mark) for file in files] + [b"id;x;y\n1;0,5;2\n"]
     return [*files, files[0].decode().encode("utf-16")]
@@ -113,6 +124,42 @@ def _csv_seeds(mark: bytes = b",") -> list[bytes]:
 def _binary_seeds() -> list[bytes]:
     rows = [f"{word} ".encode() + row.tobytes() for word, row in zip(_WORDS, _MATRIX, strict=True)]
     return [b"4 3\n" + end.join(rows) for end in (b"", b"\n")]
+
+
+def _printed_seeds() -> list[bytes]:
+    return [b"7:0.5 2\n9:1.5 3\n", b"a b [0.5, 2]\nc [1, 3]\n", b"id,v\n7,(0.5, 2)\n9,(1, 3)\n"]
+
+
+def _jsonl_seeds() -> list[bytes]:
+    rows = [{"id": n, "word": w, "v": _MATRIX[n].tolist(), "x": {}} for n, w in enumerate(_WORDS)]
+    return [b'{"n":"a","e0":0.5,"e1":1}\n', "\n".join(map(json.dumps, rows)).encode()]
+
+
+def safetensors_bytes(header: dict[str, Any], body: bytes) -> bytes:
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + body
+
+
+def _safetensors_seeds() -> list[bytes]:
+    words = {"dtype": "U8", "shape": [4, 2], "data_offsets": [48, 56]}
+    return [
+        safetensors_bytes(
+            {"v": {"dtype": dtype, "shape": [4, dim], "data_offsets": [0, 48]}, "word": words},
+            _MATRIX.tobytes() + b"a\0bcdef\0",
+        )
+        for dtype, dim in (("F32", 3), ("BF16", 6))
+    ]
+
+
+def _keys_file_target(folder: Path) -> Target:
+    seeds = [b"cat\ndog\n7\n,\n", b"word\tn\na\t1\nb\t2\nc\t3\nd\t4\n", *_key_seeds()[::2]]
+    np.save(folder / "matrix.npy", _MATRIX)
+
+    def feed(data: bytes) -> None:
+        (folder / "keys").write_bytes(data)
+        read_all(folder / "matrix.npy", keys_file=folder / "keys")
+
+    return Target(seeds, feed, (VectorFileError,))
 
 
 def _target(
@@ -143,5 +190,9 @@ TARGETS = {
     "word2vec": partial(_target, "file.vec", lambda: [b"3 3\n" + _TEXT_ROWS], bytes),
     "word2vec-binary": partial(_target, "file.bin", _binary_seeds, bytes),
     "glove": partial(_target, "file.txt", lambda: [_TEXT_ROWS], bytes),
+    "printed": partial(_target, "file.txt", _printed_seeds, bytes),
+    "jsonl": partial(_target, "file.jsonl", _jsonl_seeds, bytes),
+    "safetensors": partial(_target, "file.safetensors", _safetensors_seeds, bytes),
+    "keys file": _keys_file_target,
     "gzip": partial(_target, "file.gz", _gzip_seeds, bytes),
 }

@@ -15,7 +15,14 @@ import pyarrow as pa
 from numpy.lib import format as npy_format
 
 from emberstore.tools import VectorFileError
-from torture.damaging.fuzz_vectors import ipc_bytes, npy_bytes, npz_bytes, parquet_bytes, read_all
+from torture.damaging.fuzz_vectors import (
+    ipc_bytes,
+    npy_bytes,
+    npz_bytes,
+    parquet_bytes,
+    read_all,
+    safetensors_bytes,
+)
 from torture.damaging.oversized_stores import ANY_HUGE, HUGE_INT32, Case, Read, with_unpacked_size
 
 _MIB = 1 << 20
@@ -56,6 +63,16 @@ def _npz(method: int = zipfile.ZIP_STORED, **members: bytes) -> bytes:
 
 def _safetensors(size: int) -> bytes:
     return struct.pack("<Q", size) + b'{"vector":{"dtype":"F32","shape":[2,3]}}' + bytes(24)
+
+
+def _long_tensor(rows: int) -> bytes:
+    tensor = {"dtype": "F32", "shape": [rows, 3], "data_offsets": [0, 12 * rows]}
+    return safetensors_bytes({"vector": tensor}, bytes(24))
+
+
+def _sparse_vector(size: int) -> bytes:
+    vector = {"type": 0, "size": size, "indices": [0], "values": [0.5]}
+    return parquet_bytes(pa.table({"id": [1], "features": [vector]}))
 
 
 def _wide_ipc(width: int) -> bytes:
@@ -139,7 +156,10 @@ CASES = [
     ),
     _case("npz: settings", ".npz", lambda n: _npz(emberstore=_npy((n,), "u1")), "not a short"),
     _case("npz: bzip2", ".npz", lambda _: _npz(zipfile.ZIP_BZIP2), "NumPy does not use"),
-    _case("safetensors: header", ".safetensors", _safetensors, "the format is none of"),
+    _case("safetensors: header", ".safetensors", _safetensors, "declares a header of"),
+    _case("safetensors: rows", ".safetensors", _long_tensor, _SHORT),
+    _case("spark: sparse size", ".parquet", _sparse_vector, _DIM, HUGE_INT32),
+    Case("jsonl: line", partial(_endless_line, ".jsonl", b'{"v":[1]}\n'), VectorFileError, _LINE),
     _case("arrow: dim", ".arrow", _wide_ipc, _DIM, HUGE_INT32),
     _case("arrow: body", ".arrow", partial(_long_body, pa.ipc.new_file), "a message declares"),
     _case("arrow: compressed", ".arrow", partial(_compressed_ipc, pa.ipc.new_file), "unpacks to"),

@@ -1,0 +1,138 @@
+"""How the lines of a text file are cut into cells."""
+
+import re
+from collections import Counter
+from statistics import mode
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .convert import NUMBER, OPENING, count_numbers, is_fraction, is_number
+from .errors import Fault, shown
+from .source import Options
+
+QUOTED = '"(?:[^"]|"")*"'
+_DELIMITERS = "\t;,|"  # the comma comes late because it may be a decimal mark
+# Arrow splits at one character, so this one stands in for separators that take a pattern.
+_STAND_IN = "\x1f"
+_UNCOMMAED = NUMBER.replace("[.,]", r"\.")
+_RUNS = "|".join(f"{NUMBER}(?:{gap}{NUMBER})+" for gap in (" +", "\t", ":", " *; *", r" *\| *"))
+_KEY_THEN_VECTOR = (
+    r"^(?P<key>.+?) *(?P<mark>[-=]>|[\t :;,|=]) *"
+    rf"(?P<vector>{OPENING}[-+.0-9].*|{_RUNS}|{_UNCOMMAED}(?: *, *{_UNCOMMAED})*)[\t;,|]?$"
+)
+# This is the start of a Python tuple or dict, a row's number and a key, or a key and a value.
+_MORE_THAN_A_KEY = r"[(\[{].*[^)\]}]|'.*'|[0-9]+ .*|.* \W+|.*[:=]-?[0-9]*\.[0-9].*"
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    quoted: bool = False
+    rewrite: tuple[str, str] | None = None  # a pattern and its replacement, for each record
+    padded: bool = False  # spaces follow each delimiter
+
+    def split(self, record: str) -> list[str]:
+        """For the top of the file and for messages: Arrow splits the rest."""
+        mark, quoted = re.escape(self.delimiter), f"{QUOTED}|" * self.quoted
+        cells = re.findall(f"{mark}({quoted})([^{mark}]*)", self.delimiter + record)
+        return [inside[1:-1].replace('""', '"') + after for inside, after in cells]
+
+
+def find_dialect(lines: list[str], options: Options) -> Dialect:
+    # An export's words may look like anything, but its header leaves no doubt.
+    if declared := re.match(r"id([,\t])word\1vector_0|sep=([\t -~])$", lines[0]):
+        mark = options.delimiter or declared[1] or declared[2]
+        if declared[1]:
+            return Dialect(mark, options.quoted)
+    elif isinstance(found := after_key(lines, options), Dialect):
+        return found
+    else:
+        mark = options.delimiter or found or _likeliest(_masked(lines, options), options)
+    if mark == "::":
+        return Dialect(_STAND_IN, rewrite=("::", _STAND_IN))
+    if mark == " ":
+        # Spaces align columns, except as pandas writes them, with quotes or a nameless index.
+        is_even = len({line.count(" ") for line in lines}) == 1
+        has_index = is_even and lines[0][0] == " " and all(line[0] != " " for line in lines[1:])
+        if not (has_index or (options.quoted and re.search('(^| )"', "\n".join(lines), re.M))):
+            return Dialect(_STAND_IN, rewrite=(" +", _STAND_IN))
+    # A space before a word may be part of the word, but one before a number is padding.
+    cells = _masked(lines, options)[-1].split(mark)[1:]
+    if cells and all(cell.startswith(" ") for cell in cells):
+        return Dialect(mark, options.quoted, (f"({QUOTED})| *({re.escape(mark)}) *", r"\1\2"), True)
+    return Dialect(mark, options.quoted)
+
+
+def _masked(lines: list[str], options: Options) -> list[str]:
+    """The records, with what is in quotes replaced by a 0 or an x, so that it parts nothing."""
+    text = "\n".join(lines)
+    if options.quoted:
+        cell = r'(?<![^\n\t;,|])( *)"((?:[^"]|"")*+)(?:"|\Z)'
+        text = re.sub(cell, lambda m: m[1] + ('"0"' if count_numbers(m[2]) else '"x"'), text)
+    return text.split("\n")
+
+
+def _likeliest(lines: list[str], options: Options) -> str:
+    """The delimiter that cuts the most lines alike, and then leaves the most text as numbers."""
+
+    def score(mark: str) -> tuple[int, int]:
+        rows = [line.split(mark) for line in lines]
+        if mark == " ":  # Spaces part only numbers, since they are common inside words.
+            rows = [row for row in map(str.split, lines) if all(map(is_number, row))]
+        widths = Counter(len(row) for row in rows if len(row) > 1)
+        # A key such as "7,5" is not taken for a list.
+        values = [cell for row in rows for cell in row[not is_number(row[0]) :]]
+        numeric = sum(len(cell) + 1 for cell in values if count_numbers(cell.strip(' "')))
+        return max(widths.values(), default=0), numeric
+
+    if all(re.match(OPENING + "[-+.0-9]", line) and count_numbers(line) for line in lines):
+        return "\t"
+    scores = {mark: score(mark) for mark in (*_DELIMITERS, "::", " ")}
+    best = max(scores, key=scores.__getitem__)
+    return best if not options.is_trace or 2 * scores[best][0] >= len(lines) else "\t"
+
+
+def after_key(lines: list[str], options: Options) -> Dialect | str | None:
+    """How most lines part a key from a vector that ends them: by a delimiter, or by a pattern."""
+    if options.is_trace or options.keys == "row":
+        return None
+    lines = _masked(lines, options)
+    found = pc.extract_regex(pa.array(lines), _KEY_THEN_VECTOR).to_pylist()
+    mark = mode(row and row["mark"] for row in reversed(found))
+    rows = [row for row in found if row and row["mark"] == mark]
+    if not rows or options.delimiter not in (None, mark):
+        return None
+    keys, vector = [row["key"] for row in rows], rows[-1]["vector"]
+    is_time = mark == ":" and all(re.search("[0-9]:[0-9]{2}$", key) for key in keys)
+    if is_time or all(re.search(r"[\t;,|]", key) for key in keys):
+        return None
+    is_bare = not (is_number(vector) or re.match(OPENING, vector))
+    spaced = [" "] if re.search("[0-9.] +[-+.0-9]", vector) else []
+    inner = [*re.findall("[\t;|:]", vector), *spaced, ","][0] if is_bare else None
+    if inner == mark or (is_number(vector) and mark in _DELIMITERS + " "):
+        return mark if mark in " :" else None
+    if inner and not options.delimiter:
+        # A header has the table's delimiter as often as a row has, and no other.
+        if mark not in lines[0] and lines[0].count(inner) == lines[-1].count(inner):
+            return inner
+        if mark + inner == "\t " and 2 * sum(" " in key for key in keys) <= len(keys):
+            return " "
+        # In "item 7,0.5,2" the integer belongs to the key.
+        heads = [row["vector"].partition(inner)[0] for row in rows]
+        if mark in " :|=" and not any(map(is_fraction, heads)) and f"{mark} " not in lines[-1]:
+            has_fractions = any(re.search("[.eE]", row["vector"]) for row in rows)
+            if len(set(keys)) < len(keys) or (has_fractions and len(set(heads)) == len(heads)):
+                return inner
+            raise Fault(
+                f"the key could be {shown(keys[0])} or {shown(keys[0] + mark + heads[0])}; pass "
+                f'delimiter="{mark}" for the first, or delimiter="{inner}" for the second'
+            )
+    if mark in _DELIMITERS and mark not in vector:
+        return mark
+    if all(re.fullmatch(_MORE_THAN_A_KEY, key) for key in keys):
+        raise Fault(f"{shown(keys[0])} is more than a key; save a key and a vector to a line")
+    start = rf"{NUMBER} *{re.escape(inner)}" if inner else rf"{OPENING}[-+.0-9]|{NUMBER}$"
+    pattern = rf"^(?:(.+?) *{re.escape(mark)} *({start})|(.+?) *{re.escape(mark)} *)"
+    is_quoted = options.quoted and any(re.fullmatch('".*"', key) for key in keys)
+    return Dialect(_STAND_IN, is_quoted, (pattern, rf"\1\3{_STAND_IN}\2"))

@@ -1,0 +1,144 @@
+"""The formats, and how a file's name or content picks one."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from . import arrow, csv, jsonl, npy, safetensors, word2vec
+from .columns import KEY_NAMES
+from .convert import is_fraction, is_number
+from .dialect import after_key
+from .errors import Fault, VectorFileError, decoding
+from .lines import read_lines, sample
+from .source import Frame, Options, is_gzipped, open_bytes
+
+_OPENERS: dict[str, Callable[[Path, Options], Frame]] = {
+    "parquet": arrow.open_parquet,
+    "arrow": arrow.open_ipc,
+    "npz": npy.open_npz,
+    "npy": npy.open_npy,
+    "csv": csv.open_csv,
+    "tsv": csv.open_csv,
+    "word2vec": partial(word2vec.open_text, has_header=True),
+    "word2vec-binary": word2vec.open_binary,
+    "glove": partial(word2vec.open_text, has_header=False),
+    "jsonl": jsonl.open_jsonl,
+    "safetensors": safetensors.open_safetensors,
+}
+FORMATS = tuple(_OPENERS)
+WRITABLE_FORMATS = ("parquet", "arrow", "npz", "csv", "tsv", "word2vec", "safetensors")
+TEXT_FORMATS = ("csv", "tsv", "word2vec", "glove", "jsonl")
+_SEEKING_FORMATS = ("parquet", "arrow", "npz", "safetensors")  # gzip cannot jump about
+
+_SUFFIXES = {
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
+    **dict.fromkeys((".txt", ".vec", ".emb", ".w2v"), "word2vec"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **{f".{name}": name for name in ("npz", "npy", "csv", "tsv", "safetensors")},
+    ".bin": "word2vec-binary",
+}
+_SIGNATURES = {
+    rb"PAR1\x15": "parquet",
+    rb"ARROW1\0|\xff{4}": "arrow",
+    rb"PK\x03\x04": "npz",
+    rb"\x93NUMPY": "npy",
+    rb'(?s).{4}\0{4}\{"': "safetensors",
+}
+_REFUSED = {
+    rb"\xba\x16\x4f\x2f": "a fastText model; import the .vec file that fastText saves beside it",
+    rb"\x80[\x02-\x05]": "a pickle, and loading it could run code; save the vectors with "
+    "numpy.save, or with gensim's save_word2vec_format",
+    rb"BZh91AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed, but not by gzip; unpack it",
+}
+_CONTROL = r"[\x00-\x08\x0e-\x1f]"
+
+
+def format_for(path: str | os.PathLike[str], format: str | None = None) -> str:
+    """`format` if given, or else the format that the suffix of `path` stands for."""
+    if format is None and (format := _by_suffix(Path(path))) is None:
+        usable = ", ".join(suffix for suffix, name in _SUFFIXES.items() if name in WRITABLE_FORMATS)
+        raise VectorFileError(
+            f"{path}: the suffix names no format; use one of {usable}, or pass format="
+        )
+    if format not in FORMATS:
+        raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
+    return format
+
+
+def open_frame(path: Path, format: str, options: Options) -> Frame:
+    return _OPENERS[format](path, options)
+
+
+def position_unit(format: str) -> str:
+    return "line" if format in TEXT_FORMATS else "row"
+
+
+def detect_format(path: Path, options: Options) -> str:
+    """The format to read `path` in: the one given, or the one that its content or name shows."""
+    with open_bytes(path) as (stream, _), decoding():
+        head = stream.read(1 << 18)
+    signed = next((name for mark, name in _SIGNATURES.items() if re.match(mark, head)), None)
+    for mark, what in _REFUSED.items():
+        if not signed and re.match(mark, head):
+            raise Fault(f"this is {what}")
+    format = options.format or signed or (None if options.is_trace else _by_suffix(path))
+    if not (format and (options.format or "word2vec" not in format)):
+        format = _by_content(path, head, options)
+    if format in _SEEKING_FORMATS and is_gzipped(path):
+        raise Fault(f"a gzipped {format} file cannot be read in parts; run gunzip on it")
+    return format_for(path, format)
+
+
+def _by_suffix(path: Path) -> str | None:
+    return _SUFFIXES.get(os.path.splitext(path.name.lower().removesuffix(".gz"))[1])
+
+
+def _by_content(path: Path, head: bytes, options: Options) -> str:
+    text = head.decode(json.detect_encoding(head), "replace")
+    if match := word2vec.HEADER.fullmatch(text.partition("\n")[0]):
+        is_bytes = head.startswith(match[0].encode()) and not (options.encoding or options.is_trace)
+        if is_bytes and _is_binary(head.partition(b"\n")[2], dim=int(match[2])):
+            return "word2vec-binary"
+    elif len(re.findall(r"[\x00-\x08\x0e-\x19]", text)) > len(text) // 100 and not options.encoding:
+        raise Fault(f"the format is none of {', '.join(FORMATS)}; save it as one of those")
+    if options.is_trace:
+        return "csv"
+    lines = list(sample(read_lines(path, options)).values())
+    if match := word2vec.HEADER.fullmatch(lines[0]):
+        # Two integers are also a GloVe row of dim 1.
+        is_row = int(match[2]) != 1 and {len(line.split()) for line in lines[1:]} == {2}
+        return "glove" if is_row else "word2vec"
+    if re.fullmatch(r'\s*\{\s*".*\}', lines[0]):
+        return "jsonl"
+    is_plain = options.delimiter is None and options.key_column in (None, "1")
+    if is_plain and after_key(lines, options) in (" ", None) and not _has_header(lines):
+        ends = [line.rpartition(" ") for line in lines]
+        spaced = sum(is_number(last) and not re.search(".[,;|]$", rest) for rest, _, last in ends)
+        if 2 * spaced >= len(lines):
+            return "glove"
+    return "tsv" if "\t" in lines[-1] else "csv"
+
+
+def _has_header(lines: list[str]) -> bool:
+    """Whether names stand above columns that spaces part, which GloVe never has."""
+    key, *names = lines[0].split(" ")
+    if not names or len(names) != lines[-1].count(" "):
+        return False
+    is_numbered = names == [str(n) for n in range(len(names))]
+    is_likely = key.lower() in KEY_NAMES or (
+        len(names) > 2 and any(map(is_fraction, lines[-1].split()))
+    )
+    return (is_numbered and is_likely) or not any(map(is_number, lines[0].split()))
+
+
+def _is_binary(body: bytes, dim: int) -> bool:
+    """Whether what follows a word2vec header is packed floats."""
+    fields = body.lstrip().partition(b"\n")[0].split()
+    if len(fields) > dim and all(is_number(field.decode("latin-1")) for field in fields[-dim:]):
+        return False
+    vector = body.partition(b" ")[2][: 4 * dim]
+    return bool(re.search(_CONTROL.encode(), body)) or not vector.partition(b"\n")[0].isascii()

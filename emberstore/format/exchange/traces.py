@@ -1,0 +1,154 @@
+"""A log of ids, streamed as batches. Each cell is judged alone, so one pass is enough."""
+
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from emberstore._base import checks
+from emberstore._base.hashing import hash_ids
+from emberstore._base.record import Ints
+from emberstore.format.streams import Progress
+
+from . import convert
+from .arrow import LISTS, plain
+from .columns import pick
+from .errors import Fault, naming, shown
+from .formats import detect_format, open_frame, position_unit
+from .source import Chunk, Options, Positions
+
+_KEYS = ("auto", "integer", "word")
+_FRACTION = r"[+-]?[0-9]*[.,][0-9]+(?:[eE][+-]?[0-9]+)?"
+_MISSING = r"(?i:nan|null)|NA|\\N|"  # as NumPy, R and databases write it; or nothing at all
+
+
+@dataclass(frozen=True)
+class TraceOptions:
+    """See `emberstore.tools.plan`."""
+
+    columns: tuple[str, ...]
+    batch: int
+    shared_ids: bool
+    keys: str
+    delimiter: str | None
+    header: bool | None
+    quoted: bool
+    skip_lines: int
+
+    def __post_init__(self) -> None:
+        checks.integer("batch", self.batch, 1, 2**31 - 1)
+        checks.integer("skip_lines", self.skip_lines, 0)
+        checks.flag("shared_ids", self.shared_ids)
+        checks.flag("quoted", self.quoted)
+        if self.header is not None:
+            checks.flag("header", self.header)
+        if self.keys not in _KEYS:
+            raise ValueError(f"keys must be one of {', '.join(_KEYS)}, not {self.keys!r}")
+
+
+class TraceReader:
+    """Each row of the file is an example, and `options.batch` of them are a batch."""
+
+    def __init__(self, path: Path, options: TraceOptions) -> None:
+        self._path, self._options = path, options
+        text = {name: getattr(options, name) for name in ("delimiter", "header", "quoted")}
+        reading = Options(**text, skip_lines=options.skip_lines, id_columns=options.columns)
+        with naming(path):
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise Fault("this is a folder or a pipe; name a file, since a trace is read twice")
+            if (format := detect_format(path, reading)) not in ("csv", "parquet", "arrow", "npy"):
+                raise Fault("this is not text, Parquet, Arrow or .npy; unpack it, or save it so")
+        self._unit, self._is_array = position_unit(format), format == "npy"
+        with naming(path, self._unit):
+            self._frame = frame = open_frame(path, format, reading)
+            names = [column.name for column in frame.columns]
+            if self._is_array:  # Unless columns are chosen, each row is one list of ids.
+                width = min(max(frame.columns[0].width, 1), 1 << 20)
+                names = [str(n + 1) for n in range(width)] if options.columns else ["all"]
+            self._places = pick(names, options.columns, frame.examples)
+        self.columns, self.notes = tuple(names[p] for p in self._places), tuple(frame.notes)
+
+    def _chunks(self) -> Iterator[Chunk]:
+        stored = self._frame.columns
+        wanted = stored if self._is_array else [stored[place] for place in self._places]
+        for chunk in self._frame.chunks(wanted):
+            cells = [chunk.columns[column.name] for column in wanted]
+            if self._is_array and self._options.columns and isinstance(cells[0].type, LISTS):
+                cells = [pc.list_element(cells[0], place) for place in self._places]
+            yield chunk._replace(columns=dict(zip(self.columns, cells, strict=True)))
+
+    def ids(self, progress: Progress) -> Iterator[tuple[Ints, Ints]]:
+        """Pieces of the trace: its ids in order, and where among them each example ends."""
+        with naming(self._path, self._unit):
+            for chunk in self._chunks():
+                yield self._ids_of(chunk)
+                progress(*chunk.progress)
+
+    def batches(self, progress: Progress) -> Iterator[Ints]:
+        size, examples = self._options.batch, 0
+        begun: list[Ints] = []
+        for ids, ends in self.ids(progress):
+            *finished, rest = np.split(ids, ends[(-examples - 1) % size :: size])
+            for part in finished:
+                yield np.concatenate([*begun, part])
+                begun = []
+            begun.append(rest)
+            examples += len(ends)
+        if examples % size:
+            yield np.concatenate(begun)
+
+    def _ids_of(self, chunk: Chunk) -> tuple[Ints, Ints]:
+        salted = len(self.columns) > 1 and not self._options.shared_ids
+        parts = [
+            _to_ids(name, cells, chunk.positions, self._options.keys, salted=salted)
+            for name, cells in chunk.columns.items()
+        ]
+        ids, rows = map(np.concatenate, zip(*parts, strict=True))
+        ends = np.bincount(rows, minlength=len(chunk.positions)).cumsum()
+        return ids[rows.argsort(kind="stable")], ends
+
+
+def _to_ids(
+    name: str, cells: pa.Array, positions: Positions, keys: str, *, salted: bool
+) -> tuple[Ints, Ints]:
+    """The ids in a column, and the row that each is in. An empty cell has none, a list several."""
+    rows, what, salt = np.arange(len(cells)), f"column {shown(name)}", name if salted else 0
+    while isinstance(cells.type, LISTS):
+        rows = rows.repeat(pc.list_value_length(cells).fill_null(0).to_numpy())
+        cells = plain(cells.flatten())
+    if cells.type == pa.binary():
+        cells = convert.trim(cells)
+        filled = pc.and_(
+            cells.is_valid(), ~convert.matches(cells, "" if keys == "word" else _MISSING)
+        )
+    elif pa.types.is_integer(cells.type) or pa.types.is_null(cells.type):
+        cells = cells.cast(pa.int64(), safe=False)
+        filled = cells.is_valid()
+    elif pa.types.is_floating(cells.type):  # pandas saves integers with gaps so.
+        filled = pc.invert(pc.is_nan(cells.cast(pa.float64()))).fill_null(False)
+    else:
+        raise Fault(f"{what} holds {cells.type}, not integers or words")
+    cells, rows = cells.filter(filled), rows[filled.to_numpy(zero_copy_only=False)]
+    if cells.type != pa.binary():
+        ids, is_integer = np.empty(len(cells), np.int64), np.ones(len(cells), bool)
+    elif keys == "word":
+        return hash_ids(cells, salt), rows
+    else:
+        ids, is_integer = hash_ids(cells, salt), convert.matches(cells, "-?[0-9]{1,18}")
+        if not is_integer.all():
+            is_integer = convert.matches(cells, r"[+-]?[0-9]+(\.0*)?")
+            is_integer[is_integer] = convert.fits_64_bits(cells.filter(is_integer))
+            refused = ~is_integer & (keys == "integer" or convert.matches(cells, _FRACTION))
+            if (row := convert.first(refused)) is not None:
+                raise Fault(
+                    f"{shown(cells[row].as_py())} in {what} is not a 64-bit integer; correct it, "
+                    'choose another column, or pass keys="word"',
+                    positions[rows[row]],
+                )
+    numbers = convert.to_integers(cells.filter(is_integer), what, positions[rows[is_integer]])
+    ids[is_integer] = hash_ids(numbers.to_numpy(), salt) if salted else numbers.to_numpy()
+    return ids, rows

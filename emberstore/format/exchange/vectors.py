@@ -1,0 +1,198 @@
+"""Reading vectors: from any format's raw chunks to checked record batches."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from emberstore.format.streams import Progress
+
+from . import convert
+from .columns import Layout, choose_layout
+from .errors import Fault, listed, naming, shown
+from .formats import detect_format, open_frame, position_unit
+from .keys_file import with_keys
+from .parts import find_parts
+from .source import Chunk, Column, Frame, Options
+
+# Keys that do not show a file to be keyed by words: numbers, and what spreadsheets make of them.
+_THOUSANDS = r"-?[0-9]{1,3}(([ ,.']|\xc2\xa0|\xe2\x80\xaf)[0-9]{3})+"  # no-break spaces, in UTF-8
+_NOT_A_WORD = f"{convert.NUMBER}|{_THOUSANDS}|(?i:total|sum|#?n/?a|nan|null|none)"
+
+
+class Part(NamedTuple):
+    path: Path
+    format: str
+    frame: Frame
+
+
+def read_vectors(
+    path: str | os.PathLike[str], *, progress: Progress | None = None, **options: Any
+) -> "VectorReader":
+    """Open a file, a folder or a pattern. Raises `VectorFileError` if it is wrong or ambiguous.
+
+    The `options` are those of docs/vector-files.md. `progress` is called with (done, total)
+    during the pass that `keys="auto"` may need.
+    """
+    return VectorReader(Path(path), Options(**options), progress)
+
+
+class VectorReader:
+    """Vectors whose shape is known. It holds no file open between passes.
+
+    Attributes:
+        format: one of `FORMATS`.
+        dim, dtype: the length and the type of each vector.
+        state: values per row of each optimizer-state column, in file order.
+        has_words: whether batches have a `word` column.
+        guessed_integers: whether the keys are text that was taken for integers unasked.
+        metadata: what `write_vectors` was given under b"emberstore", where the format keeps it.
+        file: the part that the latest batch came from.
+        position_unit: "line" or "row": what the `position` column counts, from 1.
+        key, vector, notes: where those two are, and what is passed over, to show the user.
+        schema: the schema of the batches.
+    """
+
+    def __init__(self, path: Path, options: Options, progress: Progress | None) -> None:
+        bare = replace(options, keys="row", key_column=None, keys_file=None)
+        with naming(path):
+            self._parts = [
+                _open(f, bare if options.keys_file else options) for f in find_parts(path)
+            ]
+        # Only the rows show the length of a list, and a part may have none.
+        self._parts.sort(
+            key=lambda part: any(c.kind == "list" and not c.width for c in part.frame.columns)
+        )
+        self.file, self.format, frame = self._parts[0]
+        self.position_unit, self.metadata = position_unit(self.format), frame.metadata
+        with naming(self.file, self.position_unit):
+            layout, notes = choose_layout(frame.columns, frame.options)
+            if options.keys_file:
+                if len(self._parts) > 1:
+                    raise Fault("keys_file= goes with one file of vectors; name one")
+                frame, layout = with_keys(frame, layout, options)
+                self._parts = [Part(self.file, self.format, frame)]
+        self.notes = [*frame.notes, *notes]
+        self.guessed_integers = False
+        self._layout = layout = self._settle_keys(layout, options.keys, progress)
+
+        names = {column.name for part in layout.values.values() for column in part}
+        is_wide = any(c.float64 for p in self._parts for c in p.frame.columns if c.name in names)
+        self.dtype = options.dtype or ("float64" if is_wide else "float32")
+        self.state = {name: sum(c.width for c in part) for name, part in layout.values.items()}
+        self.dim, self.has_words = self.state.pop("vector"), layout.word is not None
+        keys = [
+            f"column {shown(column.name)}, as {meaning}"
+            for column, meaning in ((layout.id, "integers"), (layout.word, "words"))
+            if column
+        ]
+        self.key = " and ".join(keys) or "the row's number, from 0"
+        self.key += ' (they are text; keys="word" takes them as words)' * self.guessed_integers
+        values = [column.name for column in layout.values["vector"]]
+        self.vector = f"column{'s' * (len(values) > 1)} {listed(values)}"
+        self.files = len(self._parts)
+
+        fields = {"position": pa.int64()}
+        fields |= {"id": pa.int64()} if layout.id or not layout.word else {}
+        fields |= {"word": pa.binary()} if layout.word else {}
+        fields["vector"] = pa.list_(pa.type_for_alias(self.dtype), self.dim)
+        fields |= dict.fromkeys(layout.counters, pa.int64())
+        fields |= {n: pa.list_(pa.type_for_alias(self.dtype), w) for n, w in self.state.items()}
+        self.schema = pa.schema(fields)
+
+    def batches(self, progress: Progress | None = None) -> Iterator[pa.RecordBatch]:
+        """The rows, in file order. Some faults show only after the last batch."""
+        rows = 0
+        for part in self._parts:
+            self.file = part.path
+            with naming(part.path, self.position_unit):
+                for chunk in self._chunks(part, self._layout.columns, progress):
+                    yield self._convert(chunk, rows)
+                    rows += len(chunk.positions)
+
+    def _chunks(
+        self, part: Part, wanted: Sequence[Column], progress: Progress | None
+    ) -> Iterator[Chunk]:
+        first, place = self._parts[0], self._parts.index(part)
+        ours, theirs = ({c.name for c in p.frame.columns} for p in (part, first))
+        if ours != theirs or position_unit(part.format) != self.position_unit:
+            raise Fault(
+                f"its format or its columns differ from those of {first.path.name} "
+                f"({listed(sorted(ours ^ theirs))}); name the parts, as in *.parquet"
+            )
+        for chunk in part.frame.chunks(wanted):
+            if len(chunk.positions):
+                yield chunk
+            if progress:
+                done, total = chunk.progress
+                progress(place * total + done, len(self._parts) * total)
+
+    def _convert(self, chunk: Chunk, rows_before: int) -> pa.RecordBatch:
+        layout, (positions, raw, _) = self._layout, chunk
+        columns = {"position": pa.array(positions)}
+        if layout.id:
+            columns["id"] = convert.to_integers(raw[layout.id.name], "the key", positions)
+        elif layout.word:
+            convert.require_present(raw[layout.word.name], "the key", positions)
+        else:
+            columns["id"] = pa.array(np.arange(rows_before, rows_before + len(positions)))
+        if layout.word:
+            columns["word"] = convert.to_words(raw[layout.word.name], positions)
+        for name, column in layout.counters.items():
+            columns[name] = convert.to_integers(raw[column.name], name, positions)
+        for name, part in layout.values.items():
+            what = "the vector" if name == "vector" else shown(name)
+            cells = [convert.to_lists(raw[column.name], column, positions) for column in part]
+            width = self.state.get(name, self.dim)
+            columns[name] = convert.to_vectors(cells, width, self.dtype, what, positions)
+        return pa.record_batch(columns, self.schema)
+
+    def _settle_keys(self, layout: Layout, keys: str, progress: Progress | None) -> Layout:
+        """Decide for all the rows whether their one key column holds ids or words."""
+        if layout.word and not layout.id and keys == "integer":
+            return layout._replace(id=layout.word, word=None)
+        if (
+            layout.id
+            and not layout.word
+            and (keys == "word" or (keys == "auto" and self._has_words(layout.id, progress)))
+        ):
+            self.guessed_integers = False
+            return layout._replace(id=None, word=layout.id)
+        return layout
+
+    def _has_words(self, column: Column, progress: Progress | None) -> bool:
+        """True if any key is a word, False if all are plain integers, and otherwise a fault."""
+        doubt = None
+        for part in self._parts:
+            with naming(part.path, self.position_unit):
+                for positions, cells, _ in self._chunks(part, [column], progress):
+                    if (keys := cells[column.name]).type != pa.binary():
+                        break
+                    convert.require_present(keys, "the key", positions)
+                    self.guessed_integers, text = not column.stores_integers, convert.trim(keys)
+                    if convert.matches(text, "0|-?[1-9][0-9]{0,17}").all():
+                        continue
+                    if not convert.matches(text, _NOT_A_WORD).all():
+                        return True
+                    plain = convert.matches(text, "0|-?[1-9][0-9]*") & convert.fits_64_bits(text)
+                    if not doubt and (row := convert.first(~plain)) is not None:
+                        doubt = part.path, shown(text[row].as_py()), positions[row]
+        if doubt:
+            with naming(doubt[0], self.position_unit):
+                raise Fault(
+                    f"the keys are numbers, but {doubt[1]} is not a plain 64-bit integer; correct "
+                    'it, or pass keys="integer", keys="word", keys="row" or keys_file=',
+                    doubt[2],
+                )
+        return False
+
+
+def _open(path: Path, options: Options) -> Part:
+    with naming(path):
+        format = detect_format(path, options)
+    with naming(path, position_unit(format)):
+        return Part(path, format, open_frame(path, format, options))

@@ -1,5 +1,0 @@
-"""Users' logs of ids, streamed as batches. See docs/capacity.md."""
-
-from .reader import TraceOptions, TraceReader
-
-__all__ = ["TraceOptions", "TraceReader"]
