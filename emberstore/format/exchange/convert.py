@@ -18,6 +18,7 @@ NUMBER = r"[+-]?(?:(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?)"
 NOT_FINITE = r"[+-]?(?i:nan|inf|infinity)"
 # What NumPy and PyTorch print around numbers: np.float32(0.5), or tensor([0.5], dtype=...).
 _CALL = r"\b(?:np\.[a-z]+[0-9]+|[aA]rray|tensor|DenseVector|WrappedArray)\("
+_SCALAR = r"(?:np\.[a-z]+[0-9]+|tensor)\(([^()\[,]*)\)"
 _KEYWORD = r",\s*(?:dtype|device|grad_fn|requires_grad|shape)=.*"
 OPENING = rf"(?:(?:{_CALL}|[\[({{<])\s*)+"
 _BRACKETS = "[](){}<>"
@@ -30,7 +31,7 @@ def is_number(text: str) -> bool:
 
 def is_fraction(text: str) -> bool:
     """Whether a number or a list of them is written with a decimal mark or an exponent."""
-    return bool(re.search("[.eE]|^[^,]*,[0-9]+$", text)) and count_numbers(text) > 0
+    return bool(re.search("[.eE]|^[^,]*[0-9],[0-9]+(?:$|[ ;|])", text)) and count_numbers(text) > 0
 
 
 def count_numbers(text: str) -> int:
@@ -77,7 +78,7 @@ def split_vectors(cells: pa.Array) -> pa.Array:
     text = pc.ascii_trim(cells.view(pa.string()), " \t\r\n,").view(pa.binary())
     present = text.buffers()[2].to_pybytes() if len(text) else b""
     if b"(" in present:
-        text = pc.replace_substring_regex(text, f"(?s){_KEYWORD}|{_CALL}|[()]", "")
+        text = pc.replace_substring_regex(text, rf"(?s){_KEYWORD}|{_SCALAR}|^{_CALL}", r"\1")
     if b"." not in present and matches(text, r".*[0-9],[0-9]+(?:[eE].[0-9]+)?[\s;|].*").any():
         text = pc.replace_substring_regex(text, "([0-9]),([0-9])", r"\1.\2")
     for gap in (b",", b";", b"|"):

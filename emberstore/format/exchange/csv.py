@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from .columns import KEY_NAMES, describe_text
+from .columns import describe_text, is_key_name
 from .convert import count_numbers, first, first_not_utf8, is_fraction, is_number, matches
 from .dialect import QUOTED, Dialect, find_dialect
 from .errors import Fault, shown
@@ -76,7 +76,7 @@ def _count_titles(rows: Rows, options: Options) -> int:
     width, filled = mode(reversed(sizes))
     enough = filled - 1 if filled > 2 else filled  # The header may leave an index unnamed.
     top = next(n for n, size in enumerate(sizes) if size[0] >= width and size[1] >= enough)
-    is_header = is_text[top] or (_numbered(rows[top]) and rows[top][0].lower() in KEY_NAMES)
+    is_header = is_text[top] or (_numbered(rows[top]) and is_key_name(rows[top][0]))
     return top if is_header or all(is_text[n] and sizes[n][1] == 1 for n in range(top)) else 0
 
 
@@ -96,18 +96,20 @@ def _numbered(row: list[str]) -> int:
 
 def _is_header(rows: Rows, options: Options, line: int) -> bool:
     top, below = rows[0], rows[1:]
+    columns = [(name, [*filter(None, cells)]) for name, *cells in zip(*rows, strict=False)]
+    above_numbers = any(not is_number(n) and c and all(map(is_number, c)) for n, c in columns)
     if options.is_trace:
         # Above words it cannot be told from a row, but to read it as one adds a single example.
-        cells = [[cell for cell in column if cell] for column in zip(*below, strict=False)]
-        above_numbers = any(column and all(map(is_number, column)) for column in cells)
         return _names_columns(top, options) or (above_numbers and not any(map(is_number, top)))
     if not any(map(count_numbers, top)):
         return True
     numbered = _numbered(top)
-    is_named = any(cell.lower() in KEY_NAMES for cell in [top[0], *filter(None, top)])
+    is_named = any(map(is_key_name, [top[0], *filter(None, top)]))
     fractions_follow = any(is_fraction(cell) for row in below for cell in row)
     lists_follow = bool(below) and count_numbers(below[0][-1]) > 1
-    if numbered and (is_named or lists_follow or (numbered > 3 and fractions_follow)):
+    if numbered and (
+        is_named or lists_follow or (fractions_follow and (numbered > 3 or above_numbers))
+    ):
         return True
     # A frame of ids that is joined to a matrix has the header 0,0,1,2.
     joined = top[0] == "0" and _numbered(top[1:]) > 2
@@ -179,31 +181,38 @@ def _joined(path: Path, options: Options, dialect: Dialect) -> Iterator[Lines]:
     padding = " *" * dialect.padded
     cell = f'{padding}(?:(?:{QUOTED})?[^"{mark}{" " * dialect.padded}][^{mark}]*|{QUOTED})?'
     left_open = f'(?:{cell}{mark})*{padding}"(?:[^"]|"")*'
+    # A line that begins inside quotes reads as if it began with one.
+    start_with, stays, glue = b'"', left_open, b"\n"
+    if dialect.wrapped:
+        left_open = r".*(?:\[\s*[-+.0-9][-+.0-9eE,\s]*|array\(\[[^)]*)"
+        start_with, stays, glue = b"", r"[-+.0-9eE,\s]*(?:\],\s*)?", b" "
     parts: list[bytes] = []
     start = size = 0
     for lines in read_lines(path, options):
-        opens = matches(lines.text, left_open) if dialect.quoted else np.zeros(0, bool)
+        opens = matches(lines.text, left_open) if dialect.quoted or dialect.wrapped else np.zeros(0)
         if not (parts or opens.any()):
             yield lines
             continue
-        # A line that begins inside quotes reads as if it began with one.
-        stays_open = matches(pc.binary_join_element_wise(b'"', lines.text, b""), left_open)
+        stays_open = matches(pc.binary_join_element_wise(start_with, lines.text, b""), stays)
         numbers, records = [], []
         for row, line in enumerate(lines.text.to_pylist()):
             is_open = stays_open[row] if parts else opens[row]
             if not parts:
                 start, size = lines.numbers[row], 0
-            parts.append(line)
+            parts.append(line.rstrip() if dialect.wrapped else line)
             size += len(line) + 1
             if not is_open:
                 numbers.append(start)
-                records.append(b"\n".join(parts))
+                records.append(glue.join(parts))
                 parts = []
         yield Lines(np.array(numbers, np.int64), pa.array(records, pa.binary()), lines.progress)
         if parts and size > MAX_LINE_BYTES:
             break
     if parts:
-        raise Fault(f"a quote is never closed; {_STRAY_QUOTE}", start)
+        cause = f"a quote is never closed; {_STRAY_QUOTE}"
+        raise Fault(
+            "a bracket is never closed; save each vector whole" if dialect.wrapped else cause, start
+        )
 
 
 def _split_columns(records: Lines, dialect: Dialect, columns: list[Column]) -> dict[str, pa.Array]:

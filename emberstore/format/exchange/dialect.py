@@ -18,9 +18,10 @@ _DELIMITERS = "\t;,|"  # the comma comes late because it may be a decimal mark
 _STAND_IN = "\x1f"
 _UNCOMMAED = NUMBER.replace("[.,]", r"\.")
 _RUNS = "|".join(f"{NUMBER}(?:{gap}{NUMBER})+" for gap in (" +", "\t", ":", " *; *", r" *\| *"))
+_BRACKETED = rf"{OPENING}[-+.0-9](?:.*[\])}}>]|[^\])}}]*)"
 _KEY_THEN_VECTOR = (
     r"^(?P<key>.+?) *(?P<mark>[-=]>|[\t :;,|=]) *"
-    rf"(?P<vector>{OPENING}[-+.0-9].*|{_RUNS}|{_UNCOMMAED}(?: *, *{_UNCOMMAED})*)[\t;,|]?$"
+    rf"(?P<vector>{_BRACKETED}|{_RUNS}|{_UNCOMMAED}(?: *, *{_UNCOMMAED})*)[\t;,|]?$"
 )
 # This is the start of a Python tuple or dict, a row's number and a key, or a key and a value.
 _MORE_THAN_A_KEY = r"[(\[{].*[^)\]}]|'.*'|[0-9]+ .*|.* \W+|.*[:=]-?[0-9]*\.[0-9].*"
@@ -31,6 +32,7 @@ class Dialect(NamedTuple):
     quoted: bool = False
     rewrite: tuple[str, str] | None = None  # a pattern and its replacement, for each record
     padded: bool = False  # spaces follow each delimiter
+    wrapped: bool = False  # a vector in brackets may run over several lines, as NumPy prints it
 
     def split(self, record: str) -> list[str]:
         """For the top of the file and for messages: Arrow splits the rest."""
@@ -45,23 +47,37 @@ def find_dialect(lines: list[str], options: Options) -> Dialect:
         mark = options.delimiter or declared[1] or declared[2]
         if declared[1]:
             return Dialect(mark, options.quoted)
+    elif has_quotes_between_spaces(lines, options):
+        return Dialect(" ", quoted=True)
     elif isinstance(found := after_key(lines, options), Dialect):
         return found
     else:
         mark = options.delimiter or found or _likeliest(_masked(lines, options), options)
     if mark == "::":
         return Dialect(_STAND_IN, rewrite=("::", _STAND_IN))
-    if mark == " ":
-        # Spaces align columns, except as pandas writes them, with quotes or a nameless index.
+    if mark == " " and (options.is_trace or not options.delimiter):
+        # Spaces align columns, except where pandas leaves its index unnamed.
         is_even = len({line.count(" ") for line in lines}) == 1
         has_index = is_even and lines[0][0] == " " and all(line[0] != " " for line in lines[1:])
-        if not (has_index or (options.quoted and re.search('(^| )"', "\n".join(lines), re.M))):
-            return Dialect(_STAND_IN, rewrite=(" +", _STAND_IN))
+        if not has_index:
+            # numpy.savetxt starts a header with "# ", which in a trace starts a comment.
+            gaps = "() +" if options.is_trace else r"^# +([^-+.0-9 ]\S*) +| +"
+            return Dialect(_STAND_IN, rewrite=(gaps, rf"\1{_STAND_IN}"))
     # A space before a word may be part of the word, but one before a number is padding.
     cells = _masked(lines, options)[-1].split(mark)[1:]
     if cells and all(cell.startswith(" ") for cell in cells):
         return Dialect(mark, options.quoted, (f"({QUOTED})| *({re.escape(mark)}) *", r"\1\2"), True)
     return Dialect(mark, options.quoted)
+
+
+def has_quotes_between_spaces(lines: list[str], options: Options) -> bool:
+    """Whether spaces part cells in quotes, as pandas and R write. In GloVe, quotes are words."""
+    cell, text = r'(?<!\S)"(?:[^"]|"")*+(?:"(?!\S)|\Z)', "\n".join(lines)
+    cells, rest = re.findall(cell, text), re.sub(cell, "x", text).split("\n")
+    is_needed = len(cells) >= len(rest) or any(re.search('.(?:\\s|"").', cell) for cell in cells)
+    widths = {line.count(" ") for line in rest[: -1 if len(rest) > 2 else None]}
+    is_table = len(widths) == 1 and 0 not in widths and not re.search('[\t,;] |\t|"', "".join(rest))
+    return is_needed and is_table and options.quoted and options.delimiter in (None, " ")
 
 
 def _masked(lines: list[str], options: Options) -> list[str]:
@@ -94,30 +110,37 @@ def _likeliest(lines: list[str], options: Options) -> str:
 
 
 def after_key(lines: list[str], options: Options) -> Dialect | str | None:
-    """How most lines part a key from a vector that ends them: by a delimiter, or by a pattern."""
+    """How most lines part a key from a vector that ends them: by a pattern, or by a delimiter.
+
+    The delimiter is "" if the lines are a table that does not show which it has.
+    """
     if options.is_trace or options.keys == "row":
         return None
-    lines = _masked(lines, options)
+    text = "\n".join(_masked(lines, options))
+    joined = re.sub(
+        r"\[[-+.0-9eE,\s]++(\](,\s+dtype)?|\Z)", lambda m: m[0].replace("\n", " "), text
+    )
+    lines = joined.split("\n")
     found = pc.extract_regex(pa.array(lines), _KEY_THEN_VECTOR).to_pylist()
-    mark = mode(row and row["mark"] for row in reversed(found))
+    mark: str = mode(row["mark"] if row else "" for row in reversed(found))
     rows = [row for row in found if row and row["mark"] == mark]
     if not rows or options.delimiter not in (None, mark):
         return None
     keys, vector = [row["key"] for row in rows], rows[-1]["vector"]
     is_time = mark == ":" and all(re.search("[0-9]:[0-9]{2}$", key) for key in keys)
-    if is_time or all(re.search(r"[\t;,|]", key) for key in keys):
-        return None
     is_bare = not (is_number(vector) or re.match(OPENING, vector))
     spaced = [" "] if re.search("[0-9.] +[-+.0-9]", vector) else []
     inner = [*re.findall("[\t;|:]", vector), *spaced, ","][0] if is_bare else None
+    # With delimiters in every key, this is the last column of a table, unless it is GloVe.
+    in_keys = [gap for gap in _DELIMITERS if all(gap in key for key in keys)]
+    if is_time or (in_keys and (mark != " " or inner in (None, *in_keys))):
+        return None if mark == " " else ""
     if inner == mark or (is_number(vector) and mark in _DELIMITERS + " "):
         return mark if mark in " :" else None
     if inner and not options.delimiter:
         # A header has the table's delimiter as often as a row has, and no other.
         if mark not in lines[0] and lines[0].count(inner) == lines[-1].count(inner):
             return inner
-        if mark + inner == "\t " and 2 * sum(" " in key for key in keys) <= len(keys):
-            return " "
         # In "item 7,0.5,2" the integer belongs to the key.
         heads = [row["vector"].partition(inner)[0] for row in rows]
         if mark in " :|=" and not any(map(is_fraction, heads)) and f"{mark} " not in lines[-1]:
@@ -128,11 +151,11 @@ def after_key(lines: list[str], options: Options) -> Dialect | str | None:
                 f"the key could be {shown(keys[0])} or {shown(keys[0] + mark + heads[0])}; pass "
                 f'delimiter="{mark}" for the first, or delimiter="{inner}" for the second'
             )
-    if mark in _DELIMITERS and mark not in vector:
+    if mark in _DELIMITERS and joined == text and (mark not in vector or f"]{mark}[" in vector):
         return mark
     if all(re.fullmatch(_MORE_THAN_A_KEY, key) for key in keys):
         raise Fault(f"{shown(keys[0])} is more than a key; save a key and a vector to a line")
     start = rf"{NUMBER} *{re.escape(inner)}" if inner else rf"{OPENING}[-+.0-9]|{NUMBER}$"
     pattern = rf"^(?:(.+?) *{re.escape(mark)} *({start})|(.+?) *{re.escape(mark)} *)"
     is_quoted = options.quoted and any(re.fullmatch('".*"', key) for key in keys)
-    return Dialect(_STAND_IN, is_quoted, (pattern, rf"\1\3{_STAND_IN}\2"))
+    return Dialect(_STAND_IN, is_quoted, (pattern, rf"\1\3{_STAND_IN}\2"), wrapped=not inner)

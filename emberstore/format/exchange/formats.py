@@ -10,7 +10,7 @@ from pathlib import Path
 from . import arrow, csv, jsonl, npy, safetensors, word2vec
 from .columns import KEY_NAMES
 from .convert import is_fraction, is_number
-from .dialect import after_key
+from .dialect import after_key, has_quotes_between_spaces
 from .errors import Fault, VectorFileError, decoding
 from .lines import read_lines, sample
 from .source import Frame, Options, is_gzipped, open_bytes
@@ -54,7 +54,6 @@ _REFUSED = {
     "numpy.save, or with gensim's save_word2vec_format",
     rb"BZh91AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed, but not by gzip; unpack it",
 }
-_CONTROL = r"[\x00-\x08\x0e-\x1f]"
 
 
 def format_for(path: str | os.PathLike[str], format: str | None = None) -> str:
@@ -115,7 +114,10 @@ def _by_content(path: Path, head: bytes, options: Options) -> str:
     if re.fullmatch(r'\s*\{\s*".*\}', lines[0]):
         return "jsonl"
     is_plain = options.delimiter is None and options.key_column in (None, "1")
-    if is_plain and after_key(lines, options) in (" ", None) and not _has_header(lines):
+    if not is_plain or has_quotes_between_spaces(lines, options) or _has_header(lines):
+        return "tsv" if "\t" in lines[-1] else "csv"
+    mark = after_key(lines, options)
+    if mark in (" ", None) or (mark == "\t" and re.fullmatch(r"\S+\t[-+.0-9eE ]+", lines[-1])):
         ends = [line.rpartition(" ") for line in lines]
         spaced = sum(is_number(last) and not re.search(".[,;|]$", rest) for rest, _, last in ends)
         if 2 * spaced >= len(lines):
@@ -124,8 +126,12 @@ def _by_content(path: Path, head: bytes, options: Options) -> str:
 
 
 def _has_header(lines: list[str]) -> bool:
-    """Whether names stand above columns that spaces part, which GloVe never has."""
-    key, *names = lines[0].split(" ")
+    """Whether the first line names columns or has a list in quotes, as GloVe never does."""
+    key, *names = lines[0].removeprefix("# ").split(" ")
+    if re.search("[\t;,|]", lines[0]) and (
+        '"[' in lines[0] or not any(map(is_number, lines[0].split()[1:]))
+    ):
+        return True
     if not names or len(names) != lines[-1].count(" "):
         return False
     is_numbered = names == [str(n) for n in range(len(names))]
@@ -141,4 +147,6 @@ def _is_binary(body: bytes, dim: int) -> bool:
     if len(fields) > dim and all(is_number(field.decode("latin-1")) for field in fields[-dim:]):
         return False
     vector = body.partition(b" ")[2][: 4 * dim]
-    return bool(re.search(_CONTROL.encode(), body)) or not vector.partition(b"\n")[0].isascii()
+    return (
+        bool(re.search(rb"[\x00-\x08\x0e-\x1f]", body)) or not vector.partition(b"\n")[0].isascii()
+    )

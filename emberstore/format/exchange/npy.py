@@ -187,7 +187,7 @@ def _check_readable(arrays: Mapping[str, Stored]) -> int:
                 f"array {shown(name)} has {shape[0]} rows and the vectors have {sum(rows)}; "
                 "save arrays of one length"
             )
-    return rows[0]
+    return int(rows[0])
 
 
 def _slices(stored: Stored, rows: int) -> Generator[NDArray[Any], None, None]:

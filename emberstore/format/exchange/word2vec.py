@@ -100,6 +100,9 @@ def _split_keys_from_values(lines: Lines, dim: int, spaced_words: bool) -> dict[
             f"{shown(keys[row].as_py())}; correct it, or pass spaced_words=True",
             lines.numbers[row],
         )
+    if not spaced_words and (row := first(matches(keys, '".* .*"'))) is not None:
+        advice = 'pass delimiter=" " if they are not, or spaced_words=True if they are'
+        raise Fault(f"the quotes may be part of the word; {advice}", lines.numbers[row])
     return {"key": keys, "vector": pa.FixedSizeListArray.from_arrays(flat.filter(~is_key), dim)}
 
 

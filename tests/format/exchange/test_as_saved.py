@@ -67,6 +67,11 @@ def test_a_vector_in_one_cell(tmp_path, cell):
         ("a.txt", "u:1:0.5 2\nu:2:1 3\n", [(b"u:1", [0.5, 2]), (b"u:2", [1, 3])]),
         ("a.txt", "route 66\t0.5 2\n", [(b"route 66", [0.5, 2])]),
         ("a.txt", "route 66 0.5,2\n", [(b"route 66", [0.5, 2])]),
+        ("a.txt", "user\temb\na\t0.5 2\n", [(b"a", [0.5, 2])]),
+        ("a.txt", '"a b" 0.5 2\nc 1 3\n', [(b"a b", [0.5, 2]), (b"c", [1, 3])]),
+        ("a.txt", '"a" 0.5 2\nc 1 3\n', [(b'"a"', [0.5, 2]), (b"c", [1, 3])]),
+        ("a.txt", "duck|NOUN 0.5 2\n", [(b"duck|NOUN", [0.5, 2])]),
+        ("a.txt", "duck|NOUN 0.5,2\n", [(b"duck|NOUN", [0.5, 2])]),
         ("a.txt", "id 0 1\n7 0.5 2\n", [(7, [0.5, 2])]),
         ("a.csv", "# id,x,y\n7,0.5,2\n", [(7, [0.5, 2])]),
         ("a.csv", 'id,codes\n7,"1 2 3"\n', [(7, [1, 2, 3])]),
@@ -82,7 +87,7 @@ def test_what_only_looks_like_another_form(save, name, text, expected):
     ("text", "message", "options", "first"),
     [
         ("7:5 1 2\n9:3 4 6\n", "could be '7' or '7:5'", {"delimiter": ":"}, (7, [5, 1, 2])),
-        ("7:5 1 2\n9:3 4 6\n", 'delimiter=" " for', {"delimiter": " "}, (b"7:5", [1, 2])),
+        ("7:5 8 2\n9:3 4 6\n", 'delimiter=" " for', {"delimiter": " "}, (b"7:5", [8, 2])),
         ("0,7,0.5,2\n1,9,1.5,3\n", "only count the rows", {"key_column": "2"}, (7, [0.5, 2])),
         ("0 7 0.5 2\n1 9 1.5 3\n", "only count the rows", {"key_column": "2"}, (7, [0.5, 2])),
         ("0 7 0.5 2\n1 9 1.5 3\n", 'key_column="1"', {"key_column": "1"}, (0, [7, 0.5, 2])),
@@ -91,8 +96,10 @@ def test_what_only_looks_like_another_form(save, name, text, expected):
         ("word,x,y,note\na,1,2,ok\n", "'note' does not", {"vector_columns": "x-y"}, (b"a", [1, 2])),
         ("id,x,y,z,t\n7,.5,.5,.5,[1 2]\n", "'t', 'x'", {"vector_columns": "x,y"}, (7, [0.5, 0.5])),
         ("item_id\te0\te1\n7.0\t0.5\t2\n", 'keys="integer"', {"keys": "integer"}, (7, [0.5, 2])),
+        ("0,a,0.5 2\n1,b,1 3\n", "key_column=", {"key_column": "2"}, (b"a", [0.5, 2])),
+        ("a 1 3\n" * 40 + '"b c" 1 3', 'delimiter=" "', {"delimiter": " "}, (b"a", [1, 3])),
         ("4 2\na 0.5 2\n", "skip_lines=1 to take", {"skip_lines": 1}, (b"a", [0.5, 2])),
-        ("item,0\n7,0.5\n", "header=True", {"header": True}, (7, [0.5])),
+        ("item,0\na,0.5\n", "header=True", {"header": True}, (b"a", [0.5])),
     ],
 )
 def test_two_readings_are_named_with_the_option_that_picks(save, text, message, options, first):
@@ -106,6 +113,8 @@ def test_two_readings_are_named_with_the_option_that_picks(save, text, message, 
         (f"id,embedding\n7,{np.full(2000, 0.5)}\n", "NumPy shortened the arrays"),
         ('id,embedding\n7,"[0.5, 2]"\n9,"[0.5, 2"\n', "line 3: a bracket is never closed"),
         ("(7, [0.5, 2])\n", "'(7' is more than a key"),
+        ("7 (0.5, 2) (1, 3)\n", "value 2 of the vector is '2)'"),
+        ("7 [0.5 2\n 1 3]\n9 [0.5 2\n", "line 3: a bracket is never closed"),
         ("0 cat [0.5, 2]\n", "'0 cat' is more than a key"),
         ("7 0.5,2\n9 0.5,2,3\n", "line 2: the vector has 3 values"),
         ("id,embedding,e0,e1\n7,ada,0.5,2\n", "'embedding' does not hold numbers"),
@@ -113,6 +122,16 @@ def test_two_readings_are_named_with_the_option_that_picks(save, text, message, 
 )
 def test_text_that_has_no_right_reading(save, text, message):
     assert message in refusal(save("a.txt", text))
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("cell", [str, repr])
+@pytest.mark.parametrize("mark", [" ", "\t", ",", ": "])
+def test_printed_arrays_that_numpy_wraps(save, cell, mark):
+    for dim in (8, 14, 400):
+        vectors = np.arange(3 * dim, dtype=np.float32).reshape(3, dim) / 8 - 1
+        text = "".join(f"{key}{mark}{cell(v)}\n" for key, v in zip(IDS, vectors, strict=True))
+        assert rows(save("a.txt", text)) == list(zip(IDS, vectors.tolist(), strict=True))
 
 
 def test_ids_as_savetxt_writes_them_unless_they_have_lost_digits(tmp_path, save):

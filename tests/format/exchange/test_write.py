@@ -221,7 +221,7 @@ def test_parquet_groups_are_large_and_their_memory_is_bounded(tmp_path, monkeypa
     before, held = pa.total_allocated_bytes(), []
 
     def batches():  # Each is 64 KiB, in Arrow's own memory.
-        for start in range(0, 100 << 10, 1 << 10):
+        for start in range(0, 196 << 10, 1 << 10):
             held.append(pa.total_allocated_bytes() - before)
             vectors = pa.FixedSizeListArray.from_arrays(pa.repeat(np.float32(start), 14 << 10), 14)
             yield pa.record_batch([pa.array(range(start, start + 1024)), vectors], schema=schema)
@@ -229,9 +229,9 @@ def test_parquet_groups_are_large_and_their_memory_is_bounded(tmp_path, monkeypa
     write_vectors(tmp_path / "a.parquet", schema, batches())
     footer = pq.read_metadata(tmp_path / "a.parquet")
     sizes = [footer.row_group(n).num_rows for n in range(footer.num_row_groups)]
-    assert sizes == [16 << 10] * 6 + [4 << 10]
-    assert 1 << 19 < max(held) < 2 << 20
-    assert read(tmp_path / "a.parquet")["id"].to_pylist() == list(range(100 << 10))
+    assert sizes == [16 << 10] * 12 + [4 << 10]
+    assert 1 << 19 < max(held) < 4 << 20  # The rows are over 12 MiB.
+    assert read(tmp_path / "a.parquet")["id"].to_pylist() == list(range(196 << 10))
 
 
 def test_format_for():

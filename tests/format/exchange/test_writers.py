@@ -162,16 +162,32 @@ def with_numpy(table, path, rng):
             header = rng.choice(["", mark.join([table.key, *(f"e{n}" for n in range(dim))])])
             formats = ["%s", *[rng.choice(["%.18e", "%f", "%g"])] * dim]
             cells = np.column_stack([np.array(table.keys, object), table.vectors])
-            np.savetxt(file, cells, formats, mark, header=header, comments=rng.choice(["# ", ""]))
+            np.savetxt(
+                file,
+                cells,
+                formats,
+                mark,
+                header=header,
+                comments=rng.choice(["# ", ""]),
+                encoding="utf-8",
+            )
+
+
+def attempt(path, **options):
+    try:
+        return read(path, **options)
+    except VectorFileError as error:
+        return str(error)
 
 
 def outcome(writer, seed, folder):
     table = draw(rng := random.Random(seed))
     writer(table, path := folder / str(seed), rng)
-    try:
-        found = read(path)
-    except VectorFileError as error:
-        assert re.fullmatch(rf"{re.escape(str(path))}(, (line|row) \d+)?: .+; .+", str(error))
+    found = attempt(path)
+    if isinstance(found, str) and re.search(f"the key could be any of .*'{table.key}'", found):
+        found = attempt(path, key_column=table.key)
+    if isinstance(found, str):
+        assert re.fullmatch(rf"{re.escape(str(path))}(, (line|row) \d+)?: .+; .+", found)
         return "refused"
     keys = found["word" if "word" in found.column_names else "id"].to_pylist()
     assert keys == [key.encode() if isinstance(key, str) else key for key in table.keys], path
@@ -182,4 +198,4 @@ def outcome(writer, seed, folder):
 @pytest.mark.parametrize("writer", [with_pandas, with_polars, with_pyarrow, with_numpy])
 def test_a_table_is_read_exactly_or_refused_with_a_cause(tmp_path, writer):
     outcomes = Counter(outcome(writer, seed, tmp_path) for seed in range(TABLES))
-    assert outcomes["exact"] > 0.7 * TABLES
+    assert outcomes["exact"] > 0.8 * TABLES
