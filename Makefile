@@ -41,7 +41,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-BENCHMARKS := training spill calls capacity policy layers options snapshots upkeep disk distributed
+BENCHMARKS := training spill calls capacity policy layers small_batches first_run options \
+	snapshots upkeep disk precision accuracy budget lookahead retrieval recall distributed
 
 # One after the other, even under make -j: nothing else may run while they are timed.
 bench:
@@ -76,6 +77,7 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-deps torchrec==1.8.0
 	touch $@ $(VENV)/.core
 
 $(VENV)/.bench: $(VENV)/.dev

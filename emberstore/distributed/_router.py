@@ -10,15 +10,21 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from emberstore._base.arrays import require_finite
+from emberstore._base.hashing import buffers_of
 from emberstore._base.record import Bools, Bytes, Floats, Ints, Records, joined
 from emberstore.cache import parallel
+from emberstore.distributed._calls import Message
 from emberstore.distributed._coordinator import RankCoordinator
-from emberstore.distributed._routing import Counted, Route
+from emberstore.distributed._routing import Answer, Counted, Route
+from emberstore.format.shards import owners
+from emberstore.format.words import WordBatch
 from emberstore.store import multi_table
 from emberstore.store.multi_table import TableCall
 from emberstore.store.session import Session
+from emberstore.tiers import vocabulary
 from emberstore.tiers.engine import Engine
 from emberstore.tiers.table import MAX_REMEMBERED_IDS, TieredTable
 
@@ -95,7 +101,7 @@ class Router:
         self.hints = _Hints(session, self._world_size)
         self._last_routes = weakref.WeakKeyDictionary[TieredTable, Route]()
 
-    def lookup(self, calls: Sequence[TableCall], *, train: bool) -> list[Floats]:
+    def lookup(self, calls: Sequence[TableCall], *, train: bool) -> list[Answer]:
         tables = [call.table for call in calls]
         results = [
             parallel.room_for_vectors(c.ids, c.bags, c.table.state.settings.dim, c.table.dtype)
@@ -112,29 +118,32 @@ class Router:
             a.call(t, batch=Counted.of_counts(a.ids, a.joined_values(np.int32)) if train else None)
             for t, a in zip(tables, arrivals, strict=True)
         ]
-        found = multi_table.lookup(owned, self._now if train else None, self._ranks)
-        replies = [
-            [arrival.part(vectors, rank) for arrival, vectors in zip(arrivals, found, strict=True)]
-            for rank in range(self._world_size)
-        ]
+        reads = multi_table.lookup(owned, self._now if train else None, self._ranks)
+        replies: list[list[Any]] = [[] for _ in range(self._world_size)]
+        for table, arrival, read in zip(tables, arrivals, reads, strict=True):
+            found, fallback = read.found, self._own_fallback(table)
+            for rank, reply in enumerate(replies):
+                reply += arrival.part(read.vectors, rank), arrival.part(found, rank), fallback
         messages = self._ranks.last_round(tables, _changed(tables, revisions), replies)
-        for i, (call, route, vectors) in enumerate(zip(calls, routes, results, strict=True)):
-            route.spread(call, [message.arrays[i] for message in messages], vectors)
-        return [call.shaped(vectors) for call, vectors in zip(calls, results, strict=True)]
+        return [
+            route.spread(call, [message.arrays[3 * i : 3 * i + 3] for message in messages], vectors)
+            for i, (call, route, vectors) in enumerate(zip(calls, routes, results, strict=True))
+        ]
 
     def update(self, calls: Sequence[TableCall], *, average: bool = False) -> None:
         """A call without `grads` has nothing to add; if no rank has, its table takes no step."""
-        tables = [call.table for call in calls]
+        tables, calls = [call.table for call in calls], self._redirected(calls)
         routes = [self._route(call.table, call.ids) for call in calls]
         sums = [_finite_sums(call, route) for call, route in zip(calls, routes, strict=True)]
         for values in sums if average else ():
             values /= self._world_size
         rules = {table.state.name: table.state.settings.optimizer for table in tables}
         self._ranks.require_same({"optimizer": {n: r and r._to_data() for n, r in rules.items()}})
+        self._ranks.require_same({"observe": [call.observe for call in calls]})
         given = [call.grads is not None for call in calls]
         arrivals, given_by_rank = self._send(tables, routes, sums, given, timed=True)
         owned = [
-            arrival.call(table, grads=arrival.vectors(table))
+            arrival.call(table, grads=arrival.vectors(table), observe=calls[i].observe)
             for i, (table, arrival) in enumerate(zip(tables, arrivals, strict=True))
             if any(flags[i] for flags in given_by_rank)
         ]
@@ -175,11 +184,11 @@ class Router:
         self._change(table, route, NO_IDS, lambda arrival: table.delete(arrival.ids))
         return before - self._ranks.total_rows(table) - (table.residency.expired - expired)
 
-    def contains(self, table: TieredTable, ids: Ints) -> Bools:
+    def contains(self, table: TieredTable, ids: Ints, *, last: bool = True) -> Bools:
         route = self._route(table, ids)
         (arrival,), _ = self._send([table], [route], [NO_IDS])
         found = table.contains(arrival.ids)
-        replies = self._reply(lambda rank: arrival.part(found, rank)).view(np.bool_)
+        replies = self._reply(lambda rank: arrival.part(found, rank), last=last).view(np.bool_)
         answers: Bools = replies[route.places][route.batch.groups]
         return answers
 
@@ -190,10 +199,53 @@ class Router:
         replies = self._reply(lambda rank: table.rows(arrival.part(arrival.ids, rank).copy()))
         return route.batch.in_order(joined([replies.view(table.state.settings.layout.record)]))
 
+    def learn(self, table: TieredTable, ids: Ints, words: pa.Array) -> None:
+        """An owner may find that another word has an id, so the ranks decide before any writes."""
+        call, (ids, words) = self._ranks.current, vocabulary.distinct(ids, words)
+        call.same["tables"] = [table.state.name]
+        if self._ranks.leads:
+            call.now = self._session.now()
+        ranks = owners(ids, self._world_size)
+        parts = (np.flatnonzero(ranks == rank) for rank in range(self._world_size))
+        arrived = _received(call.exchange([_to_send(ids[p], words.take(p)) for p in parts]))
+        learning = vocabulary.begin_learning(table.residency, arrived.ids, arrived.words, self._now)
+        revisions = _revisions([table])
+        self._ranks.decide()
+        vocabulary.finish_learning(table.residency, learning)
+        self._ranks.last_round([table], _changed([table], revisions), times_only=True)
+
+    def words(self, table: TieredTable, ids: Ints) -> WordBatch:
+        (arrival,), _ = self._send([table], [Route.of(ids, self._world_size)], [NO_IDS])
+        asked = (arrival.part(arrival.ids, rank).copy() for rank in range(self._world_size))
+        found = (vocabulary.words_of(table.residency, part) for part in asked)
+        replies = [_to_send(batch.ids, batch.words) for batch in found]
+        return _received(self._ranks.current.exchange(replies, last=True))
+
     @property
     def _now(self) -> int:
         """Rank 0's time, after a first round that was `timed`."""
         return self._ranks.current.now
+
+    def _own_fallback(self, table: TieredTable) -> Any:
+        """The fallback row's vector, on the rank that has it."""
+        fallback = table.state.settings.fallback_id
+        if fallback is None or not self._ranks.shard.owns(ids := np.array([fallback])).all():
+            return NO_IDS
+        return table.lookup(ids, None).vectors
+
+    def _redirected(self, calls: Sequence[TableCall]) -> list[TableCall]:
+        """Gradients for a fallback row go to its owner, which takes two rounds to find out."""
+
+        def redirected(call: TableCall) -> TableCall:
+            settings = call.table.state.settings
+            if settings.fallback_id is None:
+                return call
+            own = self.contains(call.table, call.ids, last=False) | (
+                call.ids == settings.padding_id
+            )
+            return call._replace(ids=np.where(own, call.ids, settings.fallback_id))
+
+        return [*map(redirected, calls)]
 
     def _route(self, table: TieredTable, ids: Ints) -> Route:
         """An update usually has the ids of the lookup before it."""
@@ -253,10 +305,25 @@ class Router:
         work(arrival)
         self._ranks.last_round([table], _changed([table], revisions), times_only=times_only)
 
-    def _reply(self, answer: Callable[[int], Any]) -> Bytes:
+    def _reply(self, answer: Callable[[int], Any], *, last: bool = True) -> Bytes:
         answers = [[answer(rank)] for rank in range(self._world_size)]
-        messages = self._ranks.current.exchange(answers, last=True)
+        messages = self._ranks.current.exchange(answers, last=last)
         return np.concatenate([message.arrays[0] for message in messages])
+
+
+def _to_send(ids: Ints, words: pa.Array) -> list[Any]:
+    data, offsets = buffers_of(words)
+    return [ids, offsets - offsets[0], data[offsets[0] : offsets[-1]]]
+
+
+def _received(messages: Sequence[Message]) -> WordBatch:
+    """All ranks' words, given what `_to_send` made of them."""
+    parts = []
+    for ids, *buffers in (message.arrays for message in messages):
+        held = [None, *map(pa.py_buffer, buffers)]
+        words = pa.Array.from_buffers(pa.large_binary(), len(ids) // 8, held)
+        parts.append(WordBatch.of(ids.view(np.int64), words))
+    return WordBatch.joined(parts)
 
 
 def _revisions(tables: Sequence[TieredTable]) -> list[int]:

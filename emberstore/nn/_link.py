@@ -43,6 +43,10 @@ class Use(enum.Enum):
         return self in (Use.TRAIN, Use.REPEAT)
 
 
+# An enum's members are slow to look up, and a small batch would notice.
+EVALUATE, FROZEN, TRAIN, REPEAT = Use
+
+
 class Limits(NamedTuple):
     """How much a training loop may accumulate without a step."""
 
@@ -66,7 +70,7 @@ class Link:
     """A table and its accumulated gradients. Get one from `Link.of`. It is thread-safe."""
 
     def __init__(self, table: Table) -> None:
-        self.table = table
+        self.table, self.store, self.name = table, table.store, table.name
         self.dim, self.dtype, self.read_only = table.dim, table.dtype, table.read_only
         self.limits = _LIMITS_WITHOUT_OPTIMIZER
         self.lock = threading.RLock()
@@ -97,8 +101,8 @@ class Link:
     def use(self, *, training: bool, trainable: bool) -> Use:
         """`training` is false in evaluation mode, and where gradients are turned off."""
         if self.read_only or not training:
-            return Use.EVALUATE
-        return Use.TRAIN if trainable else Use.FROZEN
+            return EVALUATE
+        return TRAIN if trainable else FROZEN
 
     def expect_gradient(self) -> None:
         """Note a read by a layer that is not frozen, with gradients on, whatever its mode."""
@@ -106,7 +110,7 @@ class Link:
 
     def read(self, request: IdRequest, use: Use) -> Floats:
         """Look up or pool the ids, into a new array of shape `request.shape + (dim,)`."""
-        table, train = self.table, use is Use.TRAIN
+        table, train = self.table, use is TRAIN
         if train:
             self.begin_pass()
         if request.offsets is None:
@@ -119,9 +123,9 @@ class Link:
                 weights=request.weights,
                 train=train,
             )
-        if use is Use.FROZEN:
+        if use is FROZEN:
             table.touch(request.ids)
-        return vectors.reshape(*request.shape, self.dim)
+        return vectors if len(request.shape) == 1 else vectors.reshape(*request.shape, self.dim)
 
     def entries(self, request: IdRequest) -> Floats:
         """The unpooled vector of each id, for `weight_grads`. Call it just after the read."""
@@ -157,7 +161,9 @@ class Link:
         """All the accumulated gradients, as one update."""
         with self.lock:
             parts = self._intact_parts()
-            return _gradients.joined(parts, self.table.padding_id) if parts else None
+            if len(parts) < 2:
+                return parts[0] if parts else None
+            return _gradients.joined(parts, self.table.padding_id)
 
     def summed(self) -> Gradient | None:
         """As `pending`, with a row for each distinct id. To scale or clip, change it in place."""
@@ -194,19 +200,21 @@ class Link:
 
     def begin_pass(self) -> None:
         """Call before a training read, to warn a loop that never steps and to bound its memory."""
+        self._is_averaged = False  # Ranks must agree on this, even if one gets no gradient.
+        if not self._in_backward:
+            return
         with self.lock:
-            self._is_averaged = False  # Ranks must agree on this, even if one gets no gradient.
             if self._in_backward:
-                with _sharded.sharing_refusal([self.table.store]):
-                    self._require_within_limit()
+                if self._bytes > self.limits.gradient_bytes:
+                    with _sharded.sharing_refusal([self.store]):
+                        self._require_within_limit()
                 self._in_backward = False
                 self._passes += 1
                 if self._passes == self.limits.micro_batches:
                     warnings.warn(self._not_stepped(), stacklevel=2)
 
     def _require_within_limit(self) -> None:
-        if self._bytes > self.limits.gradient_bytes:
-            self.summed()
+        self.summed()
         if self._bytes > self.limits.gradient_bytes:
             raise RuntimeError(
                 f"table {self.table.name!r} holds {self._bytes:,} bytes of gradients that no "
@@ -241,7 +249,8 @@ class Link:
         )
 
     def _gradient(self, request: IdRequest, grads: Any) -> Gradient:
-        return Gradient(request, as_vectors(grads, "grads", request.shape, self.dim, self.dtype))
+        values = as_vectors(grads, "grads", request.shape, self.dim, self.dtype)
+        return tuple.__new__(Gradient, (request, values))
 
     def _intact_parts(self) -> list[Gradient]:
         for guard in self._guards:

@@ -15,24 +15,25 @@ from weakref import WeakValueDictionary
 
 from numpy.typing import DTypeLike
 
-from emberstore._base import checks, interrupts
+from emberstore._base import checks, interrupts, machine
 from emberstore._base.folders import Scratch
-from emberstore._base.record import Floats
+from emberstore._base.record import Bools, Floats
 from emberstore.admit import Admission
+from emberstore.errors import EmberstoreError
 from emberstore.format import extra as extra_format
 from emberstore.format.manifest import TableState
 from emberstore.format.streams import Progress
 from emberstore.init import Initializer
 from emberstore.optim import Optimizer
-from emberstore.store import commits, multi_table, refresh, snapshots, upkeep
+from emberstore.store import commits, multi_table, notebook, refresh, snapshots, upkeep
 from emberstore.store.config import read_config
 from emberstore.store.coordinator import Coordinator
-from emberstore.store.declare import declare, declaring
+from emberstore.store.declare import CapacityWatch, declare, declaring
 from emberstore.store.session import Session
 from emberstore.store.table import TableHandle
 from emberstore.store.tasks import Awaited, Kind, Task
 from emberstore.tiers.engine import Engine
-from emberstore.tiers.runtime import Resources
+from emberstore.tiers.runtime import DEFAULT_DISK_BUFFER, Resources
 
 
 class _Stored(enum.Enum):
@@ -69,6 +70,9 @@ class Store:
     With no `path` it is a scratch store, removed at close. `clock` gives the time in seconds.
     `disk_buffer` is the one budget for all that the disk tier holds in memory, and `direct_io`
     keeps its files out of the page cache as well. `at` opens a kept commit, not the latest.
+
+    `memory`, such as "8GiB", is one budget for all caches and `disk_buffer`, which is then at most
+    a quarter of it by default. It moves between the tables to where it saves most disk reads.
     """
 
     _coordinator = Coordinator()
@@ -82,12 +86,20 @@ class Store:
         clock: Callable[[], float] = time.time,
         threads: int | None = None,
         direct_io: bool = False,
-        disk_buffer: int | str = "256MiB",
+        disk_buffer: int | str = DEFAULT_DISK_BUFFER,
         huge_pages: bool = True,
         at: str | None = None,
+        memory: int | str | None = None,
     ) -> None:
         create, read_only = checks.flag("create", create), checks.flag("read_only", read_only)
-        resources = Resources.checked(threads, direct_io, disk_buffer, huge_pages)
+        resources = Resources.checked(threads, direct_io, disk_buffer, huge_pages, memory)
+        if (wanted := resources.memory_bytes) and wanted > (available := machine.memory_bytes()):
+            warnings.warn(
+                f"memory is {wanted / 2**30:.1f} GiB, but this machine has "
+                f"{available / 2**30:.1f} GiB for this process",
+                stacklevel=2,
+            )
+        self._capacity_watch = CapacityWatch()
         at = None if at is None else checks.name("at", at)
         if not callable(clock):
             raise TypeError(
@@ -148,6 +160,7 @@ class Store:
         seed: int | _Stored = _STORED,
         reset_optimizer: bool = False,
         state_dtype: DTypeLike | _Stored = _STORED,
+        fallback_id: int | _Stored | None = _STORED,
     ) -> Table:
         """Get or create a table.
 
@@ -156,7 +169,8 @@ class Store:
         Args:
             name: letters, digits, "_" and ".".
             dim: the length of a vector. A new table needs it.
-            capacity: the cache, as rows, a size, or None for no bound. By default "1GiB".
+            capacity: the cache, as rows, a size, or None for no bound. By default "1GiB",
+                or in a store with `memory` a share of that.
             dtype: what vectors are stored in: "float32" by default, "float64", "float16",
                 "bfloat16", or for serving "int8" or "int4". The last four are read as float32.
             initializer: gives a new row its values. By default `init.Normal()`.
@@ -169,6 +183,8 @@ class Store:
             reset_optimizer: start the optimizer's state afresh in every row.
             state_dtype: "bfloat16" halves the optimizer's state. By default it is float32, or
                 float64 in such a table.
+            fallback_id: ids without a row read this id's row in place of zeros, and train it. That
+                row is made now, and is never deleted.
         """
         arguments = {
             "dim": dim,
@@ -182,17 +198,18 @@ class Store:
             "max_cold_secs": max_cold_secs,
             "seed": seed,
             "state_dtype": state_dtype,
+            "fallback_id": fallback_id,
         }
         given = {key: value for key, value in arguments.items() if value is not _STORED}
         given["reset_optimizer"] = reset_optimizer
         with declaring(self._session, self._coordinator, name, given) as engine:
-            declare(engine, self._coordinator, name, given)
-            return self._handle(engine, name)
+            declare(self._session, self._coordinator, name, given)
+            return self._hand_out(engine, name)
 
     def __getitem__(self, name: str) -> Table:
         """The existing table of this `name`, with its stored settings."""
         with self._session.outline() as engine:
-            return self._handle(engine, name)
+            return self._hand_out(engine, name)
 
     def __contains__(self, name: object) -> bool:
         return name in self.tables
@@ -220,13 +237,31 @@ class Store:
                 self._session.tasks.cancel(on_table)
                 staging.install(dropping=[name])
 
-    def lookup(self, ids: Mapping[str, Any], *, train: bool | None = None) -> dict[str, Floats]:
+    @overload
+    def lookup(
+        self,
+        ids: Mapping[str, Any],
+        *,
+        train: bool | None = None,
+        return_found: Literal[False] = False,
+    ) -> dict[str, Floats]: ...
+
+    @overload
+    def lookup(
+        self, ids: Mapping[str, Any], *, train: bool | None = None, return_found: Literal[True]
+    ) -> dict[str, tuple[Floats, Bools]]: ...
+
+    def lookup(
+        self, ids: Mapping[str, Any], *, train: bool | None = None, return_found: bool = False
+    ) -> dict[str, Any]:
         """Look up several tables side by side. If one is refused, none changes.
 
         Args:
             ids: `{name: ids}`. In place of ids, `es.Bags` are pooled.
             train: as for `Table.lookup`.
+            return_found: likewise. Each table's result is then a pair.
         """
+        return_found = checks.flag("return_found", return_found)
         training = not self.read_only if train is None else checks.flag("train", train)
         with multi_table.using(self._session, "ids", ids, writing=training) as engine:
             for name in ids if train else ():
@@ -235,13 +270,19 @@ class Store:
             if not calls:
                 return {}
             now = self._session.now() if training else None
-            found = multi_table.lookup(calls, now, self._coordinator)
-        return {n: call.shaped(each) for n, call, each in zip(ids, calls, found, strict=True)}
+            reads = multi_table.lookup(calls, now, self._coordinator)
+        return {n: c.result(r, return_found) for n, c, r in zip(ids, calls, reads, strict=True)}
 
-    def update(self, updates: Mapping[str, tuple[Any, Any]]) -> None:
-        """Update several tables, given `updates` as `{name: (ids, grads)}`: all, or none."""
+    def update(self, updates: Mapping[str, tuple[Any, Any]], *, observe: bool = True) -> None:
+        """Update several tables: all of them, or none.
+
+        Args:
+            updates: `{name: (ids, grads)}`, with ids or `es.Bags`.
+            observe: as for `Table.update`.
+        """
         with multi_table.using(self._session, "updates", updates, writing=True) as engine:
-            if calls := [multi_table.checked_update(engine.tables[n], updates[n]) for n in updates]:
+            pairs = [(engine.tables[name], pair) for name, pair in updates.items()]
+            if calls := [multi_table.checked_update(*pair, observe) for pair in pairs]:
                 multi_table.update(calls, self._session.now(), self._coordinator)
 
     def commit(
@@ -454,6 +495,12 @@ class Store:
     def __repr__(self) -> str:
         return f"<emberstore.Store {self.path}{' (closed)' if self.closed else ''}>"
 
+    def _repr_html_(self) -> str | None:
+        """In a notebook. None shows the plain form, which a store that is out of use has."""
+        with contextlib.suppress(EmberstoreError), self._session.whole() as engine:
+            return notebook.store_html(repr(self)[1:-1], engine)
+        return None
+
     def __reduce__(self) -> Any:
         raise TypeError("a Store cannot be pickled or copied; open it by path instead")
 
@@ -505,6 +552,12 @@ class Store:
         task = Task(kind, self._session.locks, wait=checks.flag("wait", wait))
         future: Future[None] | None = upkeep.run(self._session, self._coordinator, task, begin)
         return future
+
+    def _hand_out(self, engine: Engine, name: str) -> Table:
+        """A table that the user asked for by name."""
+        table = self._handle(engine, name)
+        self._capacity_watch.note(engine, name)
+        return table
 
     def _handle(self, engine: Engine, name: str) -> Table:
         if name not in engine.tables:

@@ -7,6 +7,7 @@ import numpy as np
 
 from emberstore._base.record import (
     HEADER,
+    Bools,
     Chunk,
     Ints,
     Records,
@@ -27,6 +28,7 @@ from emberstore.format.streams import (
     counted,
     overlay,
 )
+from emberstore.format.words import WordBatch, counted_words
 from emberstore.tiers.residency import Residency
 from emberstore.tiers.rules import Prepared
 
@@ -38,9 +40,14 @@ class Transformed(NamedTuple):
 
 def read(table: Residency, meter: Meter | None = None) -> TableStream:
     """Unlike a scan this writes nothing back, so a table that is all cached needs no disk."""
-    chunks = counted(_records(table), table.state.info)
+    info = table.state.info
+
+    def learned() -> Iterator[WordBatch]:
+        yield from counted_words(table.disk.freeze().learned(), info.name, info.learned)
+
+    chunks = counted(_records(table), info)
     return TableStream(
-        table.state.info, meter.watch(chunks) if meter else chunks, table.disk.words()
+        info, meter.watch(chunks) if meter else chunks, table.disk.words(), learned=learned()
     )
 
 
@@ -83,14 +90,16 @@ def try_transform(table: Residency, rule: Prepared, meter: Meter) -> Iterator[Ch
         cells = as_matrix(after, layout.wide.dtype)
         if kernels.apply_each(cells, rule.call, answers) >= 0:
             raise rule.refusal()
-        doomed = answers == DELETE
-        if (odd := ~doomed & (answers != 0)).any():
+        doomed = (answers == DELETE) & (after["id"] != table.state.settings.fallback_id)
+        if (odd := (answers != DELETE) & (answers != 0)).any():
             raise ValueError(
                 f"{rule.name} must return nothing or es.DELETE, but returned {answers[odd][0]} for "
                 f"id {after['id'][odd][0]}; nothing was changed"
             )
-        differs = (as_matrix(after, "int64") != as_matrix(before, "int64")).any(axis=1)
-        changed = layout.converted(select(after, differs & ~doomed), layout.wide)
+        written = _differs(after, before) & ~doomed
+        changed = layout.converted(select(after, written), layout.wide)
+        if layout != layout.wide:  # rounding may have undone the change
+            changed = select(changed, _differs(changed, select(stored, written)))
         yield Chunk(changed, headers_of(select(before, doomed)))
 
 
@@ -103,6 +112,11 @@ def apply_transform(table: Residency, outcome: Residency) -> Transformed:
             if len(rows):
                 table.put_rows(joined([rows]), Chunk(rows, nothing))
     return Transformed(outcome.state.rows, outcome.state.waiting)
+
+
+def _differs(ours: Records, theirs: Records) -> Bools:
+    differs: Bools = (as_matrix(ours, "int64") != as_matrix(theirs, "int64")).any(axis=1)
+    return differs
 
 
 def _records(table: Residency) -> Iterator[Chunk]:

@@ -6,18 +6,23 @@ from emberstore.tools.exporting import export_table
 from emberstore.tools.importing import Imported, Understood, import_table
 from emberstore.tools.inspecting import Inspection, TableReport, inspect
 from emberstore.tools.merging import merge
-from emberstore.tools.planning import CapacityReport, Plan, plan
+from emberstore.tools.planning import BudgetReport, CapacityReport, Plan, ShareReport, plan
+from emberstore.tools.searching import Nearest, Neighbour, nearest
 from emberstore.tools.stressing.options import StressOptions
 from emberstore.tools.stressing.report import StressReport
 from emberstore.tools.stressing.run import stress
 from emberstore.tools.verifying import Verification, verify
 
 __all__ = [
+    "BudgetReport",
     "CapacityReport",
     "Compaction",
     "Imported",
     "Inspection",
+    "Nearest",
+    "Neighbour",
     "Plan",
+    "ShareReport",
     "StressOptions",
     "StressReport",
     "TableReport",
@@ -29,6 +34,7 @@ __all__ = [
     "import_table",
     "inspect",
     "merge",
+    "nearest",
     "plan",
     "stress",
     "verify",

@@ -212,6 +212,34 @@ def _compact(
         say(f"{format_bytes(report.held_bytes)} is still held by {' and '.join(report.held_by)}")
 
 
+# An id may be negative, and must not pass for an option.
+@app.command("nearest", context_settings={"ignore_unknown_options": True})
+def _nearest(
+    source: StoreOrSnapshot,
+    key: Annotated[str, Argument(help="An id, or a word.")],
+    table: Annotated[str | None, Option(help="Needed if there are several.")] = None,
+    k: Annotated[int, Option("-k", help="How many rows to show.")] = 10,
+    metric: Annotated[str, Option(help="cosine or dot.")] = "cosine",
+    salt: Annotated[str, Option(help="The word's: an integer, or text.")] = "0",
+    as_json: AsJson = False,
+) -> None:
+    """Show the rows that are nearest to one. A store is read at its last commit."""
+    seed = int(salt) if salt.removeprefix("-").isdecimal() else salt
+    with progress_bar("Reading") as progress:
+        report = tools.nearest(
+            source, key, table=table, k=k, metric=metric, salt=seed, progress=progress
+        )
+    if as_json:
+        display.show_json(report)
+        return
+    named = "" if report.word is None else f" ({report.word})"
+    say(f"nearest to {report.id}{named} in table {report.table}")
+    has_words = any(row.word is not None for row in report.neighbours)
+    say(f"{report.metric:>11}  {'id':>20}" + "  word" * has_words)
+    for row in report.neighbours:
+        say(f"{row.score:11.5g}  {row.id:20}" + ("" if row.word is None else f"  {row.word}"))
+
+
 @app.command("stress")
 def _stress(
     context: typer.Context,
@@ -301,7 +329,15 @@ def _plan(
     ] = None,
     dim: Annotated[int, Option(help="The length of a vector.")] = DIM,
     optimizer: Annotated[str, Option(help=f"One of {', '.join(OPTIMIZERS)} or none.")] = "adagrad",
-    dtype: Annotated[str, Option(help="float32 or float64.")] = "float32",
+    dtype: Annotated[str, Option(help=f"One of {', '.join(DTYPES)}.")] = "float32",
+    state_dtype: Annotated[str | None, Option(help="bfloat16 halves the state.")] = None,
+    memory: Annotated[
+        list[str] | None,
+        Option(help="A budget, 8GiB, shared by a table for each column; may be repeated."),
+    ] = None,
+    disk_buffer: Annotated[
+        str | None, Option(help="Its part of that; by default a quarter, up to 256MiB.")
+    ] = None,
     shared_ids: Annotated[
         bool, Option("--shared-ids", help="Equal values in different columns are one id.")
     ] = False,
@@ -315,10 +351,12 @@ def _plan(
     force: ForcePlot = False,
     as_json: AsJson = False,
 ) -> None:
-    """Replay a log of ids, and show the hit rate and memory of a range of capacities."""
+    """Replay a log of ids, and show the hit rate and memory of capacities or of budgets."""
     arguments = {name: value for name, value in context.params.items() if name != "as_json"}
     arguments["columns"] = columns or ()
     arguments["capacities"] = [to_count(text) for text in capacities or ()]
+    arguments["memory"] = [to_count(text) for text in memory or ()]
+    arguments["disk_buffer"] = disk_buffer and to_count(disk_buffer)
     arguments["delimiter"] = "\t" if delimiter == r"\t" else delimiter
     with progress_bar("Replaying") as progress:
         report = tools.plan(**arguments, progress=progress)

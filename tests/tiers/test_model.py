@@ -24,7 +24,8 @@ import emberstore as es
 from tests.model import ModelTable
 from tests.support import EDGE_IDS, Background, Clock, Gates, arrow_files, contents, in_small_slices
 
-POOL = [*EDGE_IDS, *range(1, 14)]
+WORDS = {int(es.hash_ids(word)): word for word in ("", "a", "8 bytes!", "é" * 9, "b", "c", "d")}
+POOL = [*EDGE_IDS, *range(1, 7), *WORDS]
 names = st.sampled_from(["a", "A"])
 # Large batches overflow the cache. Small ones of the first few ids find padding and cached rows.
 batches = st.lists(st.sampled_from(POOL), min_size=6, max_size=24) | st.lists(
@@ -33,6 +34,8 @@ batches = st.lists(st.sampled_from(POOL), min_size=6, max_size=24) | st.lists(
 modes = st.sampled_from(["sum", "mean", "sqrtn", "matmul"])
 seeds = st.integers(0, 99)
 capacities = st.sampled_from([1, 2, 3, 5, 9, 64, None])
+# What a budget leaves to the caches: nothing, a few rows, or about one table's. None is no budget.
+pools = st.sampled_from([None, None, 1, 400, 2500])
 optimizers = st.sampled_from([es.optim.Adam(0.1), es.optim.Adagrad(0.5), es.optim.SGD(0.25)])
 rules = {
     "admission": st.sampled_from(
@@ -72,7 +75,6 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         self.writing = None  # a snapshot in the background
         self.folder = Path(tempfile.mkdtemp())
         self.clock = Clock()
-        self.store = es.Store(self.folder / "store", clock=self.clock)
         self.models, self.step = {}, None
         self.durable = ({}, None)  # what a reopen finds
         self.numbers = itertools.count()
@@ -90,6 +92,23 @@ class StoreAgainstDicts(RuleBasedStateMachine):
             self.background.settle()
             shutil.rmtree(self.folder)
 
+    def open(self, pool, **options):
+        if pool:
+            options |= {"memory": 2**20 + pool, "disk_buffer": 2**20}
+        self.store = es.Store(self.folder / "store", clock=self.clock, **options)
+        self.pool = pool
+
+    def declare(self, name, capacity, **settings):
+        """Under a budget a table shares it, unless it has a capacity that fits."""
+        if self.pool and capacity not in (1, 3):
+            return self.store.table(name, **settings)
+        try:
+            return self.store.table(name, capacity=capacity, **settings)
+        except ValueError as error:
+            if not (self.pool and "raise memory" in str(error)):
+                raise
+        return self.store.table(name, **settings)
+
     def pair(self, name):
         """The table of that name, or else the other one."""
         name = name if name in self.models else next(iter(self.models))
@@ -101,9 +120,11 @@ class StoreAgainstDicts(RuleBasedStateMachine):
     def state(self):
         return copy.deepcopy((self.models, self.step))
 
-    @initialize(shape=shapes, capacity=capacities, declared=declarations, ids=batches)
-    def begin(self, shape, capacity, declared, ids):
+    @initialize(shape=shapes, capacity=capacities, declared=declarations, ids=batches, pool=pools)
+    def begin(self, shape, capacity, declared, ids, pool):
+        self.open(pool)
         self.create("a", shape, capacity, declared)
+        self.ids_of("a", [*WORDS][::2], train=False)
         self.train("a", POOL + ids, 0)
         self.snapshot(delta=False, track=True)
         self.commit(0, None)
@@ -113,7 +134,7 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         if name in self.models:
             self.store.drop(name)
         declared = declared | dict(zip(("dim", "dtype", "state_dtype"), shape, strict=True))
-        self.store.table(name, capacity=capacity, initializer=es.init.Uniform(-1, 1), **declared)
+        self.declare(name, capacity, initializer=es.init.Uniform(-1, 1), **declared)
         self.models[name] = ModelTable(name, **copy.deepcopy(declared))
 
     @precondition(lambda self: len(self.models) > 1)
@@ -125,20 +146,53 @@ class StoreAgainstDicts(RuleBasedStateMachine):
     @rule(name=names, capacity=capacities, changes=st.fixed_dictionaries({}, optional=rules))
     def reconfigure(self, name, capacity, changes):
         table, model = self.pair(name)
-        self.store.table(table.name, capacity=capacity, **changes)
+        self.declare(table.name, capacity, **changes)
         model.settings |= changes
 
     @rule(name=names, optimizer=optimizers)
     def reset_optimizer(self, name, optimizer):
         table, model = self.pair(name)
-        self.store.table(table.name, optimizer=optimizer, reset_optimizer=True)
+        try:
+            self.store.table(table.name, optimizer=optimizer, reset_optimizer=True)
+        except ValueError as error:  # its capacity no longer fits the budget in wider rows
+            if not (self.pool and "raise memory" in str(error)):
+                raise
+            return
         model.reset_optimizer(copy.copy(optimizer))
 
     @rule(name=names, ids=batches, train=st.booleans())
     def lookup(self, name, ids, train):
         table, model = self.pair(name)
         expected = model.lookup(ids, self.clock.now if train else None)
-        np.testing.assert_array_equal(table.lookup(ids, train=train), expected, strict=True)
+        vectors, found = table.lookup(ids, train=train, return_found=True)
+        np.testing.assert_array_equal(vectors, expected, strict=True)
+        assert found.tolist() == [i in model.rows for i in ids]
+
+    @rule(name=names, ids=st.lists(st.sampled_from([*WORDS]), max_size=9), train=st.booleans())
+    def ids_of(self, name, ids, train):
+        table, model = self.pair(name)
+        assert table.ids_of([WORDS[i] for i in ids]).tolist() == ids
+        for i in ids:
+            model.learn(i, WORDS[i], self.clock.now)
+        self.lookup(name, ids[::2], train)
+
+    @rule(name=names, ids=batches)
+    def words(self, name, ids):
+        table, model = self.pair(name)
+        assert table.words(ids) == model.words_of(ids)
+
+    @rule(name=names, fallback=st.sampled_from([None, -1, 3, 3]))
+    def set_fallback(self, name, fallback):
+        table, model = self.pair(name)
+        self.store.table(table.name, fallback_id=fallback)
+        model.set_fallback(fallback, self.clock.now)
+
+    @rule(name=names, ids=batches, seed=seeds)
+    def train_negatives(self, name, ids, seed):
+        table, model = self.pair(name)
+        self.lookup(name, ids, train=False)
+        table.update(ids, self.floats(seed, ids, model), observe=False)
+        model.update(ids, self.floats(seed, ids, model), self.clock.now, observe=False)
 
     @rule(name=names, ids=batches, seed=seeds, lr=st.sampled_from([None, 0.125]))
     def update(self, name, ids, seed, lr=None):
@@ -183,6 +237,21 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         for stage in (self.background.turn, self.background.read, self.background.turn)[:stages]:
             stage()
 
+    @rule(
+        name=names,
+        coming=st.lists(batches, min_size=3, max_size=8),
+        repeats=st.sampled_from([1, 12]),
+        used=st.slices(5),
+        stages=st.integers(0, 3),
+    )
+    def train_with_lookahead(self, name, coming, repeats, used, stages):
+        """Some announced batches come, in order or not, and the rest are left to later rules."""
+        for ids in coming * repeats:
+            self.pair(name)[0].prefetch(ids)
+        for ids in coming[used]:
+            self.prefetch(name, [], stages)
+            self.train(name, ids, 0)
+
     @rule(reads=st.integers(0, 3), turn=st.booleans())
     def work_in_the_background(self, reads, turn):
         self.background.read(reads)
@@ -193,7 +262,7 @@ class StoreAgainstDicts(RuleBasedStateMachine):
     def transform(self, name, rare):
         table, model = self.pair(name)
         deleted = model.delete([i for i, row in model.rows.items() if row["count"] == rare])
-        changed = [row for row in model.rows.values() if row["vector"][0] > 0]
+        changed = [r for r in model.rows.values() if r["vector"][0] > 0 and r["count"] != rare]
         for row in changed:
             row["vector"][0] *= -1
         assert table.transform(prune_and_flip, params={"rare": rare}) == (len(changed), deleted)
@@ -233,6 +302,7 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         table, model = self.pair(name)
         self.sweeps.append((table.evict(wait=False), model.evict(self.clock.now)))
         self.advance(slices)
+        self.ids_of(name, [i for i in ids[::2] if i in WORDS], train=False)
         self.train(name, ids, 0)
 
     @rule()
@@ -264,13 +334,13 @@ class StoreAgainstDicts(RuleBasedStateMachine):
         self.models, self.step = copy.deepcopy(self.commits[name])
         assert self.store.changed_since_commit == (self.commits[name] is not self.commits[None])
 
-    @rule(commit=st.booleans(), threads=st.sampled_from([1, 3]))
-    def reopen(self, commit, threads):
+    @rule(commit=st.booleans(), threads=st.sampled_from([1, 3]), pool=pools)
+    def reopen(self, commit, threads, pool):
         changed = self.store.changed_since_commit
         self.store.close(commit=commit)
         self.collect()
         self.durable = self.state() if commit else self.durable
-        self.store = es.Store(self.folder / "store", clock=self.clock, threads=threads)
+        self.open(pool, threads=threads)
         self.models, self.step = copy.deepcopy(self.durable)
         assert not commit or self.store.changed_since_commit == changed
 
@@ -297,6 +367,7 @@ class StoreAgainstDicts(RuleBasedStateMachine):
                 model.slim_snapshot = folder
                 found = {i: row["vector"] for i, row in contents(other[name]).items()}
                 assert found == {i: row["vector"] for i, row in model.contents().items()}
+                assert other[name].words(POOL) == model.words_of(POOL)
 
     @precondition(lambda self: not self.writing)
     @rule(
@@ -357,6 +428,7 @@ class StoreAgainstDicts(RuleBasedStateMachine):
             assert other.tables.keys() == saved.keys()
             for name, model in saved.items():
                 assert contents(other[name]) == model.contents()
+                assert other[name].words(POOL) == model.words_of(POOL)
                 assert other[name].stats().waiting == len(model.records) - len(model.rows)
 
     @rule(back=st.integers(0, 3))
@@ -382,15 +454,26 @@ class StoreAgainstDicts(RuleBasedStateMachine):
             table, stats = self.store[name], self.store[name].stats()
             assert {row.pop("id"): row for row in table.rows(POOL).to_pylist()} == model.contents()
             assert table.contains(POOL).tolist() == [i in model.rows for i in POOL]
+            assert table.words(POOL) == model.words_of(POOL)
             assert (len(table), table.updates) == (len(model.rows), model.updates)
             assert stats.waiting == len(model.records) - len(model.rows)
-            assert max(stats.cached_rows, stats.cached_counters) <= (table.capacity or len(POOL))
+            capacity = stats.capacity_rows or len(POOL)
+            assert stats.cached_rows <= capacity
+            if self.pool:
+                assert stats.share_bytes <= self.pool
+            else:
+                assert stats.cached_counters <= capacity
+                assert table.capacity in (stats.capacity_rows, "1GiB")  # made under a budget
 
 
 @pytest.mark.parametrize("examples", [15, pytest.param(150, marks=pytest.mark.slow)])
 def test_the_store_is_a_dict(monkeypatch, caplog, examples):
     background, gates = Background(monkeypatch), Gates(monkeypatch)
     monkeypatch.setattr("emberstore.tiers.prefetch._PERIOD_CALLS", 2)
+    monkeypatch.setattr("emberstore.tiers.budget._MIN_USES_PER_QUOTA", 4)
+    monkeypatch.setattr("emberstore.tiers.budget._MIN_QUIET_USES_PER_QUOTA", 16)
+    monkeypatch.setattr("emberstore.tiers.residency._SHED_BYTES", 200)
+    monkeypatch.setattr("emberstore.tiers.announcements._MAX_IDS", 16)
     in_small_slices(monkeypatch)
     monkeypatch.setattr("emberstore.tiers.residency._MIN_NOTES", 40)  # some deltas scan, some not
     run_state_machine_as_test(

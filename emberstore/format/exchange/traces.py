@@ -3,6 +3,7 @@
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from .arrow import LISTS, plain
 from .columns import pick
 from .errors import Fault, naming, shown
 from .formats import detect_format, open_frame, position_unit
-from .source import Chunk, Options, Positions
+from .source import Options, Positions
 
 _KEYS = ("auto", "integer", "word")
 _FRACTION = r"[+-]?[0-9]*[.,][0-9]+(?:[eE][+-]?[0-9]+)?"
@@ -72,44 +73,41 @@ class TraceReader:
             self._places = pick(names, options.columns, frame.examples)
         self.columns, self.notes = tuple(names[p] for p in self._places), tuple(frame.notes)
 
-    def _chunks(self) -> Iterator[Chunk]:
-        stored = self._frame.columns
+    def pieces(self, progress: Progress) -> Iterator[tuple[int, list[tuple[Ints, Ints]]]]:
+        """How many examples each piece has, and for each column its ids and the example of each."""
+        stored, options = self._frame.columns, self._options
         wanted = stored if self._is_array else [stored[place] for place in self._places]
-        for chunk in self._frame.chunks(wanted):
-            cells = [chunk.columns[column.name] for column in wanted]
-            if self._is_array and self._options.columns and isinstance(cells[0].type, LISTS):
-                cells = [pc.list_element(cells[0], place) for place in self._places]
-            yield chunk._replace(columns=dict(zip(self.columns, cells, strict=True)))
-
-    def ids(self, progress: Progress) -> Iterator[tuple[Ints, Ints]]:
-        """Pieces of the trace: its ids in order, and where among them each example ends."""
+        salted = len(self.columns) > 1 and not options.shared_ids
         with naming(self._path, self._unit):
-            for chunk in self._chunks():
-                yield self._ids_of(chunk)
-                progress(*chunk.progress)
+            for positions, found, done in self._frame.chunks(wanted):
+                cells = [found[column.name] for column in wanted]
+                if self._is_array and options.columns and isinstance(cells[0].type, LISTS):
+                    cells = [pc.list_element(cells[0], place) for place in self._places]
+                read = partial(_to_ids, positions=positions, keys=options.keys, salted=salted)
+                yield len(positions), list(map(read, self.columns, cells))
+                progress(*done)
 
     def batches(self, progress: Progress) -> Iterator[Ints]:
+        """The ids of each batch, example after example."""
+        return (ids for [ids] in self.batches_by_column(progress, merged=True))
+
+    def batches_by_column(self, progress: Progress, merged: bool = False) -> Iterator[list[Ints]]:
         size, examples = self._options.batch, 0
-        begun: list[Ints] = []
-        for ids, ends in self.ids(progress):
-            *finished, rest = np.split(ids, ends[(-examples - 1) % size :: size])
+        begun: list[tuple[Ints, ...]] = []
+        for count, columns in self.pieces(progress):
+            if merged:
+                ids, rows = map(np.concatenate, zip(*columns, strict=True))
+                columns = [(ids[order := rows.argsort(kind="stable")], rows[order])]
+            ends = np.arange(-examples % size or size, count + 1, size)
+            cut = (np.split(ids, rows.searchsorted(ends)) for ids, rows in columns)
+            *finished, rest = zip(*cut, strict=True)
             for part in finished:
-                yield np.concatenate([*begun, part])
+                yield [*map(np.concatenate, zip(*begun, part, strict=True))]
                 begun = []
             begun.append(rest)
-            examples += len(ends)
+            examples += count
         if examples % size:
-            yield np.concatenate(begun)
-
-    def _ids_of(self, chunk: Chunk) -> tuple[Ints, Ints]:
-        salted = len(self.columns) > 1 and not self._options.shared_ids
-        parts = [
-            _to_ids(name, cells, chunk.positions, self._options.keys, salted=salted)
-            for name, cells in chunk.columns.items()
-        ]
-        ids, rows = map(np.concatenate, zip(*parts, strict=True))
-        ends = np.bincount(rows, minlength=len(chunk.positions)).cumsum()
-        return ids[rows.argsort(kind="stable")], ends
+            yield [*map(np.concatenate, zip(*begun, strict=True))]
 
 
 def _to_ids(

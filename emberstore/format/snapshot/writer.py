@@ -28,11 +28,13 @@ from emberstore.format.snapshot.manifest import (
     SavedTable,
     schema_of,
 )
-from emberstore.format.streams import ID, TableStream
+from emberstore.format.streams import ID, TableStream, about_table
+from emberstore.format.words import WordBatch, in_batches_of, remembered
 
 FILE_BYTES = 32 << 20
 DELTA_FILE_BYTES = 4 << 20  # reading a chain holds one file of each delta in memory
 _BATCH_BYTES = 1 << 20
+_WORDS_PER_BATCH = 1024  # even the longest words then fit in a file
 _EXTRA = "extra.msgpack"
 
 
@@ -161,10 +163,8 @@ def _in_form(table: TableStream, form: Form) -> TableStream:
     source, settings = table.info.settings.layout, form.settings_for(table.info.settings)
 
     def converted(chunk: Chunk) -> Chunk:
-        try:
+        with about_table(table.info.name):
             rows = settings.layout.converted(chunk.rows, source)
-        except ValueError as error:
-            raise ValueError(f"table {table.info.name!r}: {error}") from None
         return Chunk(rows, chunk.counters if form.with_state else chunk.counters[:0])
 
     waiting = table.info.waiting if form.with_state else 0
@@ -183,7 +183,9 @@ def _write_table(number: int, table: TableStream, form: Form, saver: _Saver) -> 
             lambda part, contents: saver(f"{stem}-{part:05}.arrow", kind, contents),
         )
 
-    rows, counters, deleted, words = all_series = [series_of(kind) for kind in KINDS]
+    rows, counters, deleted, words, learned, forgotten = all_series = [
+        series_of(kind) for kind in KINDS
+    ]
     for chunk in table.chunks:
         for series, records in zip((rows, counters), chunk, strict=True):
             series.add_records(records)
@@ -192,10 +194,17 @@ def _write_table(number: int, table: TableStream, form: Form, saver: _Saver) -> 
         deleted.add_records(ids.view(ID))
     for batch in table.words if saver.shard.rank == 0 else ():  # every rank has them all
         words.add(batch)
+
+    def listing_forgotten(changes: WordBatch) -> WordBatch:
+        forgotten.add_records(changes.ids[changes.forgotten].view(ID))
+        return changes
+
+    for kept in in_batches_of(_WORDS_PER_BATCH, remembered(map(listing_forgotten, table.learned))):
+        learned.add(kept.to_arrow(learned.schema))
     for series in all_series:
         series.end_file()
     files = tuple(file.result() for series in all_series for file in series.files)
-    return SavedTable(table.info, table.whole, files)
+    return SavedTable(table.info, table.whole, files, table.all_learned)
 
 
 @contextlib.contextmanager
