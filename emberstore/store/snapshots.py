@@ -321,7 +321,8 @@ def _load(
     """A table that is already here keeps its capacity, and its identity for those who hold it."""
     info = history.info
     # The rows are loaded with change number 0.
-    base = TrackedBase(manifest.id, 0, 0, 0, info.rows + info.waiting, _converted(info, manifest))
+    converted = _converted(info, manifest)
+    base = TrackedBase(manifest.id, 0, 0, 0, info.rows + info.waiting, converted=converted)
     state = TableState(
         info.name,
         _settings(info, present),

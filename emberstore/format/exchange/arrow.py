@@ -38,7 +38,7 @@ Scan = Callable[[Sequence[str], int], Batches]
 
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 _WRAPPERS = (pa.DictionaryType, pa.RunEndEncodedType)
-_SPARK_VECTOR = ["type", "size", "indices", "values"]
+SPARK_VECTOR = ["type", "size", "indices", "values"]
 _SAMPLE_ROWS = 64
 
 
@@ -156,7 +156,7 @@ def _by_type(name: str, stored: pa.DataType) -> Column:
     is_matrix = isinstance(stored, pa.FixedShapeTensorType) and sum(n > 1 for n in stored.shape) > 1
     if isinstance(stored, pa.BaseExtensionType) and not is_matrix:
         return _by_type(name, stored.storage_type)
-    if pa.types.is_struct(stored) and [field.name for field in stored] == _SPARK_VECTOR:
+    if pa.types.is_struct(stored) and [field.name for field in stored] == SPARK_VECTOR:
         types = [_by_type(name, field.type) for field in stored]
         if [part.kind for part in types] == ["integer", "integer", "list", "list"]:
             return types[-1]
@@ -206,7 +206,7 @@ def plain(cells: pa.Array, width: int = 0) -> pa.Array:
         return plain(cells.storage, width)
     if pa.types.is_decimal(cells.type):
         cells = cells.cast(pa.string())
-    if width and pa.types.is_struct(cells.type) and [f.name for f in cells.type] == _SPARK_VECTOR:
+    if width and pa.types.is_struct(cells.type) and [f.name for f in cells.type] == SPARK_VECTOR:
         return _from_spark(cells, width)
     return cells.cast(pa.binary()) if _is_text(cells.type) else cells
 

@@ -17,7 +17,12 @@ RESERVED_NAMES = ("position", "id", "word", "vector", *COUNTERS)
 # pandas, Polars and R give these names to row labels, once they are saved, reset or read back.
 _INDEX = re.compile(r"|unnamed: 0(\.\d+)*|__index_level_\d+__|index|level_0|row_nr|\.\.\.1")
 _SOME_ID = re.compile(r".*([_ .](id|ID|Id|key)|[a-z]I[dD])s?")
+_LIKE_AN_ID = re.compile(
+    rf"{_SOME_ID.pattern}|(?i:user|item|sku|node|(u|user|item|movie|product|node|doc)ids?)"
+)
 _SOME_KEY = re.compile("id|key|name|word|item|user|sku")
+_SOME_VECTOR = re.compile(r"(.*[_ .])?((vec|vector|emb|embed|embedding)s?|features|factors)")
+_ANOTHER_KEY = 'key_column=, keys_file=, or keys="row" to number the rows'
 
 Free = dict[str, Column]  # the columns that have no part yet, by name
 
@@ -40,6 +45,11 @@ def is_key_name(name: str) -> bool:
     return name.lower() in KEY_NAMES or _SOME_ID.fullmatch(name) is not None
 
 
+def is_like_a_key(name: str) -> bool:
+    """Also true of names such as "item", which do not show a line to be a header."""
+    return is_key_name(name) or _LIKE_AN_ID.fullmatch(name) is not None
+
+
 def describe_text(name: str, cells: Sequence[str]) -> Column:
     """What a column of text holds, by its first cells."""
     if all(re.fullmatch("[+-]?[0-9]+", cell) for cell in cells):
@@ -58,19 +68,19 @@ def describe_text(name: str, cells: Sequence[str]) -> Column:
     return Column(name, "text", width or any(map(is_number, cells)))
 
 
-def pick(names: Sequence[str], wanted: Sequence[str], examples: Sequence[str] = ()) -> list[int]:
+def pick(
+    names: Sequence[str], wanted: Sequence[str], examples: Sequence[str] = (), trace: bool = False
+) -> list[int]:
     """The places of the columns `wanted`: names in any case, numbers from 1, lists and ranges."""
     labels = (f"{n} ({shown(label)})" for n, label in enumerate((examples or names)[:12], 1))
     choices = ", ".join(labels) + f" and so on to {len(names)}" * (len(names) > 12)
     if not wanted and len(names) > 1:
         raise Fault(f"say with columns= which hold the ids; the columns are {choices}")
+    folded = [name.removesuffix(f"#{n}").lower() for n, name in enumerate(names, 1)]
 
     def one(item: str) -> int | None:
-        found = [n for n, name in enumerate(names) if name == item] or [
-            n
-            for n, name in enumerate(names)
-            if item.lower() == name.removesuffix(f"#{n + 1}").lower()
-        ]
+        found = [n for n, name in enumerate(names) if name == item]
+        found = found or [n for n, name in enumerate(folded) if name == item.lower()]
         if len(found) > 1:
             raise Fault(f"several columns are named {shown(item)}; choose by number from {choices}")
         is_place = re.fullmatch("[0-9]{1,9}", item) and 1 <= int(item) <= len(names)
@@ -83,8 +93,9 @@ def pick(names: Sequence[str], wanted: Sequence[str], examples: Sequence[str] = 
             return [place for part in item.split(",") for place in many(part.strip())]
         for dash in re.finditer("-", item):
             ends = item[: dash.start()], item[dash.end() :]
-            # A range of numbers means places, even if columns have numbers for names.
-            low, high = (int(end) - 1 if end.isdecimal() else one(end) for end in ends)
+            # Two numbers are places, unless they both name columns of a file of vectors.
+            by_place = all(map(str.isdecimal, ends)) and (trace or not {*ends} <= {*names})
+            low, high = (int(end) - 1 if by_place else one(end) for end in ends)
             if low is not None and high is not None and 0 <= low <= high < len(names):
                 return range(low, high + 1)
         raise Fault(f"there is no column {shown(item)}; the columns are {choices}")
@@ -98,32 +109,39 @@ def choose_layout(columns: Sequence[Column], options: Options) -> tuple[Layout, 
     if len(free) < len(columns):
         [(name, _)] = Counter(column.name for column in columns).most_common(1)
         raise Fault(f"two columns are called {shown(name)}; rename one")
+    key = None if options.key_column is None else _only(_picked(columns, options.key_column))
     chosen = _take_chosen(free, options.vector_columns)
-    id_column, word = _take_named_keys(free, options)
+    if key and not free.pop(key.name, None):
+        raise Fault(f"column {shown(key.name)} is both key and value; correct vector_columns=")
+    empty = _take(free, lambda c: c.kind == "empty")
+    id_column, word = _take_named_keys(free, key, options)
     counters = {c.label: c for c in _take(free, lambda c: c.label in COUNTERS and _is_plain(c))}
     indexes = _take(
         free, lambda c: c.is_index or (_is_plain(c) and bool(_INDEX.fullmatch(c.label)))
     )
-    leading = next((column for column in columns if column not in indexes), None)
+    leading = next((column for column in columns if column not in indexes + empty), None)
     values = {"vector": chosen} if chosen else _take_values(free, has_id=id_column is not None)
     if not (id_column or word or options.keys == "row"):
         id_column = _take_unnamed_key(free, indexes, leading, values_known=bool(values))
         if id_column.label in _WORD_NAMES:
             id_column, word = None, id_column
-    _take(free, lambda c: c.kind != "float" and bool(_SOME_ID.fullmatch(c.name)))
+    _take(free, lambda c: c.kind != "float" and bool(_LIKE_AN_ID.fullmatch(c.name)))
     layout = Layout(values or {"vector": list(free.values())}, id_column, word, counters)
     _check(layout, options)
-    used, vector = set(layout.columns), layout.values["vector"]
+    used, vector = {*layout.columns, *empty}, layout.values["vector"]
     unused = [column.name for column in columns if column not in used]
     notes = [f"columns not read: {listed(unused)}"] if unused else []
-    whole = [column.name for column in vector if column.kind == "integer"]
-    if not values and 0 < len(whole) < len(vector):
-        notes.append(f"integers are taken for values in {listed(whole)}; see vector_columns=")
+    whole = [column for column in vector if column.kind == "integer"]
+    if not chosen and 0 < len(whole) < len(vector):
+        if id_column in indexes and id_column.counts_rows and len(whole) == 1:
+            _only([id_column, *whole])  # The index may only count the rows before their ids.
+        names = listed([column.name for column in whole])
+        notes.append(f"integers are taken for values in {names}; see vector_columns=")
     return layout, notes
 
 
 def _is_plain(column: Column) -> bool:
-    return column.kind not in ("list", "other")
+    return column.kind not in ("list", "other", "empty")
 
 
 def _take(free: Free, test: Callable[[Column], bool]) -> list[Column]:
@@ -137,12 +155,17 @@ def _take_chosen(free: Free, names: Sequence[str]) -> list[Column]:
         if name in free or name in series:
             found += [free[name]] if name in free else _in_order(name, series[name])
         else:
-            found += [columns[place] for place in pick(list(free), [name])]
-    return [free.pop(column.name) for column in dict.fromkeys(found)]
+            found += _picked(columns, name)
+    return [free.pop(column.name) for column in dict.fromkeys(found) if column.kind != "empty"]
 
 
-def _take_named_keys(free: Free, options: Options) -> tuple[Column | None, Column | None]:
-    key = None if options.key_column is None else free.pop(_one_name(free, options.key_column))
+def _picked(columns: Sequence[Column], item: str) -> list[Column]:
+    return [columns[place] for place in pick([column.name for column in columns], [item])]
+
+
+def _take_named_keys(
+    free: Free, key: Column | None, options: Options
+) -> tuple[Column | None, Column | None]:
     named = _take(free, lambda c: c.label in _ID_NAMES + _WORD_NAMES and not (key and c.width > 1))
     # A list such as "tokens" is some other feature, but only beside a key that can be used.
     named = [key] if key else [column for column in named if column.kind != "list"] or named
@@ -155,15 +178,9 @@ def _take_named_keys(free: Free, options: Options) -> tuple[Column | None, Colum
     return _only(ids) if ids else None, _only(words) if words else None
 
 
-def _one_name(free: Free, name: str) -> str:
-    return _only([list(free.values())[place] for place in pick(list(free), [name])]).name
-
-
 def _only(keys: list[Column]) -> Column:
     if not keys:
-        raise Fault(
-            'no column holds keys; pass key_column=, keys_file=, or keys="row" to number the rows'
-        )
+        raise Fault(f"no column holds keys; pass {_ANOTHER_KEY}")
     if len(keys) > 1:
         names = listed([column.name for column in keys])
         raise Fault(f"the key could be any of the columns {names}; pass key_column=")
@@ -174,14 +191,15 @@ def _take_unnamed_key(
     free: Free, indexes: list[Column], leading: Column | None, values_known: bool
 ) -> Column:
     if named := [c for c in indexes if c.is_index and not _INDEX.fullmatch(c.label)]:
-        return _only(named)
+        rivals = [c for c in free.values() if _SOME_ID.fullmatch(c.name)]
+        return _only(named if _LIKE_AN_ID.fullmatch(named[0].name) else named + rivals)
     # Until the values are known, any column but the first may be one of them.
     keys = [
         column
         for place, column in enumerate(free.values())
-        if _SOME_ID.fullmatch(column.name)
+        if _LIKE_AN_ID.fullmatch(column.name)
         or (column.kind in ("integer", "text") and column.width < 2 and (values_known or not place))
-        or (column.kind == "other" and column == leading)
+        or (column == leading and column.kind in ("other", "text" if values_known else None))
     ]
     # Each time that a frame is saved and read back, a count of its rows goes before its index.
     indexes = [column for column in indexes if not column.counts_rows] or indexes[-1:]
@@ -206,9 +224,14 @@ def _take_values(free: Free, has_id: bool) -> dict[str, list[Column]]:
         best = next(iter(lists.values()))[0]
         floats = [c.name for c in free.values() if c.kind == "float"]
         others = [c.name for c in free.values() if c.width > 1 and c.fractions > best.fractions]
-        outnumbered = len(floats) > (best.width if best.fractions else 2)
+        outnumbered = len(floats) > (best.width if best.fractions else 1)
         vectors = list(dict.fromkeys([*lists, *others, *floats[:1] * outnumbered]))
-    if len(vectors := vectors or list(parts)) > 1:
+    vectors = vectors or list(parts)
+    # A column such as "emb" that cannot be read must not leave its part to another.
+    if vectors and not any(_SOME_VECTOR.fullmatch(name.strip().lower()) for name in vectors):
+        unread = [c for c in free.values() if c.kind in ("text", "other") and c.name not in vectors]
+        vectors += [column.name for column in unread if _SOME_VECTOR.fullmatch(column.label)]
+    if len(vectors) > 1:
         raise Fault(f"the vector could be any of {listed(vectors)}; pass vector_columns=")
     if not vectors:
         return {}
@@ -248,7 +271,7 @@ def _check(layout: Layout, options: Options) -> None:
         if not _is_plain(key) or (
             key.kind == "float" and options.keys == "auto" and key.label != "1"
         ):
-            advice = 'keys="integer" if they are whole' if _is_plain(key) else "key_column="
+            advice = 'keys="integer" if they are whole' if _is_plain(key) else _ANOTHER_KEY
             raise Fault(
                 f"the keys in column {shown(key.name)} are neither integers nor text; "
                 f"save them as one of those, or pass {advice}"

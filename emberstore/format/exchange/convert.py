@@ -106,9 +106,11 @@ def require_present(column: pa.Array, what: str, positions: Positions) -> None:
 
 
 def to_words(column: pa.Array, positions: Positions) -> pa.Array:
-    if pa.types.is_integer(column.type):
-        column = column.cast(pa.string())
-    words = column.cast(pa.binary())
+    if pa.types.is_floating(column.type):
+        column = to_integers(column, "the key", positions)
+    words = (column.cast(pa.string()) if pa.types.is_integer(column.type) else column).cast(
+        "binary"
+    )
     too_long = pc.greater(pc.binary_length(words), MAX_WORD_BYTES).fill_null(False)
     if (row := first(too_long)) is not None:
         raise Fault(f"the word is over {MAX_WORD_BYTES} bytes long; shorten it", positions[row])
@@ -146,7 +148,7 @@ def _without_exponents(text: pa.Array) -> pa.Array:
     """Respell numpy.savetxt's 1.0100e+02, but not a spreadsheet's 1.2E+11, which lacks digits."""
     is_spelled = matches(text, r"-?[0-9]\.[0-9]{16,}e\+[0-9]+|0E-[0-9]+")
     values = pc.if_else(is_spelled, text, b"0.5").cast(pa.float64()).to_numpy()
-    is_whole = (abs(values) <= 2**53) & (values == values.round())
+    is_whole = (abs(values) < 2**53) & (values == values.round())
     digits = pa.array(np.where(is_whole, values, 0).astype(np.int64)).cast(pa.string())
     return pc.if_else(is_whole, digits.cast(pa.binary()), text)
 

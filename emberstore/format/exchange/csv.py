@@ -38,10 +38,9 @@ def open_csv(path: Path, options: Options) -> Frame:
     top = _count_titles(rows, options)
     rows, start = rows[top:], list(head)[top]
     header = _is_header(rows, options, start) if options.header is None else options.header
-    everything = _describe(rows, header, options)
-    columns = [column for column in everything if column.kind != "other"]
+    columns = _describe(rows, header, options)
     notes = [f"line {line} is taken for a title and not read" for line in list(head)[:top]]
-    notes += [f"column {c.name[1:]} is empty and not read" for c in everything if c.kind == "other"]
+    notes += [f"column {c.name[1:]} is empty and not read" for c in columns if c.kind == "empty"]
     if not (header or options.is_trace):
         check_key_is_first(rows, options)
         options = _by_place(columns, options)
@@ -53,7 +52,7 @@ def open_csv(path: Path, options: Options) -> Frame:
         for records in _records(path, options, dialect):
             records = records.where(records.numbers >= start + header)
             if len(records.numbers):
-                cells = _split_columns(records, dialect, everything)
+                cells = _split_columns(records, dialect, columns)
                 for name in keys:
                     _check_keys(cells[name], records, None if is_export else dialect)
                 if is_export:
@@ -122,7 +121,6 @@ def _is_header(rows: Rows, options: Options, line: int) -> bool:
 
 
 def _describe(rows: Rows, header: bool, options: Options) -> list[Column]:
-    """A column is of the kind "other" if it is empty and has no name."""
     names = rows[0] if header else [""] * len(rows[0])
     uses, body, columns = Counter(names), rows[header:], []
     for place, name in enumerate(names, 1):
@@ -136,7 +134,7 @@ def _describe(rows: Rows, header: bool, options: Options) -> list[Column]:
         elif cells:
             columns.append(describe_text(f"{'#' * header}{place}", cells))
         else:
-            columns.append(Column(f"#{place}", "other"))
+            columns.append(Column(f"#{place}", "empty"))
     return columns
 
 
@@ -157,7 +155,7 @@ def check_key_is_first(rows: Rows, options: Options) -> None:
 
 def _by_place(columns: list[Column], options: Options) -> Options:
     """Without a header, the key comes first and all else is the vector."""
-    names = [column.name for column in columns]
+    names = [column.name for column in columns if column.kind != "empty"]
     key = None if options.keys == "row" else options.key_column or names[0]
     is_index = columns[0].counts_rows and len(names) > 2 and key == names[1]
     vector = options.vector_columns or [name for name in names[is_index:] if name != key]
@@ -240,7 +238,7 @@ def _split_columns(records: Lines, dialect: Dialect, columns: list[Column]) -> d
     found = {}
     for column, parts in zip(columns, table.columns, strict=True):
         cells = parts.chunk(0) if parts.num_chunks == 1 else parts.combine_chunks()
-        if column.kind == "other" and (row := first(matches(cells, r".*\S.*"))) is not None:
+        if column.kind == "empty" and (row := first(matches(cells, r".*\S.*"))) is not None:
             cause = f"{shown(cells[row].as_py())} is in a column that is otherwise empty"
             raise Fault(f"{cause}; remove it", records.numbers[row])
         found[column.name] = cells

@@ -19,12 +19,12 @@ _STAND_IN = "\x1f"
 _UNCOMMAED = NUMBER.replace("[.,]", r"\.")
 _RUNS = "|".join(f"{NUMBER}(?:{gap}{NUMBER})+" for gap in (" +", "\t", ":", " *; *", r" *\| *"))
 _BRACKETED = rf"{OPENING}[-+.0-9](?:.*[\])}}>]|[^\])}}]*)"
-_KEY_THEN_VECTOR = (
-    r"^(?P<key>.+?) *(?P<mark>[-=]>|[\t :;,|=]) *"
-    rf"(?P<vector>{_BRACKETED}|{_RUNS}|{_UNCOMMAED}(?: *, *{_UNCOMMAED})*)[\t;,|]?$"
+_VECTOR = rf"(?P<vector>{_BRACKETED}|{_RUNS}|{_UNCOMMAED}(?: *, *{_UNCOMMAED})*)[\t;,|]?$"
+_MARKS = r"[-=]>|::|[\t :;,|=\x01]"  # Hive parts its columns by \x01.
+# This is a key as Python prints it, or with it a bracket, a label, a row's number or a value.
+_MORE_THAN_A_KEY = (
+    r"b?'.*'|tensor\(.*\)|[(\[{].*[^)\]}]|\w+[:=].* \w+|[0-9]+ .*|.* \W+|.*[:=]-?[0-9]*\.[0-9].*"
 )
-# This is the start of a Python tuple or dict, a row's number and a key, or a key and a value.
-_MORE_THAN_A_KEY = r"[(\[{].*[^)\]}]|'.*'|[0-9]+ .*|.* \W+|.*[:=]-?[0-9]*\.[0-9].*"
 
 
 class Dialect(NamedTuple):
@@ -121,7 +121,9 @@ def after_key(lines: list[str], options: Options) -> Dialect | str | None:
         r"\[[-+.0-9eE,\s]++(\](,\s+dtype)?|\Z)", lambda m: m[0].replace("\n", " "), text
     )
     lines = joined.split("\n")
-    found = pc.extract_regex(pa.array(lines), _KEY_THEN_VECTOR).to_pylist()
+    marks = f"{_MARKS}|{re.escape(options.delimiter or ' ')}"
+    pattern = rf"^(?P<key>.+?) *(?P<mark>{marks})[ \t]*{_VECTOR}"
+    found = pc.extract_regex(pa.array(lines), pattern).to_pylist()
     mark: str = mode(row["mark"] if row else "" for row in reversed(found))
     rows = [row for row in found if row and row["mark"] == mark]
     if not rows or options.delimiter not in (None, mark):
@@ -132,7 +134,7 @@ def after_key(lines: list[str], options: Options) -> Dialect | str | None:
     spaced = [" "] if re.search("[0-9.] +[-+.0-9]", vector) else []
     inner = [*re.findall("[\t;|:]", vector), *spaced, ","][0] if is_bare else None
     # With delimiters in every key, this is the last column of a table, unless it is GloVe.
-    in_keys = [gap for gap in _DELIMITERS if all(gap in key for key in keys)]
+    in_keys = [gap for gap in (*_DELIMITERS, "::") if all(gap in key for key in keys)]
     if is_time or (in_keys and (mark != " " or inner in (None, *in_keys))):
         return None if mark == " " else ""
     if inner == mark or (is_number(vector) and mark in _DELIMITERS + " "):
@@ -143,9 +145,14 @@ def after_key(lines: list[str], options: Options) -> Dialect | str | None:
             return inner
         # In "item 7,0.5,2" the integer belongs to the key.
         heads = [row["vector"].partition(inner)[0] for row in rows]
-        if mark in " :|=" and not any(map(is_fraction, heads)) and f"{mark} " not in lines[-1]:
+        is_whole, distinct = not any(map(is_fraction, heads)), len(set(keys))
+        # So does the fraction in "arXiv:1706.03762,0.5,2", since the label repeats.
+        is_label = 2 * distinct <= len(keys) and not is_number(keys[0])
+        is_tight = not re.search(rf"{re.escape(keys[-1] + mark)}\s", lines[-1])
+        if mark in (*" :|=", "::") and is_tight and (is_whole or is_label):
             has_fractions = any(re.search("[.eE]", row["vector"]) for row in rows)
-            if len(set(keys)) < len(keys) or (has_fractions and len(set(heads)) == len(heads)):
+            is_unique = has_fractions and len(set(heads)) == len(heads)
+            if (distinct < len(keys) or is_unique) if is_whole else distinct == 1:
                 return inner
             raise Fault(
                 f"the key could be {shown(keys[0])} or {shown(keys[0] + mark + heads[0])}; pass "
@@ -156,6 +163,6 @@ def after_key(lines: list[str], options: Options) -> Dialect | str | None:
     if all(re.fullmatch(_MORE_THAN_A_KEY, key) for key in keys):
         raise Fault(f"{shown(keys[0])} is more than a key; save a key and a vector to a line")
     start = rf"{NUMBER} *{re.escape(inner)}" if inner else rf"{OPENING}[-+.0-9]|{NUMBER}$"
-    pattern = rf"^(?:(.+?) *{re.escape(mark)} *({start})|(.+?) *{re.escape(mark)} *)"
+    pattern = rf"^(?:(.+?) *{re.escape(mark)}[ \t]*({start})|(.+?) *{re.escape(mark)} *)"
     is_quoted = options.quoted and any(re.fullmatch('".*"', key) for key in keys)
     return Dialect(_STAND_IN, is_quoted, (pattern, rf"\1\3{_STAND_IN}\2"), wrapped=not inner)

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
+_BAD_BYTES = (EOFError, OSError, UnicodeError, pa.ArrowException, zipfile.BadZipFile, zlib.error)
+
 
 class VectorFileError(ValueError):
     """A vector file is wrong or ambiguous, or its format cannot hold the rows."""
@@ -39,14 +41,10 @@ def decoding(position: int | None = None) -> Iterator[None]:
         yield
     except MemoryError:
         raise
-    except (
-        EOFError,
-        OSError,
-        UnicodeError,
-        pa.ArrowException,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except pa.ArrowNotImplementedError as error:
+        cause = f"pyarrow cannot read it ({' '.join(str(error).split())})"
+        raise Fault(f"{cause}; save it again, in plainer types", position) from error
+    except _BAD_BYTES as error:
         # Arrow and gzip report bad bytes with no errno, and a bad offset in a zip gives EINVAL.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise

@@ -6,12 +6,13 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from . import arrow, csv, jsonl, npy, safetensors, word2vec
 from .columns import KEY_NAMES
 from .convert import is_fraction, is_number
 from .dialect import after_key, has_quotes_between_spaces
-from .errors import Fault, VectorFileError, decoding
+from .errors import Fault, VectorFileError, decoding, naming
 from .lines import read_lines, sample
 from .source import Frame, Options, is_gzipped, open_bytes
 
@@ -68,12 +69,20 @@ def format_for(path: str | os.PathLike[str], format: str | None = None) -> str:
     return format
 
 
-def open_frame(path: Path, format: str, options: Options) -> Frame:
-    return _OPENERS[format](path, options)
+class Part(NamedTuple):
+    """A file that has been opened."""
+
+    path: Path
+    format: str
+    unit: str  # what its positions count
+    frame: Frame
 
 
-def position_unit(format: str) -> str:
-    return "line" if format in TEXT_FORMATS else "row"
+def open_part(path: Path, options: Options) -> Part:
+    with naming(path):
+        format = detect_format(path, options)
+    with naming(path, unit := "line" if format in TEXT_FORMATS else "row"):
+        return Part(path, format, unit, _OPENERS[format](path, options))
 
 
 def detect_format(path: Path, options: Options) -> str:
@@ -97,12 +106,13 @@ def _by_suffix(path: Path) -> str | None:
 
 
 def _by_content(path: Path, head: bytes, options: Options) -> str:
-    text = head.decode(json.detect_encoding(head), "replace")
+    text = head.decode(encoding := json.detect_encoding(head), "replace")
+    binary = "\0" if "utf-8" in encoding else "[\0-\x08]"
     if match := word2vec.HEADER.fullmatch(text.partition("\n")[0]):
         is_bytes = head.startswith(match[0].encode()) and not (options.encoding or options.is_trace)
         if is_bytes and _is_binary(head.partition(b"\n")[2], dim=int(match[2])):
             return "word2vec-binary"
-    elif len(re.findall(r"[\x00-\x08\x0e-\x19]", text)) > len(text) // 100 and not options.encoding:
+    elif len(re.findall(binary, text)) > len(text) // 100 and not options.encoding:
         raise Fault(f"the format is none of {', '.join(FORMATS)}; save it as one of those")
     if options.is_trace:
         return "csv"
@@ -114,6 +124,7 @@ def _by_content(path: Path, head: bytes, options: Options) -> str:
     if re.fullmatch(r'\s*\{\s*".*\}', lines[0]):
         return "jsonl"
     is_plain = options.delimiter is None and options.key_column in (None, "1")
+    is_plain &= not re.match("[0-9]", "".join(options.vector_columns))
     if not is_plain or has_quotes_between_spaces(lines, options) or _has_header(lines):
         return "tsv" if "\t" in lines[-1] else "csv"
     mark = after_key(lines, options)

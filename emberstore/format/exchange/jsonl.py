@@ -8,13 +8,15 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
-from .arrow import plain
+from .arrow import SPARK_VECTOR, plain
 from .columns import describe_text
 from .errors import Fault
 from .lines import Lines, join_lines, read_lines, sample
 from .source import Chunk, Column, Frame, Options
 
 _INTEGER = pa.decimal128(38, 0)  # Left to itself, Arrow would round ids from 2**63 up to floats.
+_NESTED = ("list", "other")
+_ONE_TO_A_LINE = "save a row to a line, as pandas does with to_json(orient='records', lines=True)"
 
 
 def open_jsonl(path: Path, options: Options) -> Frame:
@@ -25,6 +27,8 @@ def open_jsonl(path: Path, options: Options) -> Frame:
         _describe(name, [row[name] for row in rows if row.get(name) is not None], number)
         for name in dict.fromkeys(name for row in rows for name in row)
     ]
+    if len(rows) == 1 and options.keys != "row" and all(c.kind in _NESTED for c, _ in described):
+        raise Fault(f"this one object has no key beside a vector; {_ONE_TO_A_LINE}")
     types = {column.name: stored for column, stored in described}
 
     def chunks(wanted: Sequence[Column]) -> Iterator[Chunk]:
@@ -32,7 +36,7 @@ def open_jsonl(path: Path, options: Options) -> Frame:
         for lines in map(Lines.filled, read_lines(path, options)):
             if len(lines.numbers):
                 table = _read(lines, schema)
-                cells = {name: plain(table[name].combine_chunks()) for name in schema.names}
+                cells = {c.name: plain(table[c.name].combine_chunks(), c.width) for c in wanted}
                 yield Chunk(lines.numbers, cells, lines.progress)
 
     return Frame([column for column, _ in described], chunks, options)
@@ -45,11 +49,7 @@ def _parse(text: str, line: int) -> dict[str, Any]:
             return row
     except (ValueError, RecursionError):
         pass
-    raise Fault(
-        "the line is not one JSON object; save an object to a line, as pandas does with "
-        "to_json(orient='records', lines=True)",
-        line,
-    )
+    raise Fault(f"the line is not one JSON object; {_ONE_TO_A_LINE}", line)
 
 
 def _describe(name: str, values: list[Any], number: pa.DataType) -> tuple[Column, pa.DataType]:
@@ -63,6 +63,12 @@ def _describe(name: str, values: list[Any], number: pa.DataType) -> tuple[Column
     if str in kinds:
         found = describe_text(name, [str(value).strip() or "?" for value in values])
         return Column(name, "text") if found.kind == "float" else found, pa.string()
+    if kinds == {dict} and {"type", "values"} <= values[0].keys() <= {*SPARK_VECTOR}:
+        size, numbers = values[0].get("size"), values[0]["values"]
+        if isinstance(numbers, list) and isinstance(size, int | None):
+            types = [pa.int64(), pa.int64(), pa.list_(pa.int64()), pa.list_(number)]
+            stored = pa.struct(list(zip(SPARK_VECTOR, types, strict=True)))
+            return Column(name, "list", size or len(numbers), fractions=True), stored
     items = {type(item) for value in values if isinstance(value, list) for item in value}
     if kinds == {list} and items - {type(None)} <= {int, float}:
         return Column(name, "list", len(values[0]), float in items), pa.list_(number)

@@ -3,27 +3,42 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .columns import Layout, choose_layout, is_key_name
+from .columns import Layout, choose_layout, is_like_a_key
 from .convert import first, first_not_utf8, require_present
 from .errors import Fault, naming, shown
-from .formats import TEXT_FORMATS, detect_format, open_frame
+from .formats import TEXT_FORMATS, Part, detect_format, open_part
 from .lines import read_lines, sample
+from .parts import open_parts
 from .source import Chunk, Column, Frame, Options
 
 _VECTOR = Column("vector", "list")
 
 
-def with_keys(matrix: Frame, layout: Layout, options: Options) -> tuple[Frame, Layout]:
+def open_with_keys(path: Path, options: Options) -> tuple[list[Part], Layout, list[str]]:
+    """One part that has the columns of both files, its layout, and notes."""
+    bare = replace(options, keys="row", key_column=None, keys_file=None)
+    part, *others = open_parts(path, bare)
+    with naming(path):
+        if others:
+            raise Fault("keys_file= goes with one file of vectors; name one")
+        layout, notes = choose_layout(part.frame.columns, part.frame.options)
+    frame, layout = _with_keys(part.frame, layout, options)
+    return [part._replace(frame=frame)], layout, notes
+
+
+def _with_keys(matrix: Frame, layout: Layout, options: Options) -> tuple[Frame, Layout]:
     """The matrix, whose own layout has no key, with the columns of `options.keys_file` added."""
     path = Path(options.keys_file or "")
     own = Options(key_column=options.key_column, encoding=options.encoding, quoted=options.quoted)
     with naming(path):
-        format = detect_format(path, replace(own, id_columns=()))
+        is_json = {".jsonl", ".ndjson", ".json"} & {*path.suffixes}
+        format = "jsonl" if is_json else detect_format(path, replace(own, id_columns=()))
     unit = "line" if format in TEXT_FORMATS else "row"
     with naming(path, unit):
         frame = _open(path, format, own)
@@ -48,9 +63,9 @@ def with_keys(matrix: Frame, layout: Layout, options: Options) -> tuple[Frame, L
 
     # Only the count can tell a lone column's name from a key such as "word".
     has_header = False
-    if unit == "line" and not others:
+    if format == "csv" and not others:
         name = next(iter(sample(read_lines(path, own)).values())).strip('"')
-        if name == "0" or (name and is_key_name(name)):
+        if name == "0" or (name and is_like_a_key(name)):
             rows = sum(len(chunk.positions) for chunk in matrix.chunks(layout.columns))
             has_header = sum(map(len, key_rows())) == rows + 1
     if has_header:
@@ -77,7 +92,7 @@ def with_keys(matrix: Frame, layout: Layout, options: Options) -> tuple[Frame, L
         if count != vectors:
             raise Fault(
                 f"there are {vectors} vectors, and {path} has {count} keys; save one key for each "
-                "vector, in the same order and with no header"
+                "vector, in the same order, under a header only if there are several columns"
             )
 
     added = [*matrix.columns, *filter(None, (id_column, word))]
@@ -86,18 +101,18 @@ def with_keys(matrix: Frame, layout: Layout, options: Options) -> tuple[Frame, L
 
 
 def _open(path: Path, format: str, options: Options) -> Frame:
-    if format not in TEXT_FORMATS:
-        return open_frame(
-            path, format, replace(options, id_columns=() if format == "npy" else None)
-        )
+    def open_as(**settled: Any) -> Frame:
+        return open_part(path, replace(options, format=format, **settled)).frame
+
+    if format != "csv":
+        return open_as(id_columns=() if format == "npy" else None)
     lines = list(sample(read_lines(path, options)).values())
     is_csv = ".csv" in path.suffixes and "," in lines[0]
     if is_csv or all("\t" in line for line in lines):
         # The projector's rule: a file with several columns has a header.
-        mark = "," if is_csv else "\t"
-        return open_frame(path, "csv", replace(options, delimiter=mark, header=True))
+        return open_as(delimiter="," if is_csv else "\t", header=True)
     if ".csv" in path.suffixes:
-        return open_frame(path, "csv", replace(options, delimiter=",", header=False, id_columns=()))
+        return open_as(delimiter=",", header=False, id_columns=())
 
     def chunks(_: Sequence[Column]) -> Iterator[Chunk]:
         """A key to a line, as it is: a vocabulary has words such as a quote or a comma."""

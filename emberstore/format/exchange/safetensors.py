@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .columns import KEY_NAMES
-from .errors import Fault, damaged
+from .columns import KEY_NAMES, is_like_a_key
+from .errors import Fault, damaged, listed
 from .npy import Stored, open_arrays
 from .source import METADATA_KEY, Frame, Options, open_bytes
 
@@ -46,14 +46,26 @@ def open_safetensors(path: Path, options: Options) -> Frame:
         if chosen or not options.vector_columns:
             dtype = header[(chosen or unknown)[0]]["dtype"]
             raise Fault(f"a matrix holds {dtype}; save it as floats, or pass vector_columns=")
-    # A model's biases and scales are not keys, even if one is as long as the matrix.
-    is_keyed = any(
-        name.lower() in KEY_NAMES or (len(a.shape) == 1 and a.dtype.kind in "iu" and not a.decode)
-        for name, a in arrays.items()
-    )
-    if not is_keyed and options.keys != "word" and options.key_column is None:
+    matrices = [array for array in arrays.values() if len(array.shape) == 2]
+    has_scales = any("scale" in name.lower() for name in arrays)
+    if has_scales and any(map(_holds_integers, matrices)) and not options.vector_columns:
+        raise Fault(
+            "a matrix of integers beside scales may hold quantized codes; save it as floats, or "
+            "name it in vector_columns= to take the integers as they are"
+        )
+    # A model's biases are not keys, even if one is as long as the matrix.
+    lengths = {matrix.shape[:1] for matrix in matrices}
+    keys = [n for n, a in arrays.items() if a.shape in lengths and _holds_integers(a)]
+    is_named = any(name.lower() in KEY_NAMES for name in arrays) or any(map(is_like_a_key, keys))
+    if not is_named and options.keys in ("auto", "integer") and options.key_column is None:
+        if keys:
+            raise Fault(f'{listed(keys)} may hold the keys; pass key_column=, or keys="row"')
         options = replace(options, keys="row")
     return open_arrays(arrays, options)._replace(metadata=metadata)
+
+
+def _holds_integers(array: Stored) -> bool:
+    return array.dtype.kind in "iu" and not array.decode
 
 
 def _stored(path: Path, start: int, name: str, entry: dict[str, Any]) -> Stored:

@@ -69,7 +69,7 @@ class Column(NamedTuple):
     """A column, as its type or its first rows show it."""
 
     name: str
-    kind: Literal["integer", "float", "text", "list", "other"]
+    kind: Literal["integer", "float", "text", "list", "other", "empty"]
     width: int = 1  # the numbers in a cell; text may spell none, or several as in "1 2 3"
     fractions: bool = False  # whether those may be other than integers
     float64: bool = False  # whether they are stored as that

@@ -19,7 +19,7 @@ from . import convert
 from .arrow import LISTS, plain
 from .columns import pick
 from .errors import Fault, naming, shown
-from .formats import detect_format, open_frame, position_unit
+from .formats import detect_format, open_part
 from .source import Options, Positions
 
 _KEYS = ("auto", "integer", "word")
@@ -61,16 +61,15 @@ class TraceReader:
         with naming(path):
             if not stat.S_ISREG(path.stat().st_mode):
                 raise Fault("this is a folder or a pipe; name a file, since a trace is read twice")
-            if (format := detect_format(path, reading)) not in ("csv", "parquet", "arrow", "npy"):
+            if detect_format(path, reading) not in ("csv", "parquet", "arrow", "npy"):
                 raise Fault("this is not text, Parquet, Arrow or .npy; unpack it, or save it so")
-        self._unit, self._is_array = position_unit(format), format == "npy"
-        with naming(path, self._unit):
-            self._frame = frame = open_frame(path, format, reading)
+            _, format, self._unit, frame = open_part(path, reading)
+            self._frame, self._is_array = frame, format == "npy"
             names = [column.name for column in frame.columns]
             if self._is_array:  # Unless columns are chosen, each row is one list of ids.
                 width = min(max(frame.columns[0].width, 1), 1 << 20)
                 names = [str(n + 1) for n in range(width)] if options.columns else ["all"]
-            self._places = pick(names, options.columns, frame.examples)
+            self._places = pick(names, options.columns, frame.examples, trace=True)
         self.columns, self.notes = tuple(names[p] for p in self._places), tuple(frame.notes)
 
     def pieces(self, progress: Progress) -> Iterator[tuple[int, list[tuple[Ints, Ints]]]]:

@@ -2,32 +2,28 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from emberstore.format.layout import values_of
 from emberstore.format.streams import Progress
 
 from . import convert
 from .columns import Layout, choose_layout
 from .errors import Fault, listed, naming, shown
-from .formats import detect_format, open_frame, position_unit
-from .keys_file import with_keys
-from .parts import find_parts
-from .source import Chunk, Column, Frame, Options
+from .keys_file import open_with_keys
+from .parts import notes_on, open_parts
+from .source import Chunk, Column, Options
 
 # Keys that do not show a file to be keyed by words: numbers, and what spreadsheets make of them.
 _THOUSANDS = r"-?[0-9]{1,3}(([ ,.']|\xc2\xa0|\xe2\x80\xaf)[0-9]{3})+"  # no-break spaces, in UTF-8
 _NOT_A_WORD = f"{convert.NUMBER}|{_THOUSANDS}|(?i:total|sum|#?n/?a|nan|null|none)"
-
-
-class Part(NamedTuple):
-    path: Path
-    format: str
-    frame: Frame
+# A separator that is not known stays in the key, and so does the value after it.
+_RUNS_ON = r"^(?P<stem>.+?)(?::|[\x00-\x1f!-,/:-@\\^-`|~]-?[0-9]+\.[0-9]+(?:[eE].?[0-9]+)?)$"
 
 
 def read_vectors(
@@ -58,25 +54,17 @@ class VectorReader:
     """
 
     def __init__(self, path: Path, options: Options, progress: Progress | None) -> None:
-        bare = replace(options, keys="row", key_column=None, keys_file=None)
-        with naming(path):
-            self._parts = [
-                _open(f, bare if options.keys_file else options) for f in find_parts(path)
-            ]
-        # Only the rows show the length of a list, and a part may have none.
-        self._parts.sort(
-            key=lambda part: any(c.kind == "list" and not c.width for c in part.frame.columns)
-        )
-        self.file, self.format, frame = self._parts[0]
-        self.position_unit, self.metadata = position_unit(self.format), frame.metadata
-        with naming(self.file, self.position_unit):
-            layout, notes = choose_layout(frame.columns, frame.options)
-            if options.keys_file:
-                if len(self._parts) > 1:
-                    raise Fault("keys_file= goes with one file of vectors; name one")
-                frame, layout = with_keys(frame, layout, options)
-                self._parts = [Part(self.file, self.format, frame)]
-        self.notes = [*frame.notes, *notes]
+        if options.keys_file:
+            self._parts, layout, notes = open_with_keys(path, options)
+        else:
+            self._parts = open_parts(path, options)
+            with naming(self._parts[0].path):
+                frame = self._parts[0].frame
+                layout, notes = choose_layout(frame.columns, frame.options)
+        self.file, self.format, self.position_unit, frame = self._parts[0]
+        self.notes, self.metadata = [*notes_on(self._parts), *notes], frame.metadata
+        is_told = options.key_column or options.keys_file or options.vector_columns
+        self._is_guessed = options.keys == "auto" and not is_told
         self.guessed_integers = False
         self._layout = layout = self._settle_keys(layout, options.keys, progress)
 
@@ -107,24 +95,20 @@ class VectorReader:
     def batches(self, progress: Progress | None = None) -> Iterator[pa.RecordBatch]:
         """The rows, in file order. Some faults show only after the last batch."""
         rows = 0
-        for part in self._parts:
+        for place, part in enumerate(self._parts):
             self.file = part.path
-            with naming(part.path, self.position_unit):
-                for chunk in self._chunks(part, self._layout.columns, progress):
-                    yield self._convert(chunk, rows)
-                    rows += len(chunk.positions)
+            with naming(part.path, part.unit):
+                for chunk in self._chunks(place, self._layout.columns, progress):
+                    batch = self._convert(chunk, rows)
+                    if not rows and self._is_guessed:
+                        _check_key(batch, self._layout.id or self._layout.word, self.format)
+                    yield batch
+                    rows += len(batch)
 
     def _chunks(
-        self, part: Part, wanted: Sequence[Column], progress: Progress | None
+        self, place: int, wanted: Sequence[Column], progress: Progress | None
     ) -> Iterator[Chunk]:
-        first, place = self._parts[0], self._parts.index(part)
-        ours, theirs = ({c.name for c in p.frame.columns} for p in (part, first))
-        if ours != theirs or position_unit(part.format) != self.position_unit:
-            raise Fault(
-                f"its format or its columns differ from those of {first.path.name} "
-                f"({listed(sorted(ours ^ theirs))}); name the parts, as in *.parquet"
-            )
-        for chunk in part.frame.chunks(wanted):
+        for chunk in self._parts[place].frame.chunks(wanted):
             if len(chunk.positions):
                 yield chunk
             if progress:
@@ -167,9 +151,9 @@ class VectorReader:
     def _has_words(self, column: Column, progress: Progress | None) -> bool:
         """True if any key is a word, False if all are plain integers, and otherwise a fault."""
         doubt = None
-        for part in self._parts:
-            with naming(part.path, self.position_unit):
-                for positions, cells, _ in self._chunks(part, [column], progress):
+        for place, part in enumerate(self._parts):
+            with naming(part.path, part.unit):
+                for positions, cells, _ in self._chunks(place, [column], progress):
                     if (keys := cells[column.name]).type != pa.binary():
                         break
                     convert.require_present(keys, "the key", positions)
@@ -191,8 +175,28 @@ class VectorReader:
         return False
 
 
-def _open(path: Path, options: Options) -> Part:
-    with naming(path):
-        format = detect_format(path, options)
-    with naming(path, position_unit(format)):
-        return Part(path, format, open_frame(path, format, options))
+def _check_key(top: pa.RecordBatch, key: Column | None, format: str) -> None:
+    """Refuse the first rows if they show that a key with no name may end sooner or later."""
+    is_unnamed = not key or key.name == "1" or format in ("glove", "word2vec")
+    if "id" not in top.schema.names:
+        stems = pc.struct_field(pc.extract_regex(top["word"], _RUNS_ON), "stem")
+        if is_unnamed and 2 * pc.count_distinct(stems).as_py() > len(top) > (format == "word2vec"):
+            raise Fault(
+                f"keys such as {shown(top['word'].filter(stems.is_valid())[0].as_py())} end in a "
+                'separator or a value; pass the separator as delimiter=, or keys="word" if not'
+            )
+    elif format != "word2vec" and (is_unnamed or (key and key.counts_rows)):
+        ids, rest = np.hsplit(values_of(top["vector"]), [1])
+        # Ids are whole and distinct, and stand out from learned values, which lie around 0.
+        is_learned = ((rest.min(0) < 0) & (rest.max(0) > 0)).any() and (rest[:64] % 1).any()
+        is_apart = is_learned and not (ids % 1).any() and ids.max() / 2 > abs(rest).max()
+        if is_apart and len(ids) == len(np.unique(ids)):
+            way = (
+                "name it in key_column= and the rest in vector_columns="
+                if key
+                else "see keys_file="
+            )
+            raise Fault(
+                f"the first value of each vector, such as {ids[0, 0]:.0f}, may be its id; if so, "
+                f'{way}, and if not, pass keys="{"integer" if key else "row"}"'
+            )
