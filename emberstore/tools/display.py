@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import re
+import shlex
 import statistics
 import sys
 import time
@@ -48,7 +49,9 @@ def with_flags(message: str) -> str:
         name, value = match[1].replace("_", "-"), match[2]
         if value == "False":
             return f"--no-{name.removeprefix('with-')}"
-        return f"--{name}" if value in (None, "True") else f"--{name} {value.strip(chr(34))}"
+        if value in (None, "True"):
+            return f"--{name}"
+        return f"--{name} {shlex.quote(value.strip(chr(34)))}"
 
     return _ARGUMENT.sub(flag, message)
 

@@ -193,13 +193,14 @@ def _take_unnamed_key(
     if named := [c for c in indexes if c.is_index and not _INDEX.fullmatch(c.label)]:
         rivals = [c for c in free.values() if _SOME_ID.fullmatch(c.name)]
         return _only(named if _LIKE_AN_ID.fullmatch(named[0].name) else named + rivals)
+    has_values = values_known or any(column.kind == "float" for column in free.values())
     # Until the values are known, any column but the first may be one of them.
     keys = [
         column
         for place, column in enumerate(free.values())
         if _LIKE_AN_ID.fullmatch(column.name)
         or (column.kind in ("integer", "text") and column.width < 2 and (values_known or not place))
-        or (column == leading and column.kind in ("other", "text" if values_known else None))
+        or (column == leading and column.kind in ("other", "text" if has_values else None))
     ]
     # Each time that a frame is saved and read back, a count of its rows goes before its index.
     indexes = [column for column in indexes if not column.counts_rows] or indexes[-1:]

@@ -1,5 +1,6 @@
 """How the lines of a text file are cut into cells."""
 
+import json
 import re
 from collections import Counter
 from statistics import mode
@@ -72,7 +73,7 @@ def find_dialect(lines: list[str], options: Options) -> Dialect:
 
 def has_quotes_between_spaces(lines: list[str], options: Options) -> bool:
     """Whether spaces part cells in quotes, as pandas and R write. In GloVe, quotes are words."""
-    cell, text = r'(?<!\S)"(?:[^"]|"")*+(?:"(?!\S)|\Z)', "\n".join(lines)
+    cell, text = r'(?<!\S)"(?! -?[0-9])(?:[^"]|"")*+(?:"(?!\S)|\Z)', "\n".join(lines)
     cells, rest = re.findall(cell, text), re.sub(cell, "x", text).split("\n")
     is_needed = len(cells) >= len(rest) or any(re.search('.(?:\\s|"").', cell) for cell in cells)
     widths = {line.count(" ") for line in rest[: -1 if len(rest) > 2 else None]}
@@ -129,36 +130,29 @@ def after_key(lines: list[str], options: Options) -> Dialect | str | None:
     if not rows or options.delimiter not in (None, mark):
         return None
     keys, vector = [row["key"] for row in rows], rows[-1]["vector"]
-    is_time = mark == ":" and all(re.search("[0-9]:[0-9]{2}$", key) for key in keys)
     is_bare = not (is_number(vector) or re.match(OPENING, vector))
     spaced = [" "] if re.search("[0-9.] +[-+.0-9]", vector) else []
     inner = [*re.findall("[\t;|:]", vector), *spaced, ","][0] if is_bare else None
+    if mark == ":" and all(
+        re.search(r"\d:\d\d:\d\d", f"{r['key']}:{r['vector']:.5}") for r in rows
+    ):
+        return None  # The keys are times of day.
+    # These are two cells, as in "Heat (1995),[0.5]".
+    if between := re.search(r'[\])] *([\t,;|]) *"?[\[(]', vector):
+        return between[1]
     # With delimiters in every key, this is the last column of a table, unless it is GloVe.
     in_keys = [gap for gap in (*_DELIMITERS, "::") if all(gap in key for key in keys)]
-    if is_time or (in_keys and (mark != " " or inner in (None, *in_keys))):
+    if in_keys and (mark not in " \t" or not inner or {inner, mark} & {*in_keys}):
         return None if mark == " " else ""
     if inner == mark or (is_number(vector) and mark in _DELIMITERS + " "):
         return mark if mark in " :" else None
     if inner and not options.delimiter:
         # A header has the table's delimiter as often as a row has, and no other.
-        if mark not in lines[0] and lines[0].count(inner) == lines[-1].count(inner):
-            return inner
-        # In "item 7,0.5,2" the integer belongs to the key.
-        heads = [row["vector"].partition(inner)[0] for row in rows]
-        is_whole, distinct = not any(map(is_fraction, heads)), len(set(keys))
-        # So does the fraction in "arXiv:1706.03762,0.5,2", since the label repeats.
-        is_label = 2 * distinct <= len(keys) and not is_number(keys[0])
+        is_table = mark not in lines[0] and lines[0].count(inner) == lines[-1].count(inner)
         is_tight = not re.search(rf"{re.escape(keys[-1] + mark)}\s", lines[-1])
-        if mark in (*" :|=", "::") and is_tight and (is_whole or is_label):
-            has_fractions = any(re.search("[.eE]", row["vector"]) for row in rows)
-            is_unique = has_fractions and len(set(heads)) == len(heads)
-            if (distinct < len(keys) or is_unique) if is_whole else distinct == 1:
-                return inner
-            raise Fault(
-                f"the key could be {shown(keys[0])} or {shown(keys[0] + mark + heads[0])}; pass "
-                f'delimiter="{mark}" for the first, or delimiter="{inner}" for the second'
-            )
-    if mark in _DELIMITERS and joined == text and (mark not in vector or f"]{mark}[" in vector):
+        if is_table or (mark in " ::|=" and is_tight and _is_inside_keys(mark, inner, rows)):
+            return inner
+    if mark in _DELIMITERS and joined == text and mark not in vector:
         return mark
     if all(re.fullmatch(_MORE_THAN_A_KEY, key) for key in keys):
         raise Fault(f"{shown(keys[0])} is more than a key; save a key and a vector to a line")
@@ -166,3 +160,23 @@ def after_key(lines: list[str], options: Options) -> Dialect | str | None:
     pattern = rf"^(?:(.+?) *{re.escape(mark)}[ \t]*({start})|(.+?) *{re.escape(mark)} *)"
     is_quoted = options.quoted and any(re.fullmatch('".*"', key) for key in keys)
     return Dialect(_STAND_IN, is_quoted, (pattern, rf"\1\3{_STAND_IN}\2"), wrapped=not inner)
+
+
+def _is_inside_keys(mark: str, inner: str, rows: list[dict[str, str]]) -> bool:
+    """Whether the number after the mark belongs to the key, as in "item 7,0.5,2"."""
+    keys, heads = [row["key"] for row in rows], [row["vector"].partition(inner)[0] for row in rows]
+    distinct, is_word = len(set(keys)), not is_number(keys[0])
+    if any(map(is_fraction, heads)):
+        # Only a label that repeats, as in "arXiv:1706.03762", has a fraction after it.
+        if not is_word or (2 * distinct > len(keys) and (distinct > 1 or mark == " ")):
+            return False
+        if distinct == 1 < len(keys):
+            return True
+    elif is_word or mark != " ":
+        has_fractions = any(re.search("[.eE]", row["vector"]) for row in rows)
+        if distinct < len(keys) or (has_fractions and len(set(heads)) >= min(3, len(keys))):
+            return True
+    raise Fault(
+        f"the key could be {shown(keys[0])} or {shown(keys[0] + mark + heads[0])}; pass delimiter="
+        f"{json.dumps(mark)} for the first, or delimiter={json.dumps(inner)} for the second"
+    )
