@@ -14,6 +14,7 @@ import pyarrow as pa
 from emberstore._base import checks
 from emberstore._base.hashing import hash_ids
 from emberstore.format.exchange import VectorFileError, VectorReader, read_vectors
+from emberstore.format.exchange.errors import listed
 from emberstore.format.layout import values_of
 from emberstore.format.precision import CODE_BITS, computed_in
 from emberstore.format.settings import TableSettings, checked_dtype
@@ -163,11 +164,12 @@ def _understand(
     also = [
         name for name in reader.schema.names if name not in ("position", "id", "word", "vector")
     ]
+    values = [column.name for column in reader.layout.values["vector"]]
     understood = Understood(
         reader.format,
-        reader.files,
-        reader.key,
-        reader.vector,
+        len(reader.parts),
+        _where_the_key_is(reader),
+        f"column{'s' * (len(values) > 1)} {listed(values)}",
         reader.dim,
         tuple(also) if request.with_state else (),
         tuple(reader.notes),
@@ -177,6 +179,13 @@ def _understand(
     if request.on_understood:
         request.on_understood(understood)
     return understood, itertools.chain(top, batches)
+
+
+def _where_the_key_is(reader: VectorReader) -> str:
+    columns = {"integers": reader.layout.id, "words": reader.layout.word}
+    keys = [f"column {listed([c.name])}, as {meaning}" for meaning, c in columns.items() if c]
+    guess = ' (they are text; keys="word" takes them as words)' if reader.guessed_integers else ""
+    return (" and ".join(keys) or "the row's number, from 0") + guess
 
 
 def _settings_for(

@@ -21,7 +21,7 @@ from emberstore._base.record import HEADER, Ints
 from emberstore.cache import policy
 from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
 from emberstore.cache.batch import Batch
-from emberstore.format.exchange import TraceOptions, TraceReader, VectorFileError
+from emberstore.format.exchange import TraceReader, VectorFileError
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Progress
 from emberstore.store.store import Store
@@ -143,8 +143,8 @@ def plan(
     max_ids = checks.integer("max_ids", max_ids, _MIN_SAMPLED_ROWS)
     plot_file = None if plot is None else PlotFile.checked(plot, force=force)
     names = tuple(map(str, _as_iterable(columns)))
-    options = TraceOptions(names, batch, shared_ids, keys, delimiter, header, quoted, skip_lines)
-    reader = TraceReader(path, options)
+    text = {"delimiter": delimiter, "header": header, "quoted": quoted, "skip_lines": skip_lines}
+    reader = TraceReader(path, names, batch, shared_ids, keys=keys, **text)
 
     pieces = reader.pieces(_pass_progress(progress, 0, passes))
     sample = _IdSample((ids for _, columns in pieces for ids, _ in columns), max_ids)

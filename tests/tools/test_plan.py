@@ -15,7 +15,7 @@ from benchmarks import traces
 from benchmarks.budget import Tables
 from benchmarks.workload import Workload
 from emberstore import tools
-from emberstore.format.exchange import TraceOptions, TraceReader, source
+from emberstore.format.exchange import TraceReader, source
 from emberstore.tools.cli import main
 from tests.support import public_data
 
@@ -34,10 +34,8 @@ def saved(path, content):
     return path
 
 
-def batches_in(path, columns=(), batch=2, **changes):
-    options = {"shared_ids": True, "keys": "auto", "delimiter": None, "header": None}
-    options |= {"quoted": True, "skip_lines": 0} | changes
-    reader = TraceReader(path, TraceOptions(columns, batch, **options))
+def batches_in(path, columns=(), batch=2, shared_ids=True, **options):
+    reader = TraceReader(path, columns, batch, shared_ids, **options)
     return [ids.tolist() for ids in reader.batches(lambda *_: None)]
 
 
@@ -280,7 +278,7 @@ def test_batches_by_column_are_the_same_batches(batch, tmp_path):
         "b": [[n] * (n % 4) for n in range(50)],
     }
     pq.write_table(pa.table(columns), path := tmp_path / "trace", row_group_size=7)
-    reader = TraceReader(path, TraceOptions(("a", "b"), batch, True, "auto", None, None, True, 0))
+    reader = TraceReader(path, ("a", "b"), batch, shared_ids=True)
     assert [
         [ids.tolist() for ids in each] for each in reader.batches_by_column(lambda *_: None)
     ] == [

@@ -248,6 +248,12 @@ def test_an_import_says_what_it_understood_and_a_dry_run_stops_there(capsys, tmp
         assert (tmp_path / "store").exists() == (not flags)
 
 
+def test_a_suggested_delimiter_can_be_pasted_into_a_shell(command, tmp_path):
+    (tmp_path / "in.txt").write_text("7|5 1 2\n9|3 4 6\n")
+    advice = "--delimiter '|' for the first, or --delimiter ' ' for"
+    assert advice in command("import in.txt store --table t", 1)
+
+
 def test_a_dry_run_needs_no_lock_and_words_stay_text(trained, command, tmp_path):
     np.save("m.npy", np.ones((1, 2)))
     (tmp_path / "words.txt").write_text("\x1b[2J\n")

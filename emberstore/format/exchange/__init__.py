@@ -6,14 +6,13 @@ into checked ids and numbers, so that every format follows the same rules.
 
 from .errors import VectorFileError
 from .formats import FORMATS, WRITABLE_FORMATS, format_for
-from .traces import TraceOptions, TraceReader
+from .traces import TraceReader
 from .vectors import VectorReader, read_vectors
 from .writer import write_vectors
 
 __all__ = [
     "FORMATS",
     "WRITABLE_FORMATS",
-    "TraceOptions",
     "TraceReader",
     "VectorFileError",
     "VectorReader",

@@ -132,16 +132,12 @@ def to_integers(column: pa.Array, what: str, positions: Positions) -> pa.Array:
     text = trim(column.cast(pa.binary()))
     if matches(text, "-?[0-9]{1,18}").all():  # This is several times faster than what follows.
         return text.cast(pa.int64())
-    text = _without_exponents(text)
-    if (row := first(~fits_64_bits(text))) is not None:
-        raise Fault(
-            f"{what} {shown(text[row].as_py())} is not a 64-bit integer; correct it"
-            + (', or pass keys="word"' if what == "the key" else ""),
-            positions[row],
-        )
-    magnitudes = _digits(text).cast(pa.uint64()).to_numpy()
-    negative = pc.starts_with(text, "-").to_numpy(zero_copy_only=False)
-    return pa.array(np.where(negative, -magnitudes, magnitudes).view(np.int64))
+    ids, fits = parse_integers(_without_exponents(text))
+    if (row := first(~fits)) is not None:
+        advice = "correct it" + ', or pass keys="word"' * (what == "the key")
+        cause = f"{what} {shown(text[row].as_py())} is not a 64-bit integer"
+        raise Fault(f"{cause}; {advice}", positions[row])
+    return pa.array(ids)
 
 
 def _without_exponents(text: pa.Array) -> pa.Array:
@@ -153,19 +149,12 @@ def _without_exponents(text: pa.Array) -> pa.Array:
     return pc.if_else(is_whole, digits.cast(pa.binary()), text)
 
 
-def fits_64_bits(text: pa.Array) -> NDArray[np.bool_]:
-    """Which values spell an integer from -2**63 to 2**64 - 1."""
-    # Digits padded to one length compare as the numbers do.
-    digits = pc.ascii_lpad(_digits(text), 20, "0")
-    limit = pc.if_else(pc.starts_with(text, "-"), f"{2**63:020}", str(2**64 - 1))
-    in_range = pc.less_equal(digits, limit).to_numpy(zero_copy_only=False)
-    return np.asarray(matches(text, r"[+-]?0*[0-9]{1,20}(\.0*)?") & in_range)
-
-
-def _digits(text: pa.Array) -> pa.Array:
-    if not matches(text, "0|[+-]?[1-9][0-9]*").all():
-        text = pc.replace_substring_regex(text, r"^[+-]?0*([0-9]+)(\.0*)?$", r"\1")
-    return pc.ascii_ltrim(text.view(pa.string()), "+-")
+def parse_integers(text: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """The low 64 bits of each value, and which spell an integer from -2**63 to 2**64 - 1."""
+    is_whole = matches(text, r"[+-]?0*[0-9]{1,20}(\.0{0,18})?")
+    wide = pc.if_else(is_whole, text, b"0").view(pa.string()).cast(pa.decimal128(38, 0))
+    low, high = np.frombuffer(wide.buffers()[1], np.int64, 2 * len(text)).reshape(-1, 2).T
+    return low.copy(), is_whole & ((high == 0) | ((high == -1) & (low < 0)))
 
 
 def to_vectors(

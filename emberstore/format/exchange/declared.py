@@ -7,7 +7,7 @@ process when asked about a damaged column. So the numbers in Parquet's Thrift ar
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from emberstore.format import ipc
 
@@ -44,41 +44,37 @@ def check_ipc(path: Path) -> None:
 
 def check_parquet(path: Path, max_width: int) -> None:
     """A column's totals in the footer do not bind its pages, so each page's header is read."""
-    with path.open("rb") as file:
+    with path.open("rb") as file, path.open("rb") as pages:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(0, size - 8))
         footer_bytes, magic = int.from_bytes(file.read(4), "little"), file.read(4)
         if magic != b"PAR1" or footer_bytes > size - 8:
             raise damaged("it does not end in a Parquet footer that is not encrypted")
-        file.seek(size - 8 - footer_bytes)
-        footer = _Thrift(file.read(footer_bytes))
-        try:
-            for number, kind in footer.fields():
-                if number != _ROW_GROUPS or kind not in _LISTS:
-                    footer.value(kind)
-                    continue
-                for group in footer.structs():
-                    columns = group.get(_COLUMNS)
-                    for column in columns if isinstance(columns, list) else ():
-                        _check_column(
-                            file.fileno(), size, column, _number_at(group, _ROWS) * max_width
-                        )
-        except IndexError:
-            raise damaged("its footer declares more than it holds") from None
+        footer = _Thrift(file, size - 8 - footer_bytes, size - 8)
+        for number, kind in footer.fields():
+            if number != _ROW_GROUPS or kind not in _LISTS:
+                footer.value(kind)
+                continue
+            for group in footer.structs():
+                columns = group.get(_COLUMNS)
+                for column in columns if isinstance(columns, list) else ():
+                    _check_column(pages, size, column, _number_at(group, _ROWS) * max_width)
 
 
-def _check_column(descriptor: int, file_bytes: int, column: Struct, max_values: int) -> None:
-    start, left = _number_at(column, *_FIRST_DATA_PAGE), _number_at(column, *_VALUES)
-    if 0 < _number_at(column, *_DICTIONARY_PAGE) < start:
-        start = _number_at(column, *_DICTIONARY_PAGE)
-    if left > 0 and not 0 <= start <= start + _number_at(column, *_COLUMN_SIZE) <= file_bytes:
+def _check_column(file: BinaryIO, file_bytes: int, column: Struct, max_values: int) -> None:
+    at, left, values = _number_at(column, *_FIRST_DATA_PAGE), _number_at(column, *_VALUES), 0
+    if 0 < _number_at(column, *_DICTIONARY_PAGE) < at:
+        at = _number_at(column, *_DICTIONARY_PAGE)
+    if left > 0 and not 0 <= at <= at + _number_at(column, *_COLUMN_SIZE) <= file_bytes:
         raise damaged("a column lies outside the file")
-    pages, values = _pages(descriptor, start, file_bytes), 0
     while values < left:
-        page = next(pages)
+        header = _Thrift(file, at, min(at + _MAX_PAGE_HEADER_BYTES, file_bytes))
+        stored = _number_at(page := header.value(_STRUCT), _STORED_SIZE)
+        if not (page and header.at <= (at := header.at + stored) <= file_bytes):
+            raise damaged("a page is missing, or runs past the end of the file")
         # An entry of a dictionary takes up to 16 bytes in memory, besides its text.
         unpacked = max(_number_at(page, _UNPACKED_SIZE), 16 * _number_at(page, *_DICTIONARY_VALUES))
-        _check_unpacked("page", _number_at(page, _STORED_SIZE), unpacked)
+        _check_unpacked("page", stored, unpacked)
         values += max(0, _number_at(page, *_PAGE_VALUES), _number_at(page, *_PAGE_VALUES_V2))
         if values > max_values:
             raise Fault("a column declares too many values a row; save one vector to a row")
@@ -92,28 +88,11 @@ def _check_unpacked(what: str, stored_bytes: int, unpacked_bytes: int) -> None:
         )
 
 
-def _pages(descriptor: int, at: int, file_bytes: int) -> Iterator[Struct]:
-    guess = 1 << 8  # of a header's size, which its statistics can make long
-    while True:
-        header = _Thrift(os.pread(descriptor, guess, at))
-        try:
-            page = header.value(_STRUCT)
-        except IndexError:
-            if guess >= min(file_bytes - at, _MAX_PAGE_HEADER_BYTES):
-                raise damaged("a page's header has no end") from None
-            guess *= 16
-            continue
-        if not (page and 0 <= _number_at(page, _STORED_SIZE) <= file_bytes - at - header.at):
-            raise damaged("a page is missing, or runs past the end of the file")
-        at += header.at + _number_at(page, _STORED_SIZE)
-        yield page
-
-
 class _Thrift:
-    """Keeps integers, structs and lists of structs. Raises IndexError if the bytes run out."""
+    """Reads a stretch of a file, and keeps its integers, structs and lists of structs."""
 
-    def __init__(self, data: bytes) -> None:
-        self._data, self.at = data, 0
+    def __init__(self, file: BinaryIO, start: int, end: int) -> None:
+        self._file, self.at, self._end = file, file.seek(start), end
 
     def fields(self) -> Iterator[tuple[int, int]]:
         number = 0
@@ -144,7 +123,11 @@ class _Thrift:
     def _skip(self, count: int) -> int:
         """Returns the last of the bytes."""
         self.at += count
-        return self._data[self.at - 1]
+        if self.at > self._end:
+            raise damaged("its metadata declares more than it holds")
+        if count != 1:
+            self._file.seek(self.at - 1)
+        return self._file.read(1)[0]
 
     def _unsigned(self) -> int:
         value = 0

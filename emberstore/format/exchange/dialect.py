@@ -21,6 +21,7 @@ _UNCOMMAED = NUMBER.replace("[.,]", r"\.")
 _RUNS = "|".join(f"{NUMBER}(?:{gap}{NUMBER})+" for gap in (" +", "\t", ":", " *; *", r" *\| *"))
 _BRACKETED = rf"{OPENING}[-+.0-9](?:.*[\])}}>]|[^\])}}]*)"
 _VECTOR = rf"(?P<vector>{_BRACKETED}|{_RUNS}|{_UNCOMMAED}(?: *, *{_UNCOMMAED})*)[\t;,|]?$"
+_TIME = "[0-9]:[0-9]{2}:[0-9]{2}"  # Its colons are part of the key.
 _MARKS = r"[-=]>|::|[\t :;,|=\x01]"  # Hive parts its columns by \x01.
 # This is a key as Python prints it, or with it a bracket, a label, a row's number or a value.
 _MORE_THAN_A_KEY = (
@@ -133,10 +134,8 @@ def after_key(lines: list[str], options: Options) -> Dialect | str | None:
     is_bare = not (is_number(vector) or re.match(OPENING, vector))
     spaced = [" "] if re.search("[0-9.] +[-+.0-9]", vector) else []
     inner = [*re.findall("[\t;|:]", vector), *spaced, ","][0] if is_bare else None
-    if mark == ":" and all(
-        re.search(r"\d:\d\d:\d\d", f"{r['key']}:{r['vector']:.5}") for r in rows
-    ):
-        return None  # The keys are times of day.
+    if mark == ":" and all(re.search(_TIME, f"{row['key']}:{row['vector']:.5}") for row in rows):
+        return None
     # These are two cells, as in "Heat (1995),[0.5]".
     if between := re.search(r'[\])] *([\t,;|]) *"?[\[(]', vector):
         return between[1]

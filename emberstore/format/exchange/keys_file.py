@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from .columns import Layout, choose_layout, is_like_a_key
 from .convert import first, first_not_utf8, require_present
-from .errors import Fault, naming, shown
+from .errors import Fault, VectorFileError, naming, shown
 from .formats import TEXT_FORMATS, Part, detect_format, open_part
 from .lines import read_lines, sample
 from .parts import open_parts
@@ -23,13 +23,11 @@ _VECTOR = Column("vector", "list")
 def open_with_keys(path: Path, options: Options) -> tuple[list[Part], Layout, list[str]]:
     """One part that has the columns of both files, its layout, and notes."""
     bare = replace(options, keys="row", key_column=None, keys_file=None)
-    part, *others = open_parts(path, bare)
-    with naming(path):
-        if others:
-            raise Fault("keys_file= goes with one file of vectors; name one")
-        layout, notes = choose_layout(part.frame.columns, part.frame.options)
-    frame, layout = _with_keys(part.frame, layout, options)
-    return [part._replace(frame=frame)], layout, notes
+    (part, *others), layout, notes = open_parts(path, bare)
+    if others:
+        raise VectorFileError(f"{path}: keys_file= goes with one file of vectors; name one")
+    frame, layout = _with_keys(part.frame._replace(notes=notes), layout, options)
+    return [part._replace(frame=frame)], layout, list(frame.notes)
 
 
 def _with_keys(matrix: Frame, layout: Layout, options: Options) -> tuple[Frame, Layout]:

@@ -6,7 +6,7 @@ import re
 import tempfile
 import zipfile
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -35,7 +35,7 @@ from .source import (
 )
 
 _MAX_HEADER_BYTES = 1 << 14
-_MAX_METADATA_BYTES = 1 << 24
+_MAX_SETTINGS = 1 << 24  # bytes
 _NUMPY_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
 Opener = Callable[[], AbstractContextManager[tuple[Any, object]]]  # The first item is a stream.
@@ -72,18 +72,13 @@ def open_npz(path: Path, options: Options) -> Frame:
         }
         if not arrays:
             raise Fault("this is a zip archive of other files than NumPy's; unzip it")
-        frame = open_arrays(
-            {k: v for k, v in arrays.items() if k != METADATA_KEY.decode()}, options
-        )
-        if stored := arrays.get(METADATA_KEY.decode()):
-            if (
-                stored.dtype != np.uint8
-                or len(stored.shape) != 1
-                or stored.shape[0] > _MAX_METADATA_BYTES
-            ):
-                raise damaged("its settings are not a short array of bytes")
-            return frame._replace(metadata=b"".join(map(bytes, _slices(stored, CHUNK_BYTES))))
-        return frame
+        stored = arrays.pop(METADATA_KEY.decode(), None)
+        if not stored:
+            return open_arrays(arrays, options)
+        if stored.dtype != np.uint8 or len(stored.shape) != 1 or stored.shape[0] > _MAX_SETTINGS:
+            raise damaged("its settings are not a short array of bytes")
+        settings = b"".join(map(bytes, _slices(stored, CHUNK_BYTES)))
+        return open_arrays(arrays, options)._replace(metadata=settings)
 
 
 @contextmanager
@@ -100,11 +95,9 @@ def _open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
 
 @contextmanager
 def _member(archive: Path | zipfile.ZipFile, name: str) -> Iterator[tuple[Any, None]]:
-    with ExitStack() as stack:
-        opened = (
-            stack.enter_context(_open_archive(archive)) if isinstance(archive, Path) else archive
-        )
-        yield stack.enter_context(opened.open(name)), None
+    opening = _open_archive(archive) if isinstance(archive, Path) else nullcontext(archive)
+    with opening as opened, opened.open(name) as member:
+        yield member, None
 
 
 def _read_header(opener: Opener) -> Stored:
@@ -162,6 +155,7 @@ def _describe(name: str, stored: Stored) -> Column:
     if rank in (1, 2) and kind in "iuf" and stored.dtype.itemsize <= 8:
         is_float64 = kind == "f" and stored.dtype.itemsize == 8
         plain = Column(name, "float" if kind == "f" else "integer", 1, kind == "f", is_float64)
+        plain = plain._replace(stores_integers=kind != "f")
         return plain if rank == 1 else plain._replace(kind="list", width=stored.width)
     if rank == 1 and kind in "USO":
         return Column(name, "text", 0)

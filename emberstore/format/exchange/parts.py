@@ -3,12 +3,15 @@
 import glob
 import re
 import stat
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from .columns import is_like_a_key
+from emberstore.format.streams import Progress
+
+from .columns import Layout, choose_layout, is_like_a_key
 from .errors import Fault, decoding, listed, naming, shown
 from .formats import Part, open_part
-from .source import Options, open_bytes
+from .source import Chunk, Column, Options, open_bytes
 
 _NOT_ALL_ROWS = {
     "_temporary": "the job that writes it has not finished; wait for it, or run it again",
@@ -16,10 +19,11 @@ _NOT_ALL_ROWS = {
 }
 
 
-def open_parts(path: Path, options: Options) -> list[Part]:
-    """Parts that are alike. Only rows show what a column holds, so the first part has some."""
+def open_parts(path: Path, options: Options) -> tuple[list[Part], Layout, list[str]]:
+    """Parts that are alike, their layout, and notes on what is passed over."""
     with naming(path):
         parts = [open_part(file, options) for file in _find(path)]
+    # Only rows show what a column holds, so the first part must have some.
     while len(parts) > 1 and not _has_rows(parts[0]):
         del parts[0]
     first = parts[0]
@@ -32,14 +36,26 @@ def open_parts(path: Path, options: Options) -> list[Part]:
                     f"({listed(sorted({name for name, _ in differing}))}); "
                     "name the parts, as in *.parquet"
                 )
-    return [first, *(part for part in parts[1:] if _shapes(part) == _shapes(first))]
+    with naming(first.path):
+        layout, notes = choose_layout(first.frame.columns, first.frame.options)
+    parts = [part for part in parts if _shapes(part) == _shapes(first)]
+    usual = first.frame.notes
+    others = [f"in {p.path.name}, {n}" for p in parts for n in p.frame.notes if n not in usual]
+    return parts, layout, [*usual, *others, *notes]
 
 
-def notes_on(parts: list[Part]) -> list[str]:
-    """What is passed over in the first part, and what else is in any other."""
-    notes = parts[0].frame.notes
-    others = (f"in {p.path.name}, {n}" for p in parts[1:] for n in p.frame.notes if n not in notes)
-    return [*notes, *others]
+def read_parts(
+    parts: Sequence[Part], wanted: Sequence[Column], progress: Progress | None
+) -> Iterator[tuple[Path, Chunk]]:
+    """The chunks that have rows, each with the file that it is from."""
+    for place, part in enumerate(parts):
+        with naming(part.path, part.unit):
+            for chunk in part.frame.chunks(wanted):
+                if len(chunk.positions):
+                    yield part.path, chunk
+                if progress:
+                    done, total = chunk.progress
+                    progress(place * total + done, len(parts) * total)
 
 
 def _shapes(part: Part) -> set[tuple[str, bool]]:
@@ -47,8 +63,7 @@ def _shapes(part: Part) -> set[tuple[str, bool]]:
 
 
 def _has_rows(part: Part) -> bool:
-    with naming(part.path, part.unit):
-        return any(len(chunk.positions) for chunk in part.frame.chunks(part.frame.columns[:1]))
+    return any(read_parts([part], part.frame.columns[:1], None))
 
 
 def _is_empty(path: Path) -> bool:

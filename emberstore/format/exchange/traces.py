@@ -2,9 +2,9 @@
 
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,60 +27,43 @@ _FRACTION = r"[+-]?[0-9]*[.,][0-9]+(?:[eE][+-]?[0-9]+)?"
 _MISSING = r"(?i:nan|null)|NA|\\N|"  # as NumPy, R and databases write it; or nothing at all
 
 
-@dataclass(frozen=True)
-class TraceOptions:
-    """See `emberstore.tools.plan`."""
-
-    columns: tuple[str, ...]
-    batch: int
-    shared_ids: bool
-    keys: str
-    delimiter: str | None
-    header: bool | None
-    quoted: bool
-    skip_lines: int
-
-    def __post_init__(self) -> None:
-        checks.integer("batch", self.batch, 1, 2**31 - 1)
-        checks.integer("skip_lines", self.skip_lines, 0)
-        checks.flag("shared_ids", self.shared_ids)
-        checks.flag("quoted", self.quoted)
-        if self.header is not None:
-            checks.flag("header", self.header)
-        if self.keys not in _KEYS:
-            raise ValueError(f"keys must be one of {', '.join(_KEYS)}, not {self.keys!r}")
-
-
 class TraceReader:
-    """Each row of the file is an example, and `options.batch` of them are a batch."""
+    """Each row is an example, and `batch` of them are a batch. See `emberstore.tools.plan`."""
 
-    def __init__(self, path: Path, options: TraceOptions) -> None:
-        self._path, self._options = path, options
-        text = {name: getattr(options, name) for name in ("delimiter", "header", "quoted")}
-        reading = Options(**text, skip_lines=options.skip_lines, id_columns=options.columns)
+    def __init__(
+        self, path: Path, columns: tuple[str, ...], batch: int, shared_ids: bool, **reading: Any
+    ) -> None:
+        self._path, self._batch = path, checks.integer("batch", batch, 1, 2**31 - 1)
+        self._is_shared = checks.flag("shared_ids", shared_ids)
+        if reading.get("keys", "auto") not in _KEYS:
+            raise ValueError(f"keys must be one of {', '.join(_KEYS)}, not {reading['keys']!r}")
+        self._options = options = Options(id_columns=columns, **reading)
+        checks.integer("skip_lines", options.skip_lines, 0)
+        checks.flag("quoted", options.quoted)
+        checks.flag("header", False if options.header is None else options.header)
         with naming(path):
             if not stat.S_ISREG(path.stat().st_mode):
                 raise Fault("this is a folder or a pipe; name a file, since a trace is read twice")
-            if detect_format(path, reading) not in ("csv", "parquet", "arrow", "npy"):
+            if detect_format(path, options) not in ("csv", "parquet", "arrow", "npy"):
                 raise Fault("this is not text, Parquet, Arrow or .npy; unpack it, or save it so")
-            _, format, self._unit, frame = open_part(path, reading)
+            _, format, self._unit, frame = open_part(path, options)
             self._frame, self._is_array = frame, format == "npy"
             names = [column.name for column in frame.columns]
             if self._is_array:  # Unless columns are chosen, each row is one list of ids.
                 width = min(max(frame.columns[0].width, 1), 1 << 20)
-                names = [str(n + 1) for n in range(width)] if options.columns else ["all"]
-            self._places = pick(names, options.columns, frame.examples, trace=True)
+                names = [str(n + 1) for n in range(width)] if columns else ["all"]
+            self._places = pick(names, columns, frame.examples, trace=True)
         self.columns, self.notes = tuple(names[p] for p in self._places), tuple(frame.notes)
 
     def pieces(self, progress: Progress) -> Iterator[tuple[int, list[tuple[Ints, Ints]]]]:
         """How many examples each piece has, and for each column its ids and the example of each."""
         stored, options = self._frame.columns, self._options
         wanted = stored if self._is_array else [stored[place] for place in self._places]
-        salted = len(self.columns) > 1 and not options.shared_ids
+        salted = len(self.columns) > 1 and not self._is_shared
         with naming(self._path, self._unit):
             for positions, found, done in self._frame.chunks(wanted):
                 cells = [found[column.name] for column in wanted]
-                if self._is_array and options.columns and isinstance(cells[0].type, LISTS):
+                if self._is_array and options.id_columns and isinstance(cells[0].type, LISTS):
                     cells = [pc.list_element(cells[0], place) for place in self._places]
                 read = partial(_to_ids, positions=positions, keys=options.keys, salted=salted)
                 yield len(positions), list(map(read, self.columns, cells))
@@ -91,7 +74,7 @@ class TraceReader:
         return (ids for [ids] in self.batches_by_column(progress, merged=True))
 
     def batches_by_column(self, progress: Progress, merged: bool = False) -> Iterator[list[Ints]]:
-        size, examples = self._options.batch, 0
+        size, examples = self._batch, 0
         begun: list[tuple[Ints, ...]] = []
         for count, columns in self.pieces(progress):
             if merged:
@@ -137,8 +120,7 @@ def _to_ids(
     else:
         ids, is_integer = hash_ids(cells, salt), convert.matches(cells, "-?[0-9]{1,18}")
         if not is_integer.all():
-            is_integer = convert.matches(cells, r"[+-]?[0-9]+(\.0*)?")
-            is_integer[is_integer] = convert.fits_64_bits(cells.filter(is_integer))
+            is_integer = convert.parse_integers(cells)[1]
             refused = ~is_integer & (keys == "integer" or convert.matches(cells, _FRACTION))
             if (row := convert.first(refused)) is not None:
                 raise Fault(

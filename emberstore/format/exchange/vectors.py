@@ -1,7 +1,7 @@
 """Reading vectors: from any format's raw chunks to checked record batches."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,10 @@ from emberstore.format.layout import values_of
 from emberstore.format.streams import Progress
 
 from . import convert
-from .columns import Layout, choose_layout
-from .errors import Fault, listed, naming, shown
+from .columns import Layout
+from .errors import Fault, VectorFileError, naming, shown
 from .keys_file import open_with_keys
-from .parts import notes_on, open_parts
+from .parts import open_parts, read_parts
 from .source import Chunk, Column, Options
 
 # Keys that do not show a file to be keyed by words: numbers, and what spreadsheets make of them.
@@ -49,40 +49,24 @@ class VectorReader:
         metadata: what `write_vectors` was given under b"emberstore", where the format keeps it.
         file: the part that the latest batch came from.
         position_unit: "line" or "row": what the `position` column counts, from 1.
-        key, vector, notes: where those two are, and what is passed over, to show the user.
+        parts, layout, notes: the files, the columns that are read, and what is passed over.
         schema: the schema of the batches.
     """
 
     def __init__(self, path: Path, options: Options, progress: Progress | None) -> None:
-        if options.keys_file:
-            self._parts, layout, notes = open_with_keys(path, options)
-        else:
-            self._parts = open_parts(path, options)
-            with naming(self._parts[0].path):
-                frame = self._parts[0].frame
-                layout, notes = choose_layout(frame.columns, frame.options)
-        self.file, self.format, self.position_unit, frame = self._parts[0]
-        self.notes, self.metadata = [*notes_on(self._parts), *notes], frame.metadata
+        opener = open_with_keys if options.keys_file else open_parts
+        self.parts, layout, self.notes = opener(path, options)
+        self.file, self.format, self.position_unit, frame = self.parts[0]
         is_told = options.key_column or options.keys_file or options.vector_columns
         self._is_guessed = options.keys == "auto" and not is_told
-        self.guessed_integers = False
-        self._layout = layout = self._settle_keys(layout, options.keys, progress)
+        self.metadata, self.guessed_integers = frame.metadata, False
+        self.layout = layout = self._settle_keys(layout, options.keys, progress)
 
         names = {column.name for part in layout.values.values() for column in part}
-        is_wide = any(c.float64 for p in self._parts for c in p.frame.columns if c.name in names)
+        is_wide = any(c.float64 for p in self.parts for c in p.frame.columns if c.name in names)
         self.dtype = options.dtype or ("float64" if is_wide else "float32")
         self.state = {name: sum(c.width for c in part) for name, part in layout.values.items()}
         self.dim, self.has_words = self.state.pop("vector"), layout.word is not None
-        keys = [
-            f"column {shown(column.name)}, as {meaning}"
-            for column, meaning in ((layout.id, "integers"), (layout.word, "words"))
-            if column
-        ]
-        self.key = " and ".join(keys) or "the row's number, from 0"
-        self.key += ' (they are text; keys="word" takes them as words)' * self.guessed_integers
-        values = [column.name for column in layout.values["vector"]]
-        self.vector = f"column{'s' * (len(values) > 1)} {listed(values)}"
-        self.files = len(self._parts)
 
         fields = {"position": pa.int64()}
         fields |= {"id": pa.int64()} if layout.id or not layout.word else {}
@@ -95,28 +79,17 @@ class VectorReader:
     def batches(self, progress: Progress | None = None) -> Iterator[pa.RecordBatch]:
         """The rows, in file order. Some faults show only after the last batch."""
         rows = 0
-        for place, part in enumerate(self._parts):
-            self.file = part.path
-            with naming(part.path, part.unit):
-                for chunk in self._chunks(place, self._layout.columns, progress):
-                    batch = self._convert(chunk, rows)
-                    if not rows and self._is_guessed:
-                        _check_key(batch, self._layout.id or self._layout.word, self.format)
-                    yield batch
-                    rows += len(batch)
-
-    def _chunks(
-        self, place: int, wanted: Sequence[Column], progress: Progress | None
-    ) -> Iterator[Chunk]:
-        for chunk in self._parts[place].frame.chunks(wanted):
-            if len(chunk.positions):
-                yield chunk
-            if progress:
-                done, total = chunk.progress
-                progress(place * total + done, len(self._parts) * total)
+        for file, chunk in read_parts(self.parts, self.layout.columns, progress):
+            self.file = file
+            with naming(file, self.position_unit):
+                batch = self._convert(chunk, rows)
+                if not rows and self._is_guessed:
+                    _check_key(batch, self.layout.id or self.layout.word, self.format)
+            yield batch
+            rows += len(batch)
 
     def _convert(self, chunk: Chunk, rows_before: int) -> pa.RecordBatch:
-        layout, (positions, raw, _) = self._layout, chunk
+        layout, (positions, raw, _) = self.layout, chunk
         columns = {"position": pa.array(positions)}
         if layout.id:
             columns["id"] = convert.to_integers(raw[layout.id.name], "the key", positions)
@@ -139,39 +112,33 @@ class VectorReader:
         """Decide for all the rows whether their one key column holds ids or words."""
         if layout.word and not layout.id and keys == "integer":
             return layout._replace(id=layout.word, word=None)
-        if (
-            layout.id
-            and not layout.word
-            and (keys == "word" or (keys == "auto" and self._has_words(layout.id, progress)))
-        ):
-            self.guessed_integers = False
+        if not layout.id or layout.word or keys == "integer":
+            return layout
+        if keys == "word" or self._has_words(layout.id, progress):
             return layout._replace(id=None, word=layout.id)
+        self.guessed_integers = not layout.id.stores_integers
         return layout
 
     def _has_words(self, column: Column, progress: Progress | None) -> bool:
         """True if any key is a word, False if all are plain integers, and otherwise a fault."""
-        doubt = None
-        for place, part in enumerate(self._parts):
-            with naming(part.path, part.unit):
-                for positions, cells, _ in self._chunks(place, [column], progress):
-                    if (keys := cells[column.name]).type != pa.binary():
-                        break
-                    convert.require_present(keys, "the key", positions)
-                    self.guessed_integers, text = not column.stores_integers, convert.trim(keys)
-                    if convert.matches(text, "0|-?[1-9][0-9]{0,17}").all():
-                        continue
-                    if not convert.matches(text, _NOT_A_WORD).all():
-                        return True
-                    plain = convert.matches(text, "0|-?[1-9][0-9]*") & convert.fits_64_bits(text)
-                    if not doubt and (row := convert.first(~plain)) is not None:
-                        doubt = part.path, shown(text[row].as_py()), positions[row]
-        if doubt:
-            with naming(doubt[0], self.position_unit):
-                raise Fault(
-                    f"the keys are numbers, but {doubt[1]} is not a plain 64-bit integer; correct "
-                    'it, or pass keys="integer", keys="word", keys="row" or keys_file=',
-                    doubt[2],
+        doubt, parts = None, [] if column.stores_integers else self.parts
+        for file, (positions, cells, _) in read_parts(parts, [column], progress):
+            with naming(file, self.position_unit):
+                convert.require_present(keys := cells[column.name], "the key", positions)
+                text = convert.trim(convert.to_words(keys, positions))
+            if convert.matches(text, "0|-?[1-9][0-9]{0,17}").all():
+                continue
+            if not convert.matches(text, _NOT_A_WORD).all():
+                return True
+            plain = convert.matches(text, "0|-?[1-9][0-9]*") & convert.parse_integers(text)[1]
+            if not doubt and (row := convert.first(~plain)) is not None:
+                doubt = VectorFileError(
+                    f"{file}, {self.position_unit} {positions[row]}: the keys are numbers, but "
+                    f"{shown(text[row].as_py())} is not a plain 64-bit integer; correct it, or "
+                    'pass keys="integer", keys="word", keys="row" or keys_file='
                 )
+        if doubt:
+            raise doubt
         return False
 
 
@@ -194,7 +161,7 @@ def _check_key(top: pa.RecordBatch, key: Column | None, format: str) -> None:
             way = (
                 "name it in key_column= and the rest in vector_columns="
                 if key
-                else "see keys_file="
+                else "save the ids apart for keys_file="
             )
             raise Fault(
                 f"the first value of each vector, such as {ids[0, 0]:.0f}, may be its id; if so, "

@@ -1,5 +1,6 @@
 """Each way in which data frames, Spark and a plain `print` save the same three rows."""
 
+import gzip
 import itertools
 import json
 import uuid
@@ -36,7 +37,9 @@ CELLS = [
 ]
 
 
-@pytest.mark.parametrize("mark", ["\t", " ", ":", ": ", " : ", ",", ", ", ";", "|", "=", " -> "])
+@pytest.mark.parametrize(
+    "mark", ["\t", " ", ":", ": ", " : ", ",", ", ", ";", "|", "=", " -> ", "::", ":\t", "\x01"]
+)
 @pytest.mark.parametrize(("keys", "expected"), [(IDS, BY_ID), (WORDS, BY_WORD)])
 def test_any_separator_after_the_key_with_any_between_the_values(save, mark, keys, expected):
     for cell, name in zip(CELLS, itertools.cycle(["a.txt", "a.csv"])):
@@ -76,6 +79,17 @@ def test_a_vector_in_one_cell(tmp_path, cell):
         ("a.csv", "# id,x,y\n7,0.5,2\n", [(7, [0.5, 2])]),
         ("a.csv", 'id,codes\n7,"1 2 3"\n', [(7, [1, 2, 3])]),
         ("a.csv", 'id,e0,e1,day\n7,0.5,2,"2024 12 31"\n', [(7, [0.5, 2])]),
+        ("a.txt", "Heat (1995)\t[0.5, 2]\n", [(b"Heat (1995)", [0.5, 2])]),
+        ("a.csv", "title,v\nHeat (1995),[0.5]\n", [(b"Heat (1995)", [0.5])]),
+        ("a.txt", "10:00:00 5 2\n10:01:00 1 3\n", [(b"10:00:00", [5, 2]), (b"10:01:00", [1, 3])]),
+        ("a.txt", "7|6\t0.5 2\n9|4\t1 3\n", [(b"7|6", [0.5, 2]), (b"9|4", [1, 3])]),
+        ("a.txt", "v:1.5 0.5\nv:2.5 3\n", [(b"v:1.5", [0.5]), (b"v:2.5", [3])]),
+        ("a.txt", 'a 0.5\n" 1\nb 2\n', [(b"a", [0.5]), (b'"', [1]), (b"b", [2])]),
+        ("a.txt", "\x1b 0.5\n", [(b"\x1b", [0.5])]),
+        ("a.csv", "pair,x,y\n7|6,0.5,2\n", [(b"7|6", [0.5, 2])]),
+        ("a.csv", "name,x\nlr_0.5,2\n", [(b"lr_0.5", [2])]),
+        ("a.csv", "x,y,item\n0.5,2.5,7\n", [(7, [0.5, 2.5])]),
+        ("a.csv", "0,0,0.5\n1,10,0.5\n", [(0, [0, 0.5]), (1, [10, 0.5])]),
         ("a.csv", "id,user_id,x,y\n7,8,0.5,2\n", [(7, [0.5, 2])]),
     ],
 )
@@ -99,6 +113,22 @@ def test_what_only_looks_like_another_form(save, name, text, expected):
         ("0,a,0.5 2\n1,b,1 3\n", "key_column=", {"key_column": "2"}, (b"a", [0.5, 2])),
         ("a 1 3\n" * 40 + '"b c" 1 3', 'delimiter=" "', {"delimiter": " "}, (b"a", [1, 3])),
         ("4 2\na 0.5 2\n", "skip_lines=1 to take", {"skip_lines": 1}, (b"a", [0.5, 2])),
+        ("7#0.5,2\n9#1.5,3\n", "such as '7#0.5' end", {"delimiter": "#"}, (7, [0.5, 2])),
+        ("a@0.5 2\nb@1.5 3\n", "as delimiter=", {"delimiter": "@"}, (b"a", [0.5, 2])),
+        ("a@0.5 2\nb@1.5 3\n", 'keys="word"', {"keys": "word"}, (b"a@0.5", [2])),
+        ("2 1\n7: 0.5\n9: 2\n", "such as '7:' end", {"keys": "word"}, (b"7:", [0.5])),
+        ("v:1.5 0.5 2\n", "'v' or 'v:1.5'", {"delimiter": ":"}, (b"v", [1.5, 0.5, 2])),
+        ("7 1,0.5\n9 2,1.5\n", "'7' or '7 1'", {"delimiter": " "}, (7, [1, 0.5])),
+        (",0,1,2\n0,7,.5,.5\n1,9,.5,.5\n", "columns '', '0'", {"key_column": "0"}, (7, [0.5, 0.5])),
+        ("user,item,x\n7,9,0.5\n", "'user', 'item'", {"key_column": "item"}, (9, [0.5])),
+        (",item,emb\n0,7.0,[0.5 2]\n", 'keys="integer"', {"keys": "integer"}, (7, [0.5, 2])),
+        ("5 70 -0.5\n2 90 1.5\n", "such as 70, may", {"keys": "integer"}, (5, [70, -0.5])),
+        (
+            "5 70 -0.5\n2 90 1.5\n",
+            "key_column= and the rest in vector_columns=",
+            {"key_column": "2", "vector_columns": "3"},
+            (70, [-0.5]),
+        ),
         ("item,0\na,0.5\n", "header=True", {"header": True}, (b"a", [0.5])),
     ],
 )
@@ -116,6 +146,10 @@ def test_two_readings_are_named_with_the_option_that_picks(save, text, message, 
         ("7 (0.5, 2) (1, 3)\n", "value 2 of the vector is '2)'"),
         ("7 [0.5 2\n 1 3]\n9 [0.5 2\n", "line 3: a bracket is never closed"),
         ("0 cat [0.5, 2]\n", "'0 cat' is more than a key"),
+        ("b'cat' [0.5, 2]\n", "is more than a key"),
+        ("tensor(7) tensor([0.5, 2])\n", "'tensor(7)' is more than a key"),
+        ("id=7 vec=[0.5, 2]\n", "'id=7 vec' is more than a key"),
+        ('{"cat": [0.5], "dog": [2]}', "save a row to a line"),
         ("7 0.5,2\n9 0.5,2,3\n", "line 2: the vector has 3 values"),
         ("id,embedding,e0,e1\n7,ada,0.5,2\n", "'embedding' does not hold numbers"),
     ],
@@ -244,6 +278,9 @@ def test_views_runs_and_polars_categories(tmp_path, save):
         ({"day": pa.array([7], pa.date32()), "title": ["a"], "v": [[0.5]]}, "'day', 'title'"),
         ({"id": [7], "embedding": [[[0.5]]], "tags": [[1]]}, "'embedding' does not hold numbers"),
         ({"id": [7], "feature": [{"a": [0.5]}], "tags": [[1]]}, "any of 'tags', 'feature'"),
+        ({"id": [7], "emb": [b"\0\0\0?"], "tags": [[1]]}, "any of 'tags', 'emb'"),
+        ({"id": [7], "features": [["0.5"]], "e0": [0.5], "e1": [0.5]}, "any of 'e', 'features'"),
+        ({"id": [7], "tags": [[1]], "x": [0.5], "y": [0.5]}, "any of 'tags', 'x'"),
         ({"id": [7], "v": spark((0, 3, [3], [0.5]))}, "a sparse vector does not have 3 values"),
     ],
 )
@@ -280,7 +317,12 @@ def test_an_empty_part_does_not_settle_the_dim_nor_one_part_the_keys(tmp_path):
 
 @pytest.mark.parametrize(
     ("folder", "message"),
-    [("_delta_log", "were deleted"), ("_temporary", "not finished"), ("item_id=7", "names of")],
+    [
+        ("_delta_log", "were deleted"),
+        ("_temporary", "not finished"),
+        ("item=7", "names of"),
+        ("users", "may hold another table"),
+    ],
 )
 def test_folders_whose_files_are_not_the_table(tmp_path, folder, message):
     assert "no file with rows" in refusal(tmp_path)
@@ -326,6 +368,7 @@ def test_safetensors_in_torchs_narrow_types(tmp_path):
         ("ids.csv", pd.Series(IDS).to_csv(), BY_ID),
         ("ids.csv", pd.Series(IDS).to_csv(index=False), BY_ID),
         ("ids.csv", pd.DataFrame({"item_id": IDS}).to_csv(index=False), BY_ID),
+        ("ids.jsonl", pd.DataFrame({"n": IDS}).to_json(orient="records", lines=True), BY_ID),
         ("ids.parquet", parquet_bytes(pa.table({"item": IDS})), BY_ID),
         ("vocab.txt", 'word\n"\n,\n', list(zip([b"word", b'"', b","], VECTORS, strict=True))),
     ],
@@ -352,3 +395,85 @@ def test_a_zip_archive_is_to_be_unzipped(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr("vectors.txt", "a 0.5\n")
     assert refusal(tmp_path / "a.zip").endswith("unzip it")
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("a,b,c,d,e\n1,2,3,4,5\n", {"vector_columns": "1-2", "key_column": "3"}, (3, [1, 2])),
+        ("a,,c,d,e\n1,,3,4,5\n", {"vector_columns": "1-3", "key_column": "4"}, (4, [1, 3])),
+        ("id,1,2,3\n7,1,2,3\n", {"vector_columns": "2-3"}, (7, [2, 3])),
+        ("7 1 2 3\n", {"vector_columns": "3-4"}, (7, [2, 3])),
+    ],
+)
+def test_numbers_count_all_of_a_files_columns_unless_they_name_some(save, text, options, expected):
+    assert rows(save("a.txt", text), **options) == [expected]
+
+
+def test_a_column_is_not_both_key_and_value(save):
+    path = save("a.csv", "a,b\n1,2\n")
+    assert "both key and value" in refusal(path, key_column="a", vector_columns="a-b")
+
+
+def test_ids_stacked_before_a_matrix_are_not_values(tmp_path):
+    np.save(tmp_path / "a.npy", stacked := np.column_stack([IDS, VECTORS]))
+    pd.DataFrame(stacked).to_csv(tmp_path / "a.csv")
+    for path in tmp_path.iterdir():
+        assert "such as 101, may be its id" in refusal(path)
+        assert rows(path, keys="row") == list(enumerate(stacked.tolist()))
+    assert rows(tmp_path / "a.csv", key_column="0", keys="integer") == BY_ID
+
+
+def test_a_column_named_like_an_id_rivals_an_index_that_is_not(tmp_path):
+    frame, path = pd.DataFrame({"item_id": IDS, "emb": VECTORS}), tmp_path / "a.parquet"
+    frame.set_index(pd.Index(WORDS, name="title")).to_parquet(path)
+    assert "any of the columns 'title', 'item_id'" in refusal(path)
+    frame.assign(shop_id=1).set_index("item_id").to_parquet(path)
+    assert rows(path) == BY_ID
+
+
+def test_whole_floats_become_words_as_the_integers_would(save):
+    path = save("a.parquet", parquet_bytes(pa.table({"id": [1e15], "v": [[0.5]]})))
+    assert rows(path, keys="word") == [(b"1000000000000000", [0.5])]
+
+
+def test_a_type_that_pyarrow_lacks_is_not_called_damage(tmp_path):
+    pl.DataFrame({"id": pl.Series(IDS, dtype=pl.Int128), **XYZ}).write_ipc(tmp_path / "a.arrow")
+    assert "pyarrow cannot read it (Integers" in refusal(tmp_path / "a.arrow")
+
+
+def test_parts_without_rows_settle_nothing_and_a_later_title_is_noted(tmp_path, save):
+    save("0.csv", "id,embedding\n")
+    save("1.csv.gz", gzip.compress(b""))
+    save("2.csv", "id,embedding\n7,0.5 2\n")
+    save("3.csv", "Pets\nid,embedding\n9,1 3\n")
+    assert rows(tmp_path) == [(7, [0.5, 2]), (9, [1, 3])]
+    assert read_vectors(tmp_path).notes == ["in 3.csv, line 1 is taken for a title and not read"]
+
+
+@pytest.mark.parametrize("other", [[0.5], ["a"], [[0.5]], [True], [{"a": 1}], [["a"]], [None]])
+@pytest.mark.parametrize("column", ["word", "v"])
+def test_a_part_whose_column_has_another_type_is_refused(tmp_path, column, other):
+    columns = {"word": ["cat"], "v": [[0.5, 2]]}
+    pq.write_table(pa.table(columns), tmp_path / "0.parquet")
+    pq.write_table(pa.table(columns | {column: other}), tmp_path / "1.parquet")
+    if (column, other) == ("word", ["a"]):
+        assert rows(tmp_path) == [(b"cat", [0.5, 2]), (b"a", [0.5, 2])]
+    else:
+        assert refusal(tmp_path).startswith("/1.parquet")
+
+
+def test_sparks_vectors_as_json(save):
+    dense = {"type": 1, "values": [0.5, 1, 2]}
+    sparse = {"type": 0, "size": 3, "indices": [1], "values": [0.5]}
+    text = "\n".join(json.dumps({"id": n, "features": v}) for n, v in enumerate([sparse, dense]))
+    assert rows(save("a.json", text)) == [(0, [0, 0.5, 0]), (1, [0.5, 1, 2])]
+
+
+def test_safetensors_with_integers_that_may_be_keys_or_codes(tmp_path):
+    safetensors.save_file({"weight": MATRIX, "n": np.int64(IDS)}, path := tmp_path / "a")
+    assert "'n' may hold the keys" in refusal(path)
+    assert (rows(path, key_column="n"), rows(path, keys="row")) == (BY_ID, BY_ROW)
+    safetensors.save_file({"weight": np.int8([[1, 2]]), "weight_scale": MATRIX[0, :1]}, path)
+    assert "quantized codes" in refusal(path)
+    assert rows(path, vector_columns="weight") == [(0, [1, 2])]

@@ -39,6 +39,8 @@ def draw(rng):
             list(range(1, count + 1)),
             rng.sample(range(1000), count),
             [rng.getrandbits(63) for _ in range(count)],
+            [f"Heat {n} (19{n % 90 + 10})" for n in rng.sample(range(1000), count)],
+            [f"user:{n}" for n in rng.sample(range(1000), count)],
             [f"w{n}" for n in range(count)],
             [f"item {n}" for n in rng.sample(range(1000), count)],
             [WORDS[n % 12] + "s" * (n // 12) for n in rng.sample(range(48), count)],
