@@ -21,10 +21,9 @@ from emberstore._base.record import HEADER, Ints
 from emberstore.cache import policy
 from emberstore.cache.arena import MAX_RECORDS, Arena, slot_bytes
 from emberstore.cache.batch import Batch
+from emberstore.format.exchange import TraceReader, VectorFileError
 from emberstore.format.settings import TableSettings
 from emberstore.format.streams import Progress
-from emberstore.format.traces import TraceOptions, TraceReader
-from emberstore.format.vectors import VectorFileError
 from emberstore.store.store import Store
 from emberstore.tiers.residency import capacity_rows
 from emberstore.tiers.runtime import DEFAULT_DISK_BUFFER, Resources
@@ -145,10 +144,11 @@ def plan(
     max_ids = checks.integer("max_ids", max_ids, _MIN_SAMPLED_ROWS)
     plot_file = None if plot is None else PlotFile.checked(plot, force=force)
     names = tuple(map(str, _as_iterable(columns)))
-    options = TraceOptions(names, batch, shared_ids, keys, delimiter, header, quoted, skip_lines)
-    reader = TraceReader(path, options)
+    text = {"delimiter": delimiter, "header": header, "quoted": quoted, "skip_lines": skip_lines}
+    reader = TraceReader(path, names, batch, shared_ids, keys=keys, **text)
 
-    sample = _IdSample((ids for ids, _ in reader.ids(_pass_progress(progress, 0, passes))), max_ids)
+    pieces = reader.pieces(_pass_progress(progress, 0, passes))
+    sample = _IdSample((ids for _, columns in pieces for ids, _ in columns), max_ids)
     if not len(sample):
         where = describe_columns(reader.columns, chosen=bool(names))
         raise VectorFileError(f"{path}: there is no id in {where}")

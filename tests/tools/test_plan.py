@@ -15,8 +15,7 @@ from benchmarks import traces
 from benchmarks.budget import Tables
 from benchmarks.workload import Workload
 from emberstore import tools
-from emberstore.format.traces import TraceOptions, TraceReader
-from emberstore.format.vectors import source
+from emberstore.format.exchange import TraceReader, source
 from emberstore.tools.cli import main
 from tests.support import public_data
 
@@ -35,10 +34,8 @@ def saved(path, content):
     return path
 
 
-def batches_in(path, columns=(), batch=2, **changes):
-    options = {"shared_ids": True, "keys": "auto", "delimiter": None, "header": None}
-    options |= {"quoted": True, "skip_lines": 0} | changes
-    reader = TraceReader(path, TraceOptions(columns, batch, **options))
+def batches_in(path, columns=(), batch=2, shared_ids=True, **options):
+    reader = TraceReader(path, columns, batch, shared_ids, **options)
     return [ids.tolist() for ids in reader.batches(lambda *_: None)]
 
 
@@ -124,6 +121,28 @@ def test_columns_are_features_unless_they_share_ids(tmp_path):
 )
 def test_files_are_read(content, columns, expected, tmp_path):
     assert batches_in(saved(tmp_path / "trace", content), columns) == expected
+
+
+@pytest.mark.parametrize("form", ["text", "parquet"])
+@pytest.mark.parametrize(
+    ("columns", "names"),
+    [
+        ("user,item", ("user", "item")),
+        ("1,2", ("user", "item")),
+        ("C1-C3", ("C1", "C2", "C3")),
+        ("USER", ("user",)),
+        ("c3, 1-2", ("C3", "user", "item")),
+        ("ad-id,c2-ad-id", ("ad-id", "C2", "C3")),
+    ],
+)
+def test_columns_are_names_in_any_case_numbers_lists_and_ranges(form, columns, names, tmp_path):
+    table = {"user": [1, 2], "item": [11, 12], "C1": "ae", "C2": "bd", "C3": "cf", "ad-id": "gh"}
+    text = "".join(
+        f"{','.join(map(str, r))}\n" for r in [table, *zip(*table.values(), strict=True)]
+    )
+    path = saved(tmp_path / "t", text if form == "text" else {k: [*v] for k, v in table.items()})
+    plan = tools.plan(path, columns=columns)
+    assert (plan.columns, plan.lookups) == (names, 2 * len(names))
 
 
 def test_words_for_a_missing_value_are_ids_if_every_cell_is_a_word(tmp_path):
@@ -259,7 +278,7 @@ def test_batches_by_column_are_the_same_batches(batch, tmp_path):
         "b": [[n] * (n % 4) for n in range(50)],
     }
     pq.write_table(pa.table(columns), path := tmp_path / "trace", row_group_size=7)
-    reader = TraceReader(path, TraceOptions(("a", "b"), batch, True, "auto", None, None, True, 0))
+    reader = TraceReader(path, ("a", "b"), batch, shared_ids=True)
     assert [
         [ids.tolist() for ids in each] for each in reader.batches_by_column(lambda *_: None)
     ] == [
