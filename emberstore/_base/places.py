@@ -219,9 +219,10 @@ class RemotePlace(Place):
     @contextlib.contextmanager
     def _errors(self, doing: str, *, but: tuple[type[Exception], ...] = ()) -> Iterator[None]:
         """Each filesystem lets the errors of its own client through, which are of any class."""
+        unchanged: tuple[type[Exception], ...] = (MemoryError, *but)
         try:
             yield
-        except (MemoryError, *but):
+        except unchanged:
             raise
         except Exception as error:
             cause = checks.without_secrets(f"{type(error).__name__}: {error}")

@@ -62,7 +62,8 @@ class FeedHead:
             checks.name("id", data["id"]),
             checks.integer("time", data["time"]),
             starts,
-            *(checks.integer(key, data[key], 0) for key in ("base_bytes", "delta_bytes")),
+            checks.integer("base_bytes", data["base_bytes"], 0),
+            checks.integer("delta_bytes", data["delta_bytes"], 0),
             None if chosen is None else tuple(checks.name("a table", name) for name in chosen),
         )
 

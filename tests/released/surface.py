@@ -1,6 +1,9 @@
 """Print the public names and signatures, one a line, as surface.txt pins them.
 
-    python -m tests.released.surface > tests/released/surface.txt
+    python -m tests.released.surface --pin
+
+With `--pin` the new lines are added to that file. No line ever leaves it, so a signature that has
+gained arguments is there in each of its forms.
 
 Stand-ins take the frameworks' places, so the list is the same whichever of them are installed.
 """
@@ -17,7 +20,9 @@ import sys
 import textwrap
 import types
 import typing
+from pathlib import Path
 
+PINNED = Path(__file__).with_name("surface.txt")
 FRAMEWORKS = ("keras", "lightning", "mindspore", "paddle", "tensorflow", "torch", "torchrec")
 MODULES = [
     "emberstore",
@@ -29,7 +34,7 @@ MODULES = [
 OPERATORS = {
     f"__{name}__" for name in ["bool", "call", "contains", "enter", "exit", "getitem", "len"]
 }
-MADE_BY_THE_LIBRARY = {"Table", "ShardedTable", "BaseEmbeddingTable", "StaticEmbTable"}
+MADE_BY_THE_LIBRARY = {"Table", "ShardedTable", "BaseEmbeddingTable", "StaticEmbTable", "Sampler"}
 
 
 class StandIn(abc.ABCMeta):
@@ -180,4 +185,9 @@ def describe_command():
 
 if __name__ == "__main__":
     sys.meta_path.insert(0, StandInImporter())
-    print(*describe_library(), *describe_command(), sep="\n")
+    lines = [*describe_library(), *describe_command()]
+    if sys.argv[1:] == ["--pin"]:
+        all_lines = dict.fromkeys([*PINNED.read_text().splitlines(), *lines])
+        PINNED.write_text("".join(f"{line}\n" for line in all_lines))
+    else:
+        print(*lines, sep="\n")
