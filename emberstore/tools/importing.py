@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from emberstore._base import checks
 from emberstore._base.hashing import hash_ids
-from emberstore.format.exchange import VectorFileError, VectorReader, read_vectors
+from emberstore.format.exchange import VectorFileError, VectorReader
 from emberstore.format.exchange.errors import listed
 from emberstore.format.layout import values_of
 from emberstore.format.precision import CODE_BITS, computed_in
@@ -154,7 +154,7 @@ def _open(request: _Request, present: TableInfo | None) -> tuple[VectorReader, s
     if dtype is not None or present:
         dtype = checked_dtype("dtype", dtype or (present and present.settings.dtype))
         options = options | {"dtype": computed_in(dtype)}
-    return read_vectors(request.file, **options), dtype
+    return VectorReader(request.file, **options), dtype
 
 
 def _understand(

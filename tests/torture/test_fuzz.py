@@ -21,7 +21,7 @@ def test_another_exception_or_a_bad_vector_fails(tmp_path, monkeypatch):
     monkeypatch.setattr(convert, "first", lambda _: None)
     with pytest.raises(Broken, match="not finite"):
         target.outcome(data)
-    monkeypatch.setattr(formats, "_OPENERS", {})
+    monkeypatch.setitem(formats.FORMATS, "npy", formats.Format(lambda *_: {}["frame"], "stream"))
     with pytest.raises(KeyError):
         target.outcome(data)
 

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from emberstore.format.exchange import VectorFileError, read_vectors
+from emberstore.format.exchange import VectorFileError, VectorReader
 from emberstore.format.layout import values_of
 from torture.damaging.fuzz_stores import Target
 from torture.trials import require
@@ -36,7 +36,7 @@ _OPTIONS: list[dict[str, Any]] = [
 
 
 def read_all(path: Path, **options: Any) -> None:
-    reader = read_vectors(path, **options)
+    reader = VectorReader(path, **options)
     for batch in reader.batches():
         batch.validate(full=True)
         vectors = values_of(batch["vector"])

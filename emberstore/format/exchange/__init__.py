@@ -7,7 +7,7 @@ into checked ids and numbers, so that every format follows the same rules.
 from .errors import VectorFileError
 from .formats import FORMATS, WRITABLE_FORMATS, format_for
 from .traces import TraceReader
-from .vectors import VectorReader, read_vectors
+from .vectors import VectorReader
 from .writer import write_vectors
 
 __all__ = [
@@ -17,6 +17,5 @@ __all__ = [
     "VectorFileError",
     "VectorReader",
     "format_for",
-    "read_vectors",
     "write_vectors",
 ]

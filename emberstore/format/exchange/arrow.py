@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 
 from emberstore.format.precision import ENCODING_KEY
 
+from . import spark
 from .columns import describe_text
-from .convert import first
 from .declared import check_ipc, check_parquet
 from .errors import Fault, damaged, decoding, shown
 from .source import (
@@ -38,7 +38,6 @@ Scan = Callable[[Sequence[str], int], Batches]
 
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 _WRAPPERS = (pa.DictionaryType, pa.RunEndEncodedType)
-SPARK_VECTOR = ["type", "size", "indices", "values"]
 _SAMPLE_ROWS = 64
 
 
@@ -156,10 +155,8 @@ def _by_type(name: str, stored: pa.DataType) -> Column:
     is_matrix = isinstance(stored, pa.FixedShapeTensorType) and sum(n > 1 for n in stored.shape) > 1
     if isinstance(stored, pa.BaseExtensionType) and not is_matrix:
         return _by_type(name, stored.storage_type)
-    if pa.types.is_struct(stored) and [field.name for field in stored] == SPARK_VECTOR:
-        types = [_by_type(name, field.type) for field in stored]
-        if [part.kind for part in types] == ["integer", "integer", "list", "list"]:
-            return types[-1]
+    if spark.is_vector(stored):
+        return _by_type(name, stored["values"].type)
     if isinstance(stored, LISTS) and not isinstance(stored.value_type, _WRAPPERS):
         if (item := _by_type(name, stored.value_type)).kind in ("integer", "float"):
             return item._replace(kind="list", width=getattr(stored, "list_size", 0))
@@ -181,7 +178,7 @@ def _is_text(stored: pa.DataType) -> bool:
 def _by_rows(column: Column, top: pa.Array) -> Column:
     if column.kind == "list":
         if pa.types.is_struct(top.type):
-            sizes = [row["size"] or len(row["values"] or ()) for row in top.to_pylist() if row]
+            sizes = spark.sizes(top)
         else:
             sizes = pc.list_value_length(plain(top)).drop_null().to_pylist()
         return column._replace(width=column.width or next(iter(sizes), 1))
@@ -206,27 +203,6 @@ def plain(cells: pa.Array, width: int = 0) -> pa.Array:
         return plain(cells.storage, width)
     if pa.types.is_decimal(cells.type):
         cells = cells.cast(pa.string())
-    if width and pa.types.is_struct(cells.type) and [f.name for f in cells.type] == SPARK_VECTOR:
-        return _from_spark(cells, width)
+    if width and spark.is_vector(cells.type):
+        return spark.to_lists(cells, width)
     return cells.cast(pa.binary()) if _is_text(cells.type) else cells
-
-
-def _from_spark(cells: pa.StructArray, width: int) -> pa.Array:
-    """Spark ML's vectors, each of which is dense (type 1) or sparse (type 0)."""
-    kinds, sizes, indices, values = cells.flatten()
-    is_sparse = pc.equal(kinds, 0).fill_null(False)
-    if first(is_sparse) is None:
-        return values
-    indices, numbers = indices.filter(is_sparse), values.filter(is_sparse)
-    places = indices.flatten().to_numpy(zero_copy_only=False)
-    fits = pc.list_value_length(indices).equals(pc.list_value_length(numbers))
-    is_even = pc.all(pc.equal(sizes.filter(is_sparse), width), skip_nulls=False).as_py()
-    if not (fits and is_even and places.dtype.kind == "i" and np.isin(places, range(width)).all()):
-        raise Fault(f"a sparse vector does not have {width} values; save vectors of one length")
-    dense = np.zeros((len(indices), width))
-    rows = pc.list_parent_indices(indices).to_numpy()
-    dense[rows, places] = numbers.flatten().cast(pa.float64(), safe=False)
-    filled = pa.FixedSizeListArray.from_arrays(dense.ravel(), width).cast(values.type)
-    is_sparse = is_sparse.to_numpy(zero_copy_only=False)
-    order = np.where(is_sparse, len(cells) + is_sparse.cumsum() - 1, np.arange(len(cells)))
-    return pa.concat_arrays([values, filled]).take(order)

@@ -112,7 +112,8 @@ def _is_header(rows: Rows, options: Options, line: int) -> bool:
         return True
     # A frame of ids that is joined to a matrix has the header 0,0,1,2.
     joined = top[0] == "0" and _numbered(top[1:]) > 2
-    if numbered > 1 or (fractions_follow and (joined or (numbered and "0" in top[1:]))):
+    lone = numbered and "0" in top[1:] and not re.search("[0-9]", top[0])
+    if numbered > 1 or (fractions_follow and (joined or lone)):
         raise Fault(
             "the line could be a row or numbered column names; pass header=True or header=False",
             line,

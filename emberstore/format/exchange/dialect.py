@@ -131,7 +131,8 @@ def after_key(lines: list[str], options: Options) -> Dialect | str | None:
     if not rows or options.delimiter not in (None, mark):
         return None
     keys, vector = [row["key"] for row in rows], rows[-1]["vector"]
-    is_bare = not (is_number(vector) or re.match(OPENING, vector))
+    is_single = is_number(vector) and not (mark in ":=" and "," in vector)
+    is_bare = not (is_single or re.match(OPENING, vector))
     spaced = [" "] if re.search("[0-9.] +[-+.0-9]", vector) else []
     inner = [*re.findall("[\t;|:]", vector), *spaced, ","][0] if is_bare else None
     if mark == ":" and all(re.search(_TIME, f"{row['key']}:{row['vector']:.5}") for row in rows):
@@ -143,7 +144,7 @@ def after_key(lines: list[str], options: Options) -> Dialect | str | None:
     in_keys = [gap for gap in (*_DELIMITERS, "::") if all(gap in key for key in keys)]
     if in_keys and (mark not in " \t" or not inner or {inner, mark} & {*in_keys}):
         return None if mark == " " else ""
-    if inner == mark or (is_number(vector) and mark in _DELIMITERS + " "):
+    if inner == mark or (is_single and mark in _DELIMITERS + " "):
         return mark if mark in " :" else None
     if inner and not options.delimiter:
         # A header has the table's delimiter as often as a row has, and no other.
@@ -165,6 +166,8 @@ def _is_inside_keys(mark: str, inner: str, rows: list[dict[str, str]]) -> bool:
     """Whether the number after the mark belongs to the key, as in "item 7,0.5,2"."""
     keys, heads = [row["key"] for row in rows], [row["vector"].partition(inner)[0] for row in rows]
     distinct, is_word = len(set(keys)), not is_number(keys[0])
+    if mark == "=" and all(key[-1] in "=<>~" for key in keys):  # as in "numpy==2.1"
+        return True
     if any(map(is_fraction, heads)):
         # Only a label that repeats, as in "arXiv:1706.03762", has a fraction after it.
         if not is_word or (2 * distinct > len(keys) and (distinct > 1 or mark == " ")):

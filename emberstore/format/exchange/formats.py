@@ -6,49 +6,42 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from . import arrow, csv, jsonl, npy, safetensors, word2vec
+from . import arrow, csv, jsonl, npy, word2vec
 from .columns import KEY_NAMES
 from .convert import is_fraction, is_number
 from .dialect import after_key, has_quotes_between_spaces
 from .errors import Fault, VectorFileError, decoding, naming
 from .lines import read_lines, sample
+from .safetensors import open_safetensors
 from .source import Frame, Options, is_gzipped, open_bytes
 
-_OPENERS: dict[str, Callable[[Path, Options], Frame]] = {
-    "parquet": arrow.open_parquet,
-    "arrow": arrow.open_ipc,
-    "npz": npy.open_npz,
-    "npy": npy.open_npy,
-    "csv": csv.open_csv,
-    "tsv": csv.open_csv,
-    "word2vec": partial(word2vec.open_text, has_header=True),
-    "word2vec-binary": word2vec.open_binary,
-    "glove": partial(word2vec.open_text, has_header=False),
-    "jsonl": jsonl.open_jsonl,
-    "safetensors": safetensors.open_safetensors,
-}
-FORMATS = tuple(_OPENERS)
-WRITABLE_FORMATS = ("parquet", "arrow", "npz", "csv", "tsv", "word2vec", "safetensors")
-TEXT_FORMATS = ("csv", "tsv", "word2vec", "glove", "jsonl")
-_SEEKING_FORMATS = ("parquet", "arrow", "npz", "safetensors")  # gzip cannot jump about
 
-_SUFFIXES = {
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
-    **dict.fromkeys((".txt", ".vec", ".emb", ".w2v"), "word2vec"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    **{f".{name}": name for name in ("npz", "npy", "csv", "tsv", "safetensors")},
-    ".bin": "word2vec-binary",
+class Format(NamedTuple):
+    open: Callable[[Path, Options], Frame]
+    access: Literal["lines", "stream", "seeks"]  # gzip cannot seek
+    suffixes: str = ""
+    signature: bytes = b""  # a pattern for its first bytes
+
+
+FORMATS = {
+    "parquet": Format(arrow.open_parquet, "seeks", ".parquet .pq", rb"PAR1\x15"),
+    "arrow": Format(arrow.open_ipc, "seeks", ".arrow .feather .ipc", rb"ARROW1\0|\xff{4}"),
+    "npz": Format(npy.open_npz, "seeks", ".npz", rb"PK\x03\x04"),
+    "npy": Format(npy.open_npy, "stream", ".npy", rb"\x93NUMPY"),
+    "csv": Format(csv.open_csv, "lines", ".csv"),
+    "tsv": Format(csv.open_csv, "lines", ".tsv"),
+    "word2vec": Format(word2vec.open_text, "lines", ".txt .vec .emb .w2v"),
+    "word2vec-binary": Format(word2vec.open_binary, "stream", ".bin"),
+    "glove": Format(partial(word2vec.open_text, has_header=False), "lines"),
+    "jsonl": Format(jsonl.open_jsonl, "lines", ".jsonl .ndjson .json"),
+    "safetensors": Format(open_safetensors, "seeks", ".safetensors", rb'(?s).{4}\0{4}\{"'),
 }
-_SIGNATURES = {
-    rb"PAR1\x15": "parquet",
-    rb"ARROW1\0|\xff{4}": "arrow",
-    rb"PK\x03\x04": "npz",
-    rb"\x93NUMPY": "npy",
-    rb'(?s).{4}\0{4}\{"': "safetensors",
-}
+WRITABLE_FORMATS = ("parquet", "arrow", "npz", "csv", "tsv", "word2vec", "safetensors")
+TEXT_FORMATS = [name for name, format in FORMATS.items() if format.access == "lines"]
+_SUFFIXES = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes.split()}
+_SIGNATURES = {format.signature: name for name, format in FORMATS.items() if format.signature}
 _REFUSED = {
     rb"\xba\x16\x4f\x2f": "a fastText model; import the .vec file that fastText saves beside it",
     rb"\x80[\x02-\x05]": "a pickle, and loading it could run code; save the vectors with "
@@ -82,7 +75,7 @@ def open_part(path: Path, options: Options) -> Part:
     with naming(path):
         format = detect_format(path, options)
     with naming(path, unit := "line" if format in TEXT_FORMATS else "row"):
-        return Part(path, format, unit, _OPENERS[format](path, options))
+        return Part(path, format, unit, FORMATS[format].open(path, options))
 
 
 def detect_format(path: Path, options: Options) -> str:
@@ -96,9 +89,9 @@ def detect_format(path: Path, options: Options) -> str:
     format = options.format or signed or (None if options.is_trace else _by_suffix(path))
     if not (format and (options.format or "word2vec" not in format)):
         format = _by_content(path, head, options)
-    if format in _SEEKING_FORMATS and is_gzipped(path):
+    if FORMATS[format_for(path, format)].access == "seeks" and is_gzipped(path):
         raise Fault(f"a gzipped {format} file cannot be read in parts; run gunzip on it")
-    return format_for(path, format)
+    return format
 
 
 def _by_suffix(path: Path) -> str | None:

@@ -8,7 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
-from .arrow import SPARK_VECTOR, plain
+from . import spark
+from .arrow import plain
 from .columns import describe_text
 from .errors import Fault
 from .lines import Lines, join_lines, read_lines, sample
@@ -63,11 +64,11 @@ def _describe(name: str, values: list[Any], number: pa.DataType) -> tuple[Column
     if str in kinds:
         found = describe_text(name, [str(value).strip() or "?" for value in values])
         return Column(name, "text") if found.kind == "float" else found, pa.string()
-    if kinds == {dict} and {"type", "values"} <= values[0].keys() <= {*SPARK_VECTOR}:
+    if kinds == {dict} and {"type", "values"} <= values[0].keys() <= {*spark.FIELDS}:
         size, numbers = values[0].get("size"), values[0]["values"]
         if isinstance(numbers, list) and isinstance(size, int | None):
             types = [pa.int64(), pa.int64(), pa.list_(pa.int64()), pa.list_(number)]
-            stored = pa.struct(list(zip(SPARK_VECTOR, types, strict=True)))
+            stored = pa.struct(list(zip(spark.FIELDS, types, strict=True)))
             return Column(name, "list", size or len(numbers), fractions=True), stored
     items = {type(item) for value in values if isinstance(value, list) for item in value}
     if kinds == {list} and items - {type(None)} <= {int, float}:

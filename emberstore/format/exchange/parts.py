@@ -33,7 +33,7 @@ def open_parts(path: Path, options: Options) -> tuple[list[Part], Layout, list[s
             with naming(part.path):
                 raise Fault(
                     f"its format or its columns differ from those of {first.path.name} "
-                    f"({listed(sorted({name for name, _ in differing}))}); "
+                    f"({listed(sorted({name for name, *_ in differing}))}); "
                     "name the parts, as in *.parquet"
                 )
     with naming(first.path):
@@ -58,8 +58,10 @@ def read_parts(
                     progress(place * total + done, len(parts) * total)
 
 
-def _shapes(part: Part) -> set[tuple[str, bool]]:
-    return {(column.name, column.kind == "other") for column in part.frame.columns}
+def _shapes(part: Part) -> set[tuple[str, bool, bool]]:
+    """Any text may yet hold numbers, but a type that is stored in a file stays what it is."""
+    is_typed = part.format not in ("csv", "tsv")
+    return {(c.name, c.kind == "other", is_typed and c.kind == "list") for c in part.frame.columns}
 
 
 def _has_rows(part: Part) -> bool:

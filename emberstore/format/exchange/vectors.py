@@ -1,6 +1,5 @@
 """Reading vectors: from any format's raw chunks to checked record batches."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,26 +22,15 @@ from .source import Chunk, Column, Options
 _THOUSANDS = r"-?[0-9]{1,3}(([ ,.']|\xc2\xa0|\xe2\x80\xaf)[0-9]{3})+"  # no-break spaces, in UTF-8
 _NOT_A_WORD = f"{convert.NUMBER}|{_THOUSANDS}|(?i:total|sum|#?n/?a|nan|null|none)"
 # A separator that is not known stays in the key, and so does the value after it.
-_RUNS_ON = r"^(?P<stem>.+?)(?::|[\x00-\x1f!-,/:-@\\^-`|~]-?[0-9]+\.[0-9]+(?:[eE].?[0-9]+)?)$"
-
-
-def read_vectors(
-    path: str | os.PathLike[str], *, progress: Progress | None = None, **options: Any
-) -> "VectorReader":
-    """Open a file, a folder or a pattern. Raises `VectorFileError` if it is wrong or ambiguous.
-
-    The `options` are those of docs/vector-files.md. `progress` is called with (done, total)
-    during the pass that `keys="auto"` may need.
-    """
-    return VectorReader(Path(path), Options(**options), progress)
+_RUNS_ON = r"^(?P<stem>.*?[^=<>~])(?::|[\x00-\x1f!-,/:-@\\^-`|~]-?[0-9]+\.[0-9]+(?:[eE].?[0-9]+)?)$"
 
 
 class VectorReader:
-    """Vectors whose shape is known. It holds no file open between passes.
+    """A file, a folder or a pattern, read by the options of docs/vector-files.md.
+
+    It holds no file open between passes. `progress` is for the one that `keys="auto"` may need.
 
     Attributes:
-        format: one of `FORMATS`.
-        dim, dtype: the length and the type of each vector.
         state: values per row of each optimizer-state column, in file order.
         has_words: whether batches have a `word` column.
         guessed_integers: whether the keys are text that was taken for integers unasked.
@@ -50,12 +38,12 @@ class VectorReader:
         file: the part that the latest batch came from.
         position_unit: "line" or "row": what the `position` column counts, from 1.
         parts, layout, notes: the files, the columns that are read, and what is passed over.
-        schema: the schema of the batches.
     """
 
-    def __init__(self, path: Path, options: Options, progress: Progress | None) -> None:
+    def __init__(self, path: Path, *, progress: Progress | None = None, **given: Any) -> None:
+        options = Options(**given)
         opener = open_with_keys if options.keys_file else open_parts
-        self.parts, layout, self.notes = opener(path, options)
+        self.parts, layout, self.notes = opener(Path(path), options)
         self.file, self.format, self.position_unit, frame = self.parts[0]
         is_told = options.key_column or options.keys_file or options.vector_columns
         self._is_guessed = options.keys == "auto" and not is_told

@@ -31,7 +31,7 @@ from .source import (
 HEADER = re.compile(r"\s*([0-9]{1,19})[ \t]+([0-9]{1,19})\s*")
 
 
-def open_text(path: Path, options: Options, *, has_header: bool) -> Frame:
+def open_text(path: Path, options: Options, *, has_header: bool = True) -> Frame:
     head = sample(read_lines(path, options))
     has_keys = options.keys != "row"
     if has_header:

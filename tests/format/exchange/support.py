@@ -2,11 +2,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from emberstore.format.exchange import VectorFileError, read_vectors
+from emberstore.format.exchange import VectorFileError, VectorReader
 
 
 def read(path, **options):
-    reader = read_vectors(path, **options)
+    reader = VectorReader(path, **options)
     return pa.Table.from_batches(reader.batches(), reader.schema)
 
 

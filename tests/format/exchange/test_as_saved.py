@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from emberstore.format.exchange import read_vectors
+from emberstore.format.exchange import VectorReader
 from torture.damaging.fuzz_vectors import ipc_bytes, parquet_bytes
 
 from .support import refusal, rows
@@ -87,6 +87,10 @@ def test_a_vector_in_one_cell(tmp_path, cell):
         ("a.txt", 'a 0.5\n" 1\nb 2\n', [(b"a", [0.5]), (b'"', [1]), (b"b", [2])]),
         ("a.txt", "\x1b 0.5\n", [(b"\x1b", [0.5])]),
         ("a.csv", "pair,x,y\n7|6,0.5,2\n", [(b"7|6", [0.5, 2])]),
+        ("a.csv", "a==1.5,5,2\nb==2.1,1,3\n", [(b"a==1.5", [5, 2]), (b"b==2.1", [1, 3])]),
+        ("a.txt", "a>=1.5 5\nb>=2.1 1\n", [(b"a>=1.5", [5]), (b"b>=2.1", [1])]),
+        ("a.csv", "GO:015,0.5\nGO:004,0\n", [(b"GO:015", [0.5]), (b"GO:004", [0])]),
+        ("a.csv", "u7,0\nu9,0.5\n", [(b"u7", [0]), (b"u9", [0.5])]),
         ("a.csv", "name,x\nlr_0.5,2\n", [(b"lr_0.5", [2])]),
         ("a.csv", "x,y,item\n0.5,2.5,7\n", [(7, [0.5, 2.5])]),
         ("a.csv", "0,0,0.5\n1,10,0.5\n", [(0, [0, 0.5]), (1, [10, 0.5])]),
@@ -177,7 +181,7 @@ def test_ids_as_savetxt_writes_them_unless_they_have_lost_digits(tmp_path, save)
 
 
 def test_integers_that_are_taken_for_values_are_noted(save):
-    [note] = read_vectors(save("a.csv", "id,x,y,label\n7,0.5,1.5,1\n")).notes
+    [note] = VectorReader(save("a.csv", "id,x,y,label\n7,0.5,1.5,1\n")).notes
     assert note.startswith("integers are taken for values in 'label'")
 
 
@@ -290,7 +294,7 @@ def test_a_column_of_an_unknown_type_is_not_passed_over(save, columns, message):
 
 def test_integer_lists_beside_the_vector_are_not_state(save):
     table = pa.table({"id": IDS, "vector": VECTORS, "tag_ids": [[1, 2], [], [3]]})
-    reader = read_vectors(save("a.parquet", parquet_bytes(table)))
+    reader = VectorReader(save("a.parquet", parquet_bytes(table)))
     assert (reader.state, reader.notes) == ({}, ["columns not read: 'tag_ids'"])
 
 
@@ -448,7 +452,7 @@ def test_parts_without_rows_settle_nothing_and_a_later_title_is_noted(tmp_path, 
     save("2.csv", "id,embedding\n7,0.5 2\n")
     save("3.csv", "Pets\nid,embedding\n9,1 3\n")
     assert rows(tmp_path) == [(7, [0.5, 2]), (9, [1, 3])]
-    assert read_vectors(tmp_path).notes == ["in 3.csv, line 1 is taken for a title and not read"]
+    assert VectorReader(tmp_path).notes == ["in 3.csv, line 1 is taken for a title and not read"]
 
 
 @pytest.mark.parametrize("other", [[0.5], ["a"], [[0.5]], [True], [{"a": 1}], [["a"]], [None]])

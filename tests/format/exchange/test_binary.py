@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from emberstore.format.exchange import read_vectors
+from emberstore.format.exchange import VectorReader
 from torture.damaging.fuzz_vectors import ipc_bytes
 
 from .support import lists, read, refusal, rows
@@ -93,7 +93,7 @@ def test_either_key_of_a_file_with_both_can_be_chosen(save_table):
     path = save_table({"id": IDS, "word": WORDS, "vector": lists(VECTORS)})
     assert read(path).column_names == ["position", "id", "word", "vector"]
     assert rows(path, keys="word") == BY_WORD
-    assert not read_vectors(path, keys="integer").has_words
+    assert not VectorReader(path, keys="integer").has_words
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from emberstore.format.exchange import read_vectors
+from emberstore.format.exchange import VectorReader
 from tests.support import public_data
 
 from .support import rows
@@ -32,7 +32,7 @@ def test_text(name, format, key, count, dtype, number):
     lines = [line.split() for line in (public_data("vectors") / name).read_bytes().splitlines()][
         -count:
     ]
-    assert read_vectors(public_data("vectors") / name).format == format
+    assert VectorReader(public_data("vectors") / name).format == format
     expected = [(key(line[0]), list(map(number, line[1:]))) for line in lines]
     assert rows(public_data("vectors") / name, dtype=dtype) == expected
 

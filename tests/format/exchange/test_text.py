@@ -3,7 +3,7 @@ import gzip
 import numpy as np
 import pytest
 
-from emberstore.format.exchange import read_vectors
+from emberstore.format.exchange import VectorReader
 
 from .support import read, refusal, rows
 
@@ -118,7 +118,7 @@ def test_options_settle_what_a_file_leaves_open(save, content, options, expected
 
 
 def test_what_is_passed_over_is_noted(save):
-    reader = read_vectors(save("a.csv", "Pets\nid,d0,d1,age,\n7,0.5,0.5,3,\n"))
+    reader = VectorReader(save("a.csv", "Pets\nid,d0,d1,age,\n7,0.5,0.5,3,\n"))
     assert reader.notes == [
         "line 1 is taken for a title and not read",
         "column 5 is empty and not read",
@@ -188,4 +188,4 @@ def test_text_is_rounded_once(save):
 )
 def test_bad_arguments(save, options):
     with pytest.raises(ValueError, match=next(iter(options))):
-        read_vectors(save("a.csv", CSV), **options)
+        VectorReader(save("a.csv", CSV), **options)

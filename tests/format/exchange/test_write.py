@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from emberstore.format.exchange import (
     VectorFileError,
+    VectorReader,
     format_for,
-    read_vectors,
     write_binary,
     write_vectors,
 )
@@ -75,7 +75,7 @@ def test_words_counters_and_state_come_back(tmp_path, name, count):
     }
     table = pa.table(columns, metadata={b"emberstore": b"\x00\xff"})[:count]
     write(tmp_path / name, table)
-    reader = read_vectors(tmp_path / name)
+    reader = VectorReader(tmp_path / name)
     assert (reader.dim, reader.has_words, reader.notes) == (2, True, [])
     assert list(reader.state.items()) == [("v", 3), ("m_1", 1)]
     assert reader.metadata == (b"\x00\xff" if name in BINARY else None)
@@ -178,7 +178,7 @@ def test_a_file_that_appears_meanwhile_is_not_overwritten(tmp_path, save):
 @pytest.mark.parametrize("name", EVERY)
 def test_rows_stream_with_progress(tmp_path, name):
     write(tmp_path / name, with_words([f"word{n}" for n in range(50)]))
-    reader, calls = read_vectors(tmp_path / name), []
+    reader, calls = VectorReader(tmp_path / name), []
     batches = list(reader.batches(lambda *call: calls.append(call)))
     assert max(map(len, batches)) < 10
     positions = [position for batch in batches for position in batch["position"].to_pylist()]
