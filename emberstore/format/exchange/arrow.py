@@ -1,6 +1,5 @@
 """Parquet and Arrow IPC files."""
 
-import json
 import uuid
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -133,7 +132,7 @@ def _open(schema: pa.Schema, scan: Scan, options: Options) -> Frame:
 def _pandas_index(schema: pa.Schema, columns: list[Column]) -> tuple[list[Any], dict[str, range]]:
     """The stored columns of the index, and an index in even steps, which is only described."""
     try:
-        index = json.loads((schema.metadata or {}).get(b"pandas", "{}")).get("index_columns", [])
+        index = (schema.pandas_metadata or {}).get("index_columns", [])
         ranges = {
             "__index_level_0__" if i["name"] is None else str(i["name"]): labels
             for i in index

@@ -45,10 +45,10 @@ class Dialect(NamedTuple):
 
 def find_dialect(lines: list[str], options: Options) -> Dialect:
     # An export's words may look like anything, but its header leaves no doubt.
-    if declared := re.match(r"id([,\t])word\1vector_0|sep=([\t -~])$", lines[0]):
-        mark = options.delimiter or declared[1] or declared[2]
-        if declared[1]:
-            return Dialect(mark, options.quoted)
+    if exported := re.match(r"id([,\t])word\1vector_0", lines[0]):
+        return Dialect(options.delimiter or exported[1], options.quoted)
+    if declared := re.match(r"sep=([\t -~])$", lines[0]):
+        mark = options.delimiter or declared[1]
     elif has_quotes_between_spaces(lines, options):
         return Dialect(" ", quoted=True)
     elif isinstance(found := after_key(lines, options), Dialect):
