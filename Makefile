@@ -42,7 +42,8 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 BENCHMARKS := training spill calls capacity policy layers small_batches first_run options \
-	snapshots upkeep feeds disk precision accuracy budget lookahead retrieval recall distributed serving
+	snapshots importing upkeep feeds disk precision accuracy budget lookahead retrieval recall \
+	distributed serving
 
 # One after the other, even under make -j: nothing else may run while they are timed.
 bench:
