@@ -83,6 +83,8 @@ def test_the_commands_on_the_pages_run(in_empty_folder):
         store.table("items", 2).lookup([1] * 5)
         store.snapshot("snapshots/2")
     Path("glove.6B.100d.txt.gz").write_bytes(gzip.compress(b"cat 0.5 1\ndog 2 3\n"))
+    Path("vectors.tsv").write_text("0.5\t1\n2\t3\n")
+    Path("metadata.tsv").write_text("cat\ndog\n")
     rows = ("\t".join(str(i * j % 97) for j in range(40)) for i in range(99))
     Path("day_0.tsv").write_text("\n".join(rows))
     commands = [command for page in PAGES for command in commands_of(page, "emberstore")]

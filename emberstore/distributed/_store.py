@@ -29,7 +29,8 @@ class ShardedStore(Store):
 
     Each rank keeps its shard in a folder of its own under `path`, and takes the other `options`
     of `Store` for that shard. Calls are collective: all ranks make them, in one order, and an
-    error on one is raised on all. `store[name]`, `tables` and the properties are not.
+    error on one is raised on all. `store[name]`, `tables` and the properties are not, nor are
+    `metrics` and `warm_up`, which cover this rank's shard.
 
     A commit is one moment across all ranks; give its `extra` on rank 0 alone, or the same on all.
     All ranks write one snapshot, in a folder that they share. In a restore each takes its own ids,

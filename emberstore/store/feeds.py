@@ -279,14 +279,14 @@ def _take(
     with upkeep.settled(session, coordinator, upkeep.is_blocking) as engine:
         # A table of such a name that came from elsewhere is not this feed's to drop.
         dropped = [name for name in link.manifest.dropped if name in engine.tables]
-        arrival = snapshots.Arrival(
+        incoming = snapshots.Incoming(
             link.manifest,
             fetcher.histories(fetcher.held(session), coordinator),
             [name for name in dropped if engine.tables[name].state.feed_base(feed)],
             extra,
             FeedMark(feed, link.number, link.manifest.time),
         )
-        snapshots.install(session, coordinator, arrival, lambda *_: check())
+        snapshots.install(session, coordinator, incoming, lambda *_: check())
 
 
 @contextlib.contextmanager

@@ -31,9 +31,10 @@ def follow(
 ) -> None:
     """Pull, and again `every` so many seconds after each try, until `stop` is set.
 
-    A pull that fails is logged, and the last commit stands. `report` is given the status after
-    each try. Setting `stop` also abandons a pull that has yet to change a table. On a sharded
-    store all ranks call this, and all return once any has its `stop` set.
+    `uri` and `storage_options` are as for `Store.pull`. A pull that fails is logged, and the last
+    commit stands. `report` is given the status after each try. Setting `stop` also abandons a pull
+    that has yet to change a table. On a sharded store all ranks call this, and all return once any
+    has its `stop` set.
     """
     every = checked_pause(every)
     session, coordinator, place = store._session, store._coordinator, None

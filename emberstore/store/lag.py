@@ -1,13 +1,14 @@
 """What a store knows of its pulls: how they went, and how far behind their feed it is."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from emberstore._base.places import Place
 from emberstore.format.feed import FeedHead, FeedLink
 from emberstore.format.manifest import FeedMark
 
 
-class FollowStatus(NamedTuple):
+@dataclass(frozen=True)
+class FollowStatus:
     """The lag is as of the last time that the feed's head could be read, and 0 before that."""
 
     pulls: int = 0  # all tries, also those that failed or found nothing new

@@ -32,7 +32,7 @@ def of_store(session: Session) -> dict[str, float]:
     if step is not None:
         figures["step"] = step
     if status := session.following.status:
-        figures |= {key: value for key, value in status._asdict().items() if key != "error"}
+        figures |= {key: value for key, value in vars(status).items() if key != "error"}
     for name, own in stats.items():
         figures |= {f"{name}/{key}": value for key, value in _of_tables([own]).items()}
     return figures

@@ -49,7 +49,7 @@ class Plan(NamedTuple):
     mark: FeedMark | None = None  # if it is a feed's link
 
 
-class Arrival(NamedTuple):
+class Incoming(NamedTuple):
     """What a restore or a pull is about to make of the store."""
 
     manifest: Manifest
@@ -227,26 +227,26 @@ def restore(session: Session, coordinator: Coordinator, request: RestoreRequest)
             {"snapshot": manifest.id, "tables": names, "dtype": dtype, "state_dtype": state_dtype}
         )
         dropping = [name for name in names if name in manifest.dropped]
-        install(session, coordinator, Arrival(manifest, histories, dropping, extra), progress)
+        install(session, coordinator, Incoming(manifest, histories, dropping, extra), progress)
 
 
 def install(
-    session: Session, coordinator: Coordinator, arrival: Arrival, progress: Progress | None
+    session: Session, coordinator: Coordinator, incoming: Incoming, progress: Progress | None
 ) -> None:
     """All is read and checked first, and only then does any table change.
 
     A table that is a replica of the base of some deltas takes just those, in place. Any other is
     loaded beside the live one. The caller holds every lock.
     """
-    engine, (manifest, histories, dropping, extra, mark) = session.engine(), arrival
+    engine, (manifest, histories, dropping, extra, mark) = session.engine(), incoming
     with engine.staging() as staging:
         meter = Meter(progress, [], sum(history.size for history in histories))
         live = [engine.tables.get(history.info.name) for history in histories]
-        chains = [_chain_for(table, arrival) for table in live]
+        chains = [_chain_for(table, incoming) for table in live]
         infos = [
             _try_deltas(table, history, meter)
             if table and not history.whole
-            else _load(staging, history, table, meter, arrival, chain)
+            else _load(staging, history, table, meter, incoming, chain)
             for history, table, chain in zip(histories, live, chains, strict=True)
         ]
         by_rank = coordinator.gather(
@@ -264,7 +264,7 @@ def install(
             session.tasks.cancel(lambda task: not disturbed.isdisjoint(task.tables))
             for history, info, chain in zip(histories, infos, chains, strict=True):
                 if not history.whole:
-                    _apply_deltas(engine.tables[info.name], history, info, arrival, chain)
+                    _apply_deltas(engine.tables[info.name], history, info, incoming, chain)
             staging.install(dropping=dropping)
             if extra:
                 engine.step, engine.new_extra = manifest.step, extra
@@ -355,15 +355,15 @@ def _held(engine: Engine, info: TableInfo, chain: int) -> str | None:
     return table.state.held_snapshot(chain)
 
 
-def _chain_for(present: TieredTable | None, arrival: Arrival) -> int:
-    if arrival.mark is None:
-        return arrival.manifest.form.chain
-    return present.residency.chain_for(arrival.mark.feed) if present else FEED_CHAINS[0]
+def _chain_for(present: TieredTable | None, incoming: Incoming) -> int:
+    if incoming.mark is None:
+        return incoming.manifest.form.chain
+    return present.residency.chain_for(incoming.mark.feed) if present else FEED_CHAINS[0]
 
 
-def _ended(state: TableState, arrival: Arrival, chain: int) -> set[int]:
+def _ended(state: TableState, incoming: Incoming, chain: int) -> set[int]:
     """A restore makes a table forget its other snapshots, but not its feeds."""
-    return {chain, *(n for n, base in state.bases.items() if not (arrival.mark or base.mark))}
+    return {chain, *(n for n, base in state.bases.items() if not (incoming.mark or base.mark))}
 
 
 def _load(
@@ -371,18 +371,18 @@ def _load(
     history: History,
     present: TieredTable | None,
     meter: Meter,
-    arrival: Arrival,
+    incoming: Incoming,
     chain: int,
 ) -> TableInfo:
     """A table that is already here keeps its capacity, and its identity for those who hold it."""
-    info, manifest, others = history.info, arrival.manifest, {}
+    info, manifest, others = history.info, incoming.manifest, {}
     if present:
-        ended = _ended(present.state, arrival, chain)
+        ended = _ended(present.state, incoming, chain)
         emptied = present.state.emptied(info.settings)
         others = {n: base for n, base in emptied.bases.items() if n not in ended}
     # The rows are loaded with change number 0.
     records, converted = info.rows + info.waiting, _converted(info, manifest)
-    base = TrackedBase(manifest.id, 0, 0, 0, records, converted=converted, mark=arrival.mark)
+    base = TrackedBase(manifest.id, 0, 0, 0, records, converted=converted, mark=incoming.mark)
     state = TableState(
         info.name,
         _settings(info, present),
@@ -406,15 +406,15 @@ def _try_deltas(table: TieredTable, history: History, meter: Meter) -> TableInfo
 
 
 def _apply_deltas(
-    table: TieredTable, history: History, info: TableInfo, arrival: Arrival, chain: int
+    table: TieredTable, history: History, info: TableInfo, incoming: Incoming, chain: int
 ) -> None:
-    table.residency.stop_tracking(_ended(table.state, arrival, chain))
+    table.residency.stop_tracking(_ended(table.state, incoming, chain))
     if history.snapshots:
         table.residency.apply_learned(history.learned(), whole=history.all_learned)
         table.residency.apply_delta(history.changes(Meter(None, [])), history.words(), info)
     table.configure(_settings(info, table))
-    converted = _converted(info, arrival.manifest)
-    table.residency.start_tracking(chain, arrival.manifest.id, arrival.mark, converted=converted)
+    converted = _converted(info, incoming.manifest)
+    table.residency.start_tracking(chain, incoming.manifest.id, incoming.mark, converted=converted)
 
 
 def _converted(info: TableInfo, manifest: Manifest) -> bool:

@@ -547,6 +547,7 @@ class Store:
 
         It fetches only what the store lacks, and replaces local changes to those tables. It
         returns False if there was nothing new. If a link is damaged or missing, nothing changes.
+        `uri` and `storage_options` are as for `publish`.
         """
         with self._collective("pull's start"):
             place = places.place_at("uri", uri, storage_options)
@@ -556,9 +557,9 @@ class Store:
             return feeds.pull(self._session, self._coordinator, place, lambda: None)
 
     def forget(self, uri: str | os.PathLike[str]) -> None:
-        """Stop tracking changes for one of `feeds`, whose files stay. Its next link is full.
+        """Stop tracking changes for the feed at `uri`, which is one of `feeds`.
 
-        Like any change, this is durable at the next commit.
+        Its files stay, and its next link is full. This is durable at the next commit.
         """
         with self._collective("forget"):
             feeds.forget(self._session, self._coordinator, places.name_of("uri", uri))

@@ -86,7 +86,8 @@ class TableHandle:
                 With False, no row, count or time changes.
             return_found: also give, in the shape of `ids`, which were read from their own row.
         """
-        training, return_found = self._training(train), checks.flag("return_found", return_found)
+        training = self._training(train)
+        return_found = return_found is not False and checks.flag("return_found", return_found)
         began, (flat, shape) = perf_counter(), as_ids(ids)
         if self._is_shared and not training:
             read = self._read_shared(lambda table: TableCall(table, flat, shape))[1]
@@ -542,18 +543,18 @@ class TableHandle:
         began = perf_counter()
         read: Read
         if self._is_shared and not self._training(train):
-            return_found = checks.flag("return_found", return_found)
+            finds = checks.flag("return_found", return_found)
             call, read = self._read_shared(checked)
         else:
             with self._calling("lookup") as table:
                 call, training = checked(table), self._training(train)
-                return_found = checks.flag("return_found", return_found)
+                finds = checks.flag("return_found", return_found)
                 self._live(writing=training)
                 if train:
                     table.require_trainable()
                 read = self._look_up(call, training)
         self._session.latencies.add(perf_counter() - began)
-        return call.result(read, return_found)
+        return call.result(read, finds)
 
     def _read_shared(self, checked: _Checker) -> tuple[TableCall, Lookup]:
         """A reader's lookup. The lease keeps its commit open while it holds no table's lock."""

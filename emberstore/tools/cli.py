@@ -227,7 +227,7 @@ def _follow(
 
     def report(pulled: tools.Pulled) -> None:
         if as_json:
-            print(json.dumps(pulled._asdict()))
+            print(json.dumps(vars(pulled)))
         elif pulled.changed:
             step = "" if pulled.step is None else f" at step {pulled.step}"
             say(f"pulled link {pulled.link}{step}")

@@ -1,10 +1,11 @@
 """`emberstore follow`: a store that is opened only to be kept at a feed's newest link."""
 
 import contextlib
+import dataclasses
 import os
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from emberstore._base import checks, places
 from emberstore.errors import StorageError
@@ -13,17 +14,13 @@ from emberstore.store.lag import FollowStatus
 from emberstore.store.store import Store
 
 
-class Pulled(NamedTuple):
-    """How one try went. The fields after `step` are those of `FollowStatus`."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pulled(FollowStatus):
+    """How one try went."""
 
     changed: bool  # whether it made a commit
     link: int | None  # the number of the link that is committed
     step: int | None
-    pulls: int
-    failed_pulls: int
-    lag_links: int
-    lag_secs: float
-    error: str | None
 
 
 def follow(
@@ -36,7 +33,11 @@ def follow(
     storage_options: Mapping[str, Any] | None = None,
     report: Callable[[Pulled], object] | None = None,
 ) -> None:
-    """Open or make a store, and pull into it until `stop` is set. With `once`, a failure raises."""
+    """Open or make a store, and pull into it until `stop` is set.
+
+    `uri`, `every` and `storage_options` are as for `emberstore.follow`. `report` is given a
+    `Pulled` after each try. With `once` there is one try, and a failure raises.
+    """
     folder, feed = checks.path("store", store), places.name_of("uri", uri)
     once, every = checks.flag("once", once), following.checked_pause(every)
     with contextlib.suppress(StorageError):  # wrong arguments must not leave a new store behind
@@ -52,7 +53,8 @@ def follow(
             commit, mark = session.newest.engine.origin, feeds.committed_mark(session, feed)
             changed, last = commit.number != last, commit.number
             if report:
-                report(Pulled(changed, mark.link if mark else None, commit.step, *status))
+                link = mark.link if mark else None
+                report(Pulled(changed=changed, link=link, step=commit.step, **vars(status)))
 
         if once:
             opened.pull(uri, storage_options=storage_options)

@@ -377,6 +377,8 @@ def test_no_call_acts_on_one_shard_by_inheritance():
     def inherited_calls(sharded, plain):
         """Those that are the plain class's, and reach neither the coordinator nor the router."""
         hooks = [name for name in ("_calling", "_announce") if name in vars(sharded)]
+        if "_calling" in hooks and "._calling(" in inspect.getsource(plain._read):
+            hooks.append("_read")
         ways = "|".join([r"_collective\(", r"coordinator\.call\(", *(rf"\.{h}\(" for h in hooks)])
         return {
             name
@@ -387,7 +389,20 @@ def test_no_call_acts_on_one_shard_by_inheritance():
 
     # A sampler's scans are collective, and it is the sampler that begins them.
     assert inherited_calls(ShardedTable, es.Table) == {"scan", "stats", "sampler"}
-    assert inherited_calls(ShardedStore, es.Store) == {"pinned"}
+    assert inherited_calls(ShardedStore, es.Store) == {"pinned", "metrics", "warm_up"}
+
+
+@on_ranks(2)
+def test_one_rank_warms_up_and_measures_its_own_shard(group, folder):
+    with ShardedStore(folder, group) as store:
+        store.table("t", 2).assign(range(100), np.ones((100, 2)))
+    with ShardedStore(folder, group, read_only=True) as reader:
+        if group.rank() == 1:
+            reader.warm_up()
+        figures = reader.metrics()
+        assert sum(on_all(group, figures["t/rows"])) == 100
+        assert figures["t/cached_rows"] == group.rank() * figures["t/rows"]
+        assert reader["t"].lookup(range(100)).sum() == 200
 
 
 def test_owners_never_change_and_are_even():

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from dataclasses import astuple
 
 import pytest
 
@@ -72,7 +73,7 @@ def test_a_failure_on_one_rank_is_one_on_all_and_the_loop_goes_on(group, folder)
             os.rename(file, folder / "away")
         on_all(group, 0)
         es.follow(replica, feed, every=0, stop=stop, report=report)
-        assert [status[:3] for status in statuses] == [(1, 1, 1), (2, 1, 0)]
+        assert [astuple(status)[:3] for status in statuses] == [(1, 1, 1), (2, 1, 0)]
         assert f"{file} is missing" in statuses[0].error
         assert len(replica["t"]) == 100
 

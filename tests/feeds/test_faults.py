@@ -4,6 +4,7 @@ import errno
 import itertools
 import shutil
 import threading
+from dataclasses import astuple
 
 import pytest
 
@@ -261,7 +262,7 @@ def test_the_loop_outlasts_failures_and_tells_its_lag(store, table, follower, fe
     steps = [lambda: publish_step(feed, store, 1), publish_damaged, publish_on_top, begin_a_chain]
     statuses = follow_through(follower, feed, steps)
     figures = [(1, 1, 0, 0), (2, 1, 0, 0), (3, 2, 1, 10), (4, 3, 2, 20), (5, 3, 0, 0)]
-    assert [status[:4] for status in statuses] == figures
+    assert [astuple(status)[:4] for status in statuses] == figures
     kinds = [status.error and status.error.split(":")[0] for status in statuses]
     assert kinds == ["NotAStoreError", None, "CorruptionError", "CorruptionError", None]
     assert follower._session.following.status == statuses[-1]

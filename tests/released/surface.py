@@ -150,11 +150,11 @@ def describe_library():
     }
     public = {value for value in named.values() if isinstance(value, type)}
     # Programs read these and do not make them, so they may gain fields.
+    reporting = r"emberstore\.(store\.(stats|lag)|tools\.(?!stressing\.options))"
     reports = {
         kind
         for kind in public
-        if dataclasses.is_dataclass(kind)
-        and re.match(r"emberstore\.(store\.stats|tools\.(?!stressing\.options))", kind.__module__)
+        if dataclasses.is_dataclass(kind) and re.match(reporting, kind.__module__)
     }
     for name, value in named.items():
         if isinstance(value, type):

@@ -86,8 +86,12 @@ def _arrow_seeds() -> list[bytes]:
 
 
 def _parquet_seeds() -> list[bytes]:
-    ways = [{"compression": "none", "store_schema": False}, {"data_page_version": "2.0"}]
-    return [parquet_bytes(table, **way) for table in _tables() for way in ways]
+    # A table's metadata is kept only with its schema.
+    bare = [
+        parquet_bytes(table, compression="none", store_schema=bool(table.schema.metadata))
+        for table in _tables()
+    ]
+    return [*bare, *(parquet_bytes(table, data_page_version="2.0") for table in _tables())]
 
 
 def _npy_seeds() -> list[bytes]:

@@ -91,6 +91,11 @@ def _open(schema: pa.Schema, scan: Scan, options: Options) -> Frame:
     columns, uses = [_by_type(field.name, field.type) for field in schema], Counter(schema.names)
     ranges: dict[str, range] = {}
     if not options.is_trace:
+        if packed := [field.name for field in schema if ENCODING_KEY in (field.metadata or {})]:
+            raise Fault(
+                f"column {shown(packed[0])} holds a snapshot's packed values, not plain numbers; "
+                "restore the snapshot's folder, or export its table first"
+            )
         names = [c.name for c in columns if uses[c.name] == 1 and c.kind not in ("float", "other")]
         with closing(scan(names, _SAMPLE_ROWS)) as batches:
             top, _ = next(batches, (None, None)) if names else (None, None)
@@ -102,14 +107,8 @@ def _open(schema: pa.Schema, scan: Scan, options: Options) -> Frame:
 
     def chunks(wanted: Sequence[Column]) -> Iterator[Chunk]:
         stored = [column for column in wanted if column.name not in ranges]
-        for name in (column.name for column in stored):
-            if uses[name] > 1:
-                raise Fault(f"several columns are named {shown(name)}; rename them")
-            if ENCODING_KEY in (schema.field(name).metadata or {}):
-                raise Fault(
-                    f"column {shown(name)} holds a snapshot's packed values, not plain numbers; "
-                    "restore the snapshot's folder, or export its table first"
-                )
+        if repeated := [column.name for column in stored if uses[column.name] > 1]:
+            raise Fault(f"several columns are named {shown(repeated[0])}; rename them")
         done, rows = 0, rows_per_chunk(8 * (sum(column.width for column in wanted) + 7))
         index = {column.name: ranges[column.name] for column in wanted if column.name in ranges}
         with closing(scan([column.name for column in stored], rows)) as batches:

@@ -131,9 +131,11 @@ def choose_layout(columns: Sequence[Column], options: Options) -> tuple[Layout, 
     used, vector = {*layout.columns, *empty}, layout.values["vector"]
     unused = [column.name for column in columns if column not in used]
     notes = [f"columns not read: {listed(unused)}"] if unused else []
-    whole = [column for column in vector if column.kind == "integer"]
+    # A name such as e1 leaves no doubt that its column is a value.
+    whole = [c for c in vector if c.kind == "integer" and not (values and c.label[:1].isalpha())]
     if not chosen and 0 < len(whole) < len(vector):
-        if id_column in indexes and id_column.counts_rows and len(whole) == 1:
+        is_apart = len(whole) == 1 and (whole[0] == vector[0] or not whole[0].name.isdecimal())
+        if id_column in indexes and id_column.counts_rows and is_apart:
             _only([id_column, *whole])  # The index may only count the rows before their ids.
         names = listed([column.name for column in whole])
         notes.append(f"integers are taken for values in {names}; see vector_columns=")

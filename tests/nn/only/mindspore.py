@@ -158,7 +158,7 @@ def test_compiling_the_layer_is_refused(store, kind, tmp_path, monkeypatch):
 
 def test_the_vectors_are_not_copied(store, monkeypatch):
     table, vectors = filled(store), START[:2].copy()
-    monkeypatch.setattr(table, "lookup", lambda ids, train: vectors)
+    monkeypatch.setattr(table, "lookup", lambda ids, **_: vectors)
     assert np.shares_memory(nn.Embedding(table)(tensor([0, 1])).asnumpy(), vectors)
 
 

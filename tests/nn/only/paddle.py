@@ -215,7 +215,7 @@ def test_the_result_follows_a_cast_of_the_model(store, dtype):
 
 def test_the_vectors_are_not_copied(store, monkeypatch):
     table, vectors = filled(store), START[:2].copy()
-    monkeypatch.setattr(table, "lookup", lambda ids, train: vectors)
+    monkeypatch.setattr(table, "lookup", lambda ids, **_: vectors)
     assert nn.Embedding(table)(tensor([0, 1])).data_ptr() == vectors.ctypes.data
 
 
