@@ -46,14 +46,16 @@ class TableImport:
     ) -> Bools:
         """Load a row for each id but padding. Returns which did not lose to another of their id."""
         table = self._loaded
-        present = table.residency.peek(np.unique(ids))
+        # Asked for indexes, NumPy sorts, which is several times faster than its hash table.
+        present = table.residency.peek(np.unique(ids, return_index=True)[0])
         winners = _last_of_each(ids) if last_wins else _first_of_each(ids, present.ids)
         padding = table.state.settings.padding_id
         taken = winners if padding is None else winners & (ids != padding)
         headers = np.zeros(np.count_nonzero(taken), HEADER)
         headers["id"], headers["last_seen"] = (ids := ids[taken]), self._now
         rows = table.rules.rows_of(headers, {k: values[taken] for k, values in columns.items()})
-        table.residency.put_rows(rows, present.where(lambda records: np.isin(records["id"], ids)))
+        replaced = present.where(lambda records: np.isin(records["id"], ids, assume_unique=True))
+        table.residency.put_rows(rows, replaced)
         if words is not None:
             named = pa.record_batch([ids, words.filter(taken)], schema=WORDS_SCHEMA)
             table.residency.put_words(named.drop_null(), among=present.ids)

@@ -23,6 +23,7 @@ from .formats import detect_format, open_part
 from .source import Options, Positions
 
 _KEYS = ("auto", "integer", "word")
+_SHORT = "-?[0-9]{1,18}"  # Arrow casts these, which is several times faster than parsing.
 _FRACTION = r"[+-]?[0-9]*[.,][0-9]+(?:[eE][+-]?[0-9]+)?"
 _MISSING = r"(?i:nan|null)|NA|\\N|"  # as NumPy, R and databases write it; or nothing at all
 
@@ -113,21 +114,21 @@ def _to_ids(
     else:
         raise Fault(f"{what} holds {cells.type}, not integers or words")
     cells, rows = cells.filter(filled), rows[filled.to_numpy(zero_copy_only=False)]
+    if cells.type == pa.binary() and keys != "word" and convert.matches(cells, _SHORT).all():
+        cells = cells.cast(pa.int64())
     if cells.type != pa.binary():
         ids, is_integer = np.empty(len(cells), np.int64), np.ones(len(cells), bool)
     elif keys == "word":
         return hash_ids(cells, salt), rows
     else:
-        ids, is_integer = hash_ids(cells, salt), convert.matches(cells, "-?[0-9]{1,18}")
-        if not is_integer.all():
-            is_integer = convert.parse_integers(cells)[1]
-            refused = ~is_integer & (keys == "integer" or convert.matches(cells, _FRACTION))
-            if (row := convert.first(refused)) is not None:
-                raise Fault(
-                    f"{shown(cells[row].as_py())} in {what} is not a 64-bit integer; correct it, "
-                    'choose another column, or pass keys="word"',
-                    positions[rows[row]],
-                )
+        ids, is_integer = hash_ids(cells, salt), convert.parse_integers(cells)[1]
+        refused = ~is_integer & (keys == "integer" or convert.matches(cells, _FRACTION))
+        if (row := convert.first(refused)) is not None:
+            raise Fault(
+                f"{shown(cells[row].as_py())} in {what} is not a 64-bit integer; correct it, "
+                'choose another column, or pass keys="word"',
+                positions[rows[row]],
+            )
     numbers = convert.to_integers(cells.filter(is_integer), what, positions[rows[is_integer]])
     ids[is_integer] = hash_ids(numbers.to_numpy(), salt) if salted else numbers.to_numpy()
     return ids, rows
