@@ -32,6 +32,7 @@ _PROBES = ("/v2/health/live", "/v2/health/ready")  # these need no token, and te
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 # Handing a request to a thread costs more than a cached lookup of this many bytes of ids.
 _MAX_INLINE_BYTES = 128 << 10
+_MAX_JOINED_BYTES = 512 << 10  # Copying up to this much costs less than two more writes.
 
 
 def make_app(options: Options) -> Starlette:
@@ -72,6 +73,24 @@ class _RequireToken:
         await app(scope, receive, send)
 
 
+class _Tensors(Response):
+    """JSON and raw tensors. Large ones are sent from where they lie, without a copy."""
+
+    media_type = "application/octet-stream"
+
+    def __init__(self, parts: protocol.Parts) -> None:
+        size_bytes = sum(map(len, parts))
+        lengths = {"content-length": size_bytes, protocol.HEADER_LENGTH: len(parts[0])}
+        super().__init__(headers={name: str(length) for name, length in lengths.items()})
+        self._parts = parts if size_bytes > _MAX_JOINED_BYTES else [b"".join(parts)]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        for count, part in enumerate(self._parts, 1):
+            more = count < len(self._parts)
+            await send({"type": "http.response.body", "body": part, "more_body": more})
+
+
 class _Routes:
     """Starlette runs those that are not coroutines on its threads."""
 
@@ -97,9 +116,9 @@ class _Routes:
             body = await _read_body(request, self._options.limits.body_bytes)
             arguments = name, body, request.headers.get(protocol.HEADER_LENGTH)
             if name in worker.in_memory and len(body) <= _MAX_INLINE_BYTES:
-                answer, json_bytes = worker.infer(*arguments)
+                parts = worker.infer(*arguments)
             else:
-                answer, json_bytes = await asyncio.to_thread(worker.infer, *arguments)
+                parts = await asyncio.to_thread(worker.infer, *arguments)
             status = 200
         except Exception as error:
             status = _status_of(error)
@@ -108,10 +127,9 @@ class _Routes:
             # A name that a client made up must not become a label, or they would have no end.
             label = name if status == 200 or name in worker.names else ""
             worker.gauges.note_request(label, status, time.perf_counter() - began)
-        if json_bytes is None:
-            return Response(answer, media_type="application/json")
-        headers = {protocol.HEADER_LENGTH: str(json_bytes)}
-        return Response(answer, headers=headers, media_type="application/octet-stream")
+        if len(parts) == 1:
+            return Response(parts[0], media_type="application/json")
+        return _Tensors(parts)
 
     def metadata(self, request: Request) -> Response:
         return JSONResponse(protocol.metadata(*self._described(request)))

@@ -17,6 +17,7 @@ from emberstore.serve.options import Limits
 
 HEADER_LENGTH = "inference-header-content-length"
 VERSION = "1"  # a table has one version, whichever commit is served
+Parts = list[bytes | memoryview]
 
 _DTYPES = {"INT64": "<i8", "UINT64": "<u8", "INT32": "<i4", "FP32": "<f4"}
 _INTEGERS = ("INT64", "UINT64", "INT32")
@@ -66,14 +67,14 @@ def parse(body: bytes, header_length: str | None, dim: int, limits: Limits) -> Q
 
 def answer(
     model: str, query: Query, results: dict[str, NDArray[Any]], parameters: dict[str, Any]
-) -> tuple[bytes, int | None]:
-    """The body, and the length of its JSON if raw tensors follow that."""
+) -> Parts:
+    """The parts of the body: its JSON, and then each raw tensor."""
     outputs, raw = [], []
     for name, is_raw in query.outputs.items():
         flat = results[name].reshape(-1)
         output = {"name": name, "datatype": _OUTPUTS[name], "shape": results[name].shape}
         if is_raw:
-            raw.append(flat.data)
+            raw.append(flat.view(np.uint8).data)
         outputs.append(
             output
             | ({"parameters": {"binary_data_size": flat.nbytes}} if is_raw else {"data": flat})
@@ -82,7 +83,7 @@ def answer(
     if query.id is not None:
         response["id"] = query.id
     text = orjson.dumps(response | {"outputs": outputs}, option=orjson.OPT_SERIALIZE_NUMPY)
-    return b"".join([text, *raw]), len(text) if raw else None
+    return [text, *raw]
 
 
 def metadata(model: str, dim: int) -> dict[str, Any]:

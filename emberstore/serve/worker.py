@@ -48,7 +48,7 @@ class Worker:
             tables = checks.show(list(self.store.tables))
             raise Refusal(f"no table {checks.show(name)}; the store has {tables}", 404) from None
 
-    def infer(self, name: str, body: bytes, header_length: str | None) -> tuple[bytes, int | None]:
+    def infer(self, name: str, body: bytes, header_length: str | None) -> protocol.Parts:
         """As `protocol.answer`. All of the answer is of one commit."""
         with self.store.pinned():
             table = self.table(name)

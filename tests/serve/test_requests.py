@@ -26,6 +26,7 @@ def folder(tmp_path_factory):
         store.table("items", 8).assign(IDS, VECTORS)
         store.table("spilled.v2", 8, capacity=20, dtype="float64").assign(IDS, VECTORS)
         store.table("wide", 4096)
+        store.table("tiled", 256).assign(IDS, np.tile(VECTORS, 32))
         store.commit(step=2**53 + 1)
     return folder
 
@@ -64,6 +65,15 @@ def test_lookups_give_the_same_bits_as_json_and_as_binary(server, client, model,
     assert np.array_equal(result.as_numpy("found"), np.isin(ids, IDS))
     response = result.get_response()
     assert (response["id"], response["parameters"]["step"]) == ("née\n", 2**53 + 1)
+
+
+@pytest.mark.parametrize("count", [0, 500, 900])
+def test_an_answer_is_whole_whether_it_is_sent_in_one_part_or_several(server, client, count):
+    places = np.arange(count) % len(IDS)
+    for _ in range(2):  # A wrong length would spoil the connection's next answer.
+        result = client.infer("tiled", [tensor("ids", IDS[places])], headers=server.headers)
+        assert np.array_equal(result.as_numpy("vectors").ravel(), np.tile(VECTORS, 32)[places].flat)
+        assert result.as_numpy("found").tolist() == [True] * count
 
 
 @pytest.mark.parametrize("mode", [None, "sum", "mean", "sqrtn"])
@@ -115,6 +125,7 @@ def test_the_client_can_ask_what_is_served(server, client):
         "items",
         "spilled.v2",
         "wide",
+        "tiled",
     ]
     assert client.get_model_metadata("wide", **auth)["outputs"] == [
         {"name": "vectors", "datatype": "FP32", "shape": [-1, 4096]},
