@@ -16,6 +16,7 @@ from torture import fuzz
 from torture.damaging import watched
 
 _PARSERS = ("emberstore.format.", "emberstore._base.checks", "emberstore._rules.")
+_COMPILED_LATER = "emberstore._rules.abi"  # Its plain functions become kernels at a rule's use.
 
 
 def _instrument_parsers() -> None:
@@ -24,7 +25,8 @@ def _instrument_parsers() -> None:
     kernels = {found.py_func for found in objects if type(found) is CPUDispatcher}
     for found in objects:
         is_parser = type(found) is FunctionType and (found.__module__ or "").startswith(_PARSERS)
-        if is_parser and found not in kernels and found.__code__.co_filename.endswith(".py"):
+        is_python = is_parser and found not in kernels and found.__module__ != _COMPILED_LATER
+        if is_python and found.__code__.co_filename.endswith(".py"):
             atheris.instrument_func(found)
 
 
