@@ -100,7 +100,7 @@ def _likeliest(lines: list[str], options: Options) -> str:
             rows = [row for row in map(str.split, lines) if all(map(is_number, row))]
         widths = Counter(len(row) for row in rows if len(row) > 1)
         # A key such as "7,5" is not taken for a list.
-        values = [cell for row in rows for cell in row[not is_number(row[0]) :]]
+        values = [cell for row in rows if row for cell in row[not is_number(row[0]) :]]
         numeric = sum(len(cell) + 1 for cell in values if count_numbers(cell.strip(' "')))
         return max(widths.values(), default=0), numeric
 

@@ -173,6 +173,12 @@ def test_positions_count_blank_lines_and_lines_inside_quotes(save, encoding):
     assert rows(path) == [(f'é\r\n"{n}'.encode(), [n + 0.5]) for n in range(40)]
 
 
+@pytest.mark.parametrize("space", ["\x1d", "\x85", "\N{NO-BREAK SPACE}", "\N{IDEOGRAPHIC SPACE}"])
+def test_a_line_of_other_white_space_is_named(save, space):
+    path = save("a.csv", CSV.replace("\ncafé", f"\n{space}\ncafé"))
+    assert "line 3: the line has 1 cells, not 3" in refusal(path)
+
+
 def test_text_is_rounded_once(save):
     # Just above the midpoint of two float32 values, and rounded onto it by float64.
     text = "1.00000005960464477539062500001"
