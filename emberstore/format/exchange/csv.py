@@ -157,6 +157,8 @@ def check_key_is_first(rows: Rows, options: Options) -> None:
 def _by_place(columns: list[Column], options: Options) -> Options:
     """Without a header, the key comes first and all else is the vector."""
     names = [column.name for column in columns if column.kind != "empty"]
+    if not names:
+        raise Fault("the first rows have only white space; remove them, or pass skip_lines=")
     key = None if options.keys == "row" else options.key_column or names[0]
     is_index = columns[0].counts_rows and len(names) > 2 and key == names[1]
     vector = options.vector_columns or [name for name in names[is_index:] if name != key]

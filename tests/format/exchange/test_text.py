@@ -177,6 +177,7 @@ def test_positions_count_blank_lines_and_lines_inside_quotes(save, encoding):
 def test_a_line_of_other_white_space_is_named(save, space):
     path = save("a.csv", CSV.replace("\ncafé", f"\n{space}\ncafé"))
     assert "line 3: the line has 1 cells, not 3" in refusal(path)
+    assert "only white space" in refusal(save("b.csv", f"{space}\n"), header=False)
 
 
 def test_text_is_rounded_once(save):
