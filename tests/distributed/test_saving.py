@@ -142,9 +142,11 @@ def test_a_missing_stale_or_foreign_shard_raises_on_all_and_harms_nothing(group,
     ]:
         once(group, lambda: source and shutil.copytree(source, shard))  # noqa: B023
         before = files_in(path)
+        dist.barrier(group)  # A rank has a file of its own while it tries to open.
         for read_only in (False, True):
             with pytest.raises(es.CorruptionError, match=message):
                 ShardedStore(path, group, read_only=read_only)
+        dist.barrier(group)
         assert files_in(path) == before
         once(group, lambda: shutil.rmtree(shard, ignore_errors=True))
     once(group, lambda: (folder / "right").rename(shard))
