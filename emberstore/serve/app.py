@@ -16,7 +16,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -32,7 +32,7 @@ _PROBES = ("/v2/health/live", "/v2/health/ready")  # these need no token, and te
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 # Handing a request to a thread costs more than a cached lookup of this many bytes of ids.
 _MAX_INLINE_BYTES = 128 << 10
-_MAX_JOINED_BYTES = 512 << 10  # Copying up to this much costs less than two more writes.
+_MAX_JOINED_BYTES = 512 << 10  # A larger answer is sent in its parts, which spares a copy.
 
 
 def make_app(options: Options) -> Starlette:
@@ -73,24 +73,6 @@ class _RequireToken:
         await app(scope, receive, send)
 
 
-class _Tensors(Response):
-    """JSON and raw tensors. Large ones are sent from where they lie, without a copy."""
-
-    media_type = "application/octet-stream"
-
-    def __init__(self, parts: protocol.Parts) -> None:
-        size_bytes = sum(map(len, parts))
-        lengths = {"content-length": size_bytes, protocol.HEADER_LENGTH: len(parts[0])}
-        super().__init__(headers={name: str(length) for name, length in lengths.items()})
-        self._parts = parts if size_bytes > _MAX_JOINED_BYTES else [b"".join(parts)]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        for count, part in enumerate(self._parts, 1):
-            more = count < len(self._parts)
-            await send({"type": "http.response.body", "body": part, "more_body": more})
-
-
 class _Routes:
     """Starlette runs those that are not coroutines on its threads."""
 
@@ -127,9 +109,7 @@ class _Routes:
             # A name that a client made up must not become a label, or they would have no end.
             label = name if status == 200 or name in worker.names else ""
             worker.gauges.note_request(label, status, time.perf_counter() - began)
-        if len(parts) == 1:
-            return Response(parts[0], media_type="application/json")
-        return _Tensors(parts)
+        return _response(parts)
 
     def metadata(self, request: Request) -> Response:
         return JSONResponse(protocol.metadata(*self._described(request)))
@@ -170,6 +150,21 @@ class _Routes:
         with self._worker.store.pinned():
             table = self._worker.table(request.path_params["name"])
             return table.name, table.dim
+
+
+def _response(parts: protocol.Parts) -> Response:
+    if len(parts) == 1:
+        return Response(parts[0], media_type="application/json")
+
+    async def each() -> AsyncIterator[bytes | memoryview]:  # A plain iterator would take a thread.
+        for part in parts:
+            yield part
+
+    size_bytes, kind = sum(map(len, parts)), "application/octet-stream"
+    headers = {"content-length": str(size_bytes), protocol.HEADER_LENGTH: str(len(parts[0]))}
+    if size_bytes > _MAX_JOINED_BYTES:
+        return StreamingResponse(each(), headers=headers, media_type=kind)
+    return Response(b"".join(parts), headers=headers, media_type=kind)
 
 
 def _require_version(request: Request) -> None:

@@ -46,9 +46,10 @@ class TableImport:
     ) -> Bools:
         """Load a row for each id but padding. Returns which did not lose to another of their id."""
         table = self._loaded
-        # Asked for indexes, NumPy sorts, which is several times faster than its hash table.
-        present = table.residency.peek(np.unique(ids, return_index=True)[0])
-        winners = _last_of_each(ids) if last_wins else _first_of_each(ids, present.ids)
+        winners = _first_of_each(ids[::-1])[::-1] if last_wins else _first_of_each(ids)
+        present = table.residency.peek(ids[winners])
+        if not last_wins:
+            winners &= ~np.isin(ids, present.ids)
         padding = table.state.settings.padding_id
         taken = winners if padding is None else winners & (ids != padding)
         headers = np.zeros(np.count_nonzero(taken), HEADER)
@@ -109,11 +110,7 @@ def opened_for_import(folder: Path) -> Iterator[Store]:
             raise
 
 
-def _first_of_each(ids: Ints, earlier: Ints) -> Bools:
+def _first_of_each(ids: Ints) -> Bools:
     first = np.zeros(len(ids), np.bool_)
     first[np.unique(ids, return_index=True)[1]] = True
-    return first & ~np.isin(ids, earlier)
-
-
-def _last_of_each(ids: Ints) -> Bools:
-    return _first_of_each(ids[::-1], ids[:0])[::-1]
+    return first

@@ -117,6 +117,11 @@ def to_words(column: pa.Array, positions: Positions) -> pa.Array:
     return words
 
 
+def are_short_integers(text: pa.Array) -> bool:
+    """Whether Arrow can cast them all, which is several times faster than `parse_integers`."""
+    return bool(matches(text, "-?[0-9]{1,18}").all())
+
+
 def to_integers(column: pa.Array, what: str, positions: Positions) -> pa.Array:
     """int64 values. Those from 2**63 up keep their 64 bits, and so come out negative."""
     require_present(column, what, positions)
@@ -130,7 +135,7 @@ def to_integers(column: pa.Array, what: str, positions: Positions) -> pa.Array:
             raise Fault(f"{values[row]} in {what.replace('key', 'keys')} {cause}", positions[row])
         return pa.array(values.astype(np.int64))
     text = trim(column.cast(pa.binary()))
-    if matches(text, "-?[0-9]{1,18}").all():  # This is several times faster than what follows.
+    if are_short_integers(text):
         return text.cast(pa.int64())
     ids, fits = parse_integers(_without_exponents(text))
     if (row := first(~fits)) is not None:

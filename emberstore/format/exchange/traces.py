@@ -23,7 +23,6 @@ from .formats import detect_format, open_part
 from .source import Options, Positions
 
 _KEYS = ("auto", "integer", "word")
-_SHORT = "-?[0-9]{1,18}"  # Arrow casts these, which is several times faster than parsing.
 _FRACTION = r"[+-]?[0-9]*[.,][0-9]+(?:[eE][+-]?[0-9]+)?"
 _MISSING = r"(?i:nan|null)|NA|\\N|"  # as NumPy, R and databases write it; or nothing at all
 
@@ -114,7 +113,7 @@ def _to_ids(
     else:
         raise Fault(f"{what} holds {cells.type}, not integers or words")
     cells, rows = cells.filter(filled), rows[filled.to_numpy(zero_copy_only=False)]
-    if cells.type == pa.binary() and keys != "word" and convert.matches(cells, _SHORT).all():
+    if cells.type == pa.binary() and keys != "word" and convert.are_short_integers(cells):
         cells = cells.cast(pa.int64())
     if cells.type != pa.binary():
         ids, is_integer = np.empty(len(cells), np.int64), np.ones(len(cells), bool)
