@@ -64,6 +64,12 @@ class Batch(NamedTuple):
         count = group_ids(ids, buckets, distinct, sightings, groups)
         return cls(ids, distinct[:count], sightings[:count], groups)
 
+    def once_each(self) -> "Batch":
+        """The batch of this one's distinct ids."""
+        count = len(self.distinct)
+        groups = np.arange(count, dtype=np.int32)
+        return Batch(self.distinct, self.distinct, np.ones(count, np.int64), groups)
+
     def is_of(self, ids: Ints) -> bool:
         return len(ids) == len(self.ids) and _equal(ids, self.ids)
 

@@ -87,6 +87,19 @@ def gather(cells: Floats, slots: Ints, groups: Any, vectors: Floats, streamed: b
 
 
 @kernel
+def gather_stored(rows: Bytes, slots: Ints, stored: Bytes) -> None:
+    """Copy each slot's vector as it is stored. Bytes of zero are zeros in every precision."""
+    size, ahead = stored.shape[1], _ahead(stored.shape[1])
+    for i in range(len(slots)):
+        if i + ahead < len(slots) and slots[i + ahead] >= 0:
+            simd.prefetch_span(_vector_address(rows, slots[i + ahead]), size)
+        if slots[i] < 0:
+            stored[i] = 0
+        else:
+            simd.copy(address(stored, i), _vector_address(rows, slots[i]), size, rows)
+
+
+@kernel
 def pool(
     cells: Floats, slots: Ints, groups: Any, bags: Pooling, pooled: Floats, start: int, stop: int
 ) -> None:

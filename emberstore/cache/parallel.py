@@ -63,9 +63,14 @@ def gather(
 ) -> None:
     """Fill `vectors`, which came from `room_for_vectors`, with the vector of each id or each bag.
 
+    A matrix of bytes in its place gets the vector of each distinct id, as it is stored.
+
     `note_use` is given each distinct id's position once, by the thread that is first to need its
     row and just before that. A pass of its own would wait for every row a second time.
     """
+    if vectors.itemsize == 1:
+        _gather_stored(workers, cells.view(np.uint8), slots, vectors, note_use)
+        return
     if bags is None and len(vectors) <= _FEW_IDS:  # The way through `split` would cost more.
         if note_use:
             note_use(_ALL)
@@ -88,6 +93,17 @@ def gather(
             kernels.pool(cells, slots, groups, bags, vectors, start, stop)
 
     workers.split(part, count, size)
+
+
+def _gather_stored(
+    workers: Workers, rows: Any, slots: Ints, stored: Any, note_use: Callable[[slice], None] | None
+) -> None:
+    def part(start: int, stop: int) -> None:
+        if note_use:
+            note_use(slice(start, stop))
+        kernels.gather_stored(rows, slots[start:stop], stored[start:stop])
+
+    workers.split(part, len(slots), min(_PART_IDS, part_size(stored.shape[1])))
 
 
 def sum_groups(workers: Workers, grads: Gradients, places: Ints) -> tuple[Floats, bool]:

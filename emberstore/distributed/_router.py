@@ -14,8 +14,9 @@ import pyarrow as pa
 
 from emberstore._base.arrays import require_finite
 from emberstore._base.hashing import buffers_of
-from emberstore._base.record import Bools, Bytes, Floats, Ints, Records, joined
+from emberstore._base.record import HEADER, Bools, Bytes, Floats, Ints, Records, joined
 from emberstore.cache import parallel
+from emberstore.cache.batch import Batch
 from emberstore.distributed._calls import Message
 from emberstore.distributed._coordinator import RankCoordinator
 from emberstore.distributed._routing import Answer, Counted, Route
@@ -26,7 +27,7 @@ from emberstore.store.multi_table import TableCall
 from emberstore.store.session import Session
 from emberstore.tiers import vocabulary
 from emberstore.tiers.engine import Engine
-from emberstore.tiers.table import MAX_REMEMBERED_IDS, TieredTable
+from emberstore.tiers.table import MAX_REMEMBERED_IDS, Grouped, TieredTable
 
 NO_IDS = np.empty(0, np.int64)
 _MAX_HINTS = 1024
@@ -51,6 +52,17 @@ class _Arrival(NamedTuple):
 
     def call(self, table: TieredTable, **more: Any) -> TableCall:
         return TableCall(table, self.ids, self.ids.shape, **more)
+
+    def lookup(self, table: TieredTable, *, counted: bool) -> TableCall:
+        """Vectors travel as they are stored, so a narrow table's are not widened here."""
+        if counted:
+            batch: Batch = Counted.of_counts(self.ids, self.joined_values(np.int32))
+        else:
+            batch = Batch.of(self.ids)
+        settings, room = table.state.settings, None
+        if settings.dtype != table.dtype.name:
+            room = np.empty((len(batch.distinct), settings.layout.stored_vector.itemsize), np.uint8)
+        return self.call(table, grouped=Grouped(batch, room))
 
     def part(self, answers: Any, rank: int) -> Any:
         return answers[self.bounds[rank] : self.bounds[rank + 1]]
@@ -106,47 +118,47 @@ class Router:
 
     def lookup(self, calls: Sequence[TableCall], *, train: bool) -> list[Answer]:
         tables = [call.table for call in calls]
-        results = [
-            parallel.room_for_vectors(c.ids, c.bags, c.table.state.settings.dim, c.table.dtype)
-            for c in calls
-        ]
-        routes = [self._route(call.table, call.ids) for call in calls]
+        results = [*map(_room_for_result, calls)]
+        routes = [self._route_of_lookup(call) for call in calls]
         self._ranks.require_same({"train": train})
         counts = [route.counts if train else NO_IDS for route in routes]
         if train:
-            self._read_clock()
+            self.read_clock()
         arrivals, _ = self._send(tables, routes, counts)
         if not calls:
             return []
         revisions = _revisions(tables)
-        owned = [
-            a.call(t, batch=Counted.of_counts(a.ids, a.joined_values(np.int32)) if train else None)
-            for t, a in zip(tables, arrivals, strict=True)
-        ]
+        owned = [a.lookup(table, counted=train) for table, a in zip(tables, arrivals, strict=True)]
         reads = multi_table.lookup(owned, self._now if train else None, self._ranks)
         replies: list[list[Any]] = [[] for _ in range(self._world_size)]
         for table, arrival, read in zip(tables, arrivals, reads, strict=True):
             found, fallback = read.found, self._own_fallback(table)
+            is_narrow = read.vectors.itemsize == 1
+            stored = read.vectors.take(read.batch.groups, 0) if is_narrow else read.vectors
             for rank, reply in enumerate(replies):
-                reply += arrival.part(read.vectors, rank), arrival.part(found, rank), fallback
+                reply += arrival.part(stored, rank), arrival.part(found, rank), fallback
         messages = self._ranks.last_round(tables, _changed(tables, revisions), replies)
         return [
             route.spread(call, [message.arrays[3 * i : 3 * i + 3] for message in messages], vectors)
             for i, (call, route, vectors) in enumerate(zip(calls, routes, results, strict=True))
         ]
 
-    def update(self, calls: Sequence[TableCall], *, average: bool = False) -> None:
+    def update(
+        self, calls: Sequence[TableCall], *, average: bool = False, timed: bool = False
+    ) -> None:
         """A call without `grads` has nothing to add; if no rank has, its table takes no step.
 
         `average` is for a step of layers. Its ranks may differ in `observe`, and then none does.
+        `timed` says that `read_clock` has been called.
         """
-        self._read_clock()
+        if not timed:
+            self.read_clock()
         tables, calls = [call.table for call in calls], self._redirected(calls)
         routes = [self._route(call.table, call.ids) for call in calls]
         sums = [_finite_sums(call, route) for call, route in zip(calls, routes, strict=True)]
         for values in sums if average else ():
             values /= self._world_size
-        rules = {table.state.name: table.state.settings.optimizer for table in tables}
+        rules = {c.table.state.name: c.optimizer or c.table.state.settings.optimizer for c in calls}
         self._ranks.require_same({"optimizer": {n: r and r._to_data() for n, r in rules.items()}})
         given, observe = [c.grads is not None for c in calls], all(c.observe for c in calls)
         if not average:
@@ -154,7 +166,12 @@ class Router:
         arrivals, notes = self._send(tables, routes, sums, (given, observe))
         given_by_rank, observe_by_rank = zip(*notes, strict=True)
         owned = [
-            arrival.call(table, grads=arrival.vectors(table), observe=all(observe_by_rank))
+            arrival.call(
+                table,
+                grads=arrival.vectors(table),
+                observe=all(observe_by_rank),
+                optimizer=calls[i].optimizer,
+            )
             for i, (table, arrival) in enumerate(zip(tables, arrivals, strict=True))
             if any(flags[i] for flags in given_by_rank)
         ]
@@ -214,7 +231,7 @@ class Router:
         """An owner may find that another word has an id, so the ranks decide before any writes."""
         call, (ids, words) = self._ranks.current, vocabulary.distinct(ids, words)
         call.same["tables"] = [table.state.name]
-        self._read_clock()
+        self.read_clock()
         ranks = owners(ids, self._world_size)
         parts = (np.flatnonzero(ranks == rank) for rank in range(self._world_size))
         arrived = _received(call.exchange([_to_send(ids[p], words.take(p)) for p in parts]))
@@ -233,21 +250,21 @@ class Router:
 
     @property
     def _now(self) -> int:
-        """Rank 0's time, once a call's first round has followed `_read_clock`."""
+        """Rank 0's time, once a call's first round has followed `read_clock`."""
         return self._ranks.current.now
 
-    def _read_clock(self) -> None:
+    def read_clock(self) -> None:
         """The time rides with the first round, since `Coordinator.now` would cost another."""
         if self._ranks.leads:
             self._ranks.current.now = self._session.now()
 
     def _own_fallback(self, table: TieredTable) -> Any:
-        """The fallback row's vector, on the rank that has it."""
+        """The fallback row's vector as it is stored, on the rank that has it."""
         fallback = table.state.settings.fallback_id
         if fallback is None or not self._ranks.shard.owns(ids := np.array([fallback])).all():
             return NO_IDS
-        layout = table.state.settings.layout  # a lookup would count, and disturb the lookahead
-        return layout.wide.converted(table.rows(ids), layout)["vector"]
+        row = table.rows(ids).view(np.uint8)  # a lookup would count, and disturb the lookahead
+        return row[HEADER.itemsize :][: table.state.settings.layout.stored_vector.itemsize]
 
     def _redirected(self, calls: Sequence[TableCall]) -> list[TableCall]:
         """Gradients for a fallback row go to its owner, which takes two rounds to find out."""
@@ -262,6 +279,15 @@ class Router:
             return call._replace(ids=np.where(own, call.ids, settings.fallback_id))
 
         return [*map(redirected, calls)]
+
+    def _route_of_lookup(self, call: TableCall) -> Route:
+        if call.grouped is None:
+            return self._route(call.table, call.ids)
+        route = Route.of_batch(call.grouped.batch, self._world_size)
+        if len(route.ids) <= MAX_REMEMBERED_IDS:  # The update will have the distinct ids.
+            once = route._replace(batch=route.batch.once_each(), counts=np.ones_like(route.counts))
+            self._last_routes[call.table] = once
+        return route
 
     def _route(self, table: TieredTable, ids: Ints) -> Route:
         """An update usually has the ids of the lookup before it."""
@@ -308,7 +334,7 @@ class Router:
         times_only: bool = False,
     ) -> None:
         """Make a change that an owner cannot refuse, and that so needs no round to decide."""
-        self._read_clock()
+        self.read_clock()
         (arrival,), _ = self._send([table], [route], [values])
         revisions = _revisions([table])
         self._ranks.current.decided = True
@@ -319,6 +345,13 @@ class Router:
         answers = [[answer(rank)] for rank in range(self._world_size)]
         messages = self._ranks.current.exchange(answers, last=last)
         return np.concatenate([message.arrays[0] for message in messages])
+
+
+def _room_for_result(call: TableCall) -> Any:
+    table = call.table
+    if call.grouped:
+        return call.grouped.room
+    return parallel.room_for_vectors(call.ids, call.bags, table.state.settings.dim, table.dtype)
 
 
 def _to_send(ids: Ints, words: pa.Array) -> list[Any]:

@@ -9,6 +9,7 @@ from emberstore._base.jit import kernel
 from emberstore._base.record import HEADER, Bools, Bytes, Floats, Ints
 from emberstore.cache import parallel
 from emberstore.cache.batch import Batch
+from emberstore.cache.simd import CELL_TYPES
 from emberstore.format.shards import owners
 from emberstore.store.multi_table import TableCall
 
@@ -27,7 +28,10 @@ class Route(NamedTuple):
 
     @classmethod
     def of(cls, ids: Ints, world_size: int) -> Self:
-        batch = Batch.of(ids)
+        return cls.of_batch(Batch.of(ids), world_size)
+
+    @classmethod
+    def of_batch(cls, batch: Batch, world_size: int) -> Self:
         ranks, size = owners(batch.distinct, world_size), len(batch.distinct)
         bounds = np.append(0, np.bincount(ranks, minlength=world_size).cumsum())
         ids, places = np.empty((2, size), np.int64)
@@ -43,18 +47,20 @@ class Route(NamedTuple):
     def spread(self, call: TableCall, replies: Sequence[list[Bytes]], vectors: Floats) -> Answer:
         """Fill in a vector for each id or bag of the batch.
 
-        An owner replies with vectors, which of them it found, and the fallback row or nothing.
+        An owner replies with stored vectors, which of them it found, and the fallback row's or
+        nothing.
         """
-        dim, dtype, workers = vectors.shape[1], vectors.dtype, call.table.runtime.workers
+        settings, start = call.table.state.settings, HEADER.itemsize
+        size = settings.layout.stored_vector.itemsize
         sent, flags, fallbacks = zip(*replies, strict=True)
         found, fallback = np.concatenate(flags).view(np.bool_), np.concatenate(fallbacks)
         # These are laid out as a cache's rows, so that its kernels give the bits of one store.
-        cells = np.empty((len(self.ids), HEADER.itemsize // dtype.itemsize + dim), dtype)
-        for (part,), reply in zip(self.parts(cells), sent, strict=True):
-            part[:, -dim:] = reply.view(dtype).reshape(-1, dim)
+        rows = np.empty((len(self.ids), start + size), np.uint8)
+        for (part,), reply in zip(self.parts(rows), sent, strict=True):
+            part[:, start:] = reply.reshape(-1, size)
         if len(fallback):
-            rowless = ~found & (self.ids != call.table.state.settings.padding_id)
-            cells[rowless, -dim:] = fallback.view(dtype)
+            rows[~found & (self.ids != settings.padding_id), start:] = fallback
+        cells, workers = rows.view(CELL_TYPES[settings.dtype]), call.table.runtime.workers
         parallel.gather(workers, cells, self.places, self.batch, call.bags, vectors)
         return Answer(vectors, found[self.places][self.batch.groups])
 

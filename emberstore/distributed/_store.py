@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Self, cast
 
 from emberstore._base import checks
@@ -17,6 +17,7 @@ from emberstore.store import multi_table
 from emberstore.store.config import read_config
 from emberstore.store.declare import declare, declaring
 from emberstore.store.multi_table import TableCall
+from emberstore.store.overlap import Overlap, Updates
 from emberstore.store.store import Store
 from emberstore.tiers.store_folder import shard_folder
 from emberstore.tiers.table import TieredTable
@@ -27,6 +28,7 @@ _TABLE_SIGNATURE = inspect.signature(Store.table)
 class ShardedStore(Store):
     """A `Store` whose ids are spread over the ranks of a torch.distributed `group`.
 
+    By default that is the default group or, if that is NCCL's, a Gloo group that the store makes.
     Each rank keeps its shard in a folder of its own under `path`, and takes the other `options`
     of `Store` for that shard. Calls are collective: all ranks make them, in one order, and an
     error on one is raised on all. `store[name]`, `tables` and the properties are not, nor are
@@ -117,10 +119,28 @@ class ShardedStore(Store):
     def _update_with_mean(
         self, updates: Mapping[str, tuple[Any, Any] | None], observe: bool
     ) -> None:
-        """This and the next two are for layers: see nn/_sharded.py."""
+        """This and the next three are for layers: see nn/_sharded.py."""
         with self._updating("step", updates) as pairs:
             calls = [_optional_update(*pair)._replace(observe=observe) for pair in pairs]
             self._router.update(calls, average=True)
+
+    def _update_overlapped(
+        self, names: Collection[str], fetch: Callable[[], Updates], observe: bool
+    ) -> None:
+        # Rounds from two threads on one group could each meet the other's on another rank.
+        overlap = Overlap(fetch, parallel=self._coordinator.wire.has_own_group)
+
+        def check(table: TieredTable, update: Any) -> TableCall:
+            return _optional_update(table, update)._replace(observe=observe)
+
+        def update() -> None:
+            with self._updating("step", dict.fromkeys(names)) as pairs:
+                self._router.read_clock()
+                with overlap.released([table for table, _ in pairs], check) as calls:
+                    self._router.update(calls, average=True, timed=True)
+
+        self._session.check_caller()
+        overlap.start(update)
 
     def _mean_gradient(
         self, name: str, update: tuple[Any, Any] | None

@@ -36,6 +36,7 @@ _INLINE_BYTES = _FRAME_BYTES - _HEADER_BYTES
 _ALIGNMENT = 16
 
 _LOCKS: "weakref.WeakKeyDictionary[Any, threading.RLock]" = weakref.WeakKeyDictionary()
+_OWN_GROUPS: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
 class PeerError(EmberstoreError):
@@ -58,9 +59,12 @@ class Wire:
                 "group must be None or a process group that this rank is in, "
                 f"not {checks.show(group)}"
             )
+        self.has_own_group = group is None and "cpu:" not in dist.get_backend_config()
+        if self.has_own_group:
+            group = _beside_default_group()
         if "cpu:" not in (backends := dist.get_backend_config(group)):
             raise ValueError(
-                f"group must carry CPU tensors, but has only {backends}; pass "
+                f"group must carry CPU tensors, but has only {backends}; leave it out, or pass "
                 'group=torch.distributed.new_group(backend="gloo", timeout=timeout), with the '
                 "timeout of init_process_group, which a new group does not inherit"
             )
@@ -123,6 +127,15 @@ class Wire:
             ) from error
         self.bytes_sent += len(data) - sending[self.shard.rank]
         return received
+
+
+def _beside_default_group() -> Any:
+    """A Gloo group of all ranks, with the default group's timeout. All stores share it."""
+    world: Any = dist.group.WORLD
+    if world not in _OWN_GROUPS:
+        timeout = world._get_backend(world._device_types[0]).options._timeout
+        _OWN_GROUPS[world] = dist.new_group(backend="gloo", timeout=timeout)
+    return _OWN_GROUPS[world]
 
 
 def _headers(frames: Bytes) -> Any:

@@ -54,6 +54,11 @@ class RowLayout:
         fields = (field for array in self._arrays for field in precision.fields_of(*array))
         return np.dtype([*fields]).itemsize
 
+    @cached_property
+    def stored_vector(self) -> np.dtype[np.void]:
+        """The fields that follow a header and hold the vector."""
+        return np.dtype(precision.fields_of(*self._arrays[0]), align=True)
+
     @property
     def _arrays(self) -> list[tuple[str, str, int]]:
         state = [(name, self.state_dtype, length) for name, length in self.state]
@@ -99,8 +104,7 @@ class RowLayout:
         """Each vector as the bytes that follow a header. One that overflows is a ValueError."""
         if vectors.dtype.name == self.dtype:
             return vectors.view(np.uint8)
-        fields = precision.fields_of(*self._arrays[0])
-        packed = np.zeros(len(vectors), np.dtype(fields, align=True))
+        packed = np.zeros(len(vectors), self.stored_vector)
         for key, field in _encoded("vector", vectors, self.dtype, ids).items():
             packed[key] = field
         return as_matrix(packed, "uint8")

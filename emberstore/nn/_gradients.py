@@ -1,7 +1,7 @@
 """Gradient arithmetic: concatenating gradients, summing by id, and differentiating bag weights."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,10 +49,17 @@ def summed(gradients: Sequence[Gradient], padding_id: int | None) -> Gradient:
 
 def for_weights(gradient: Gradient, vectors: Floats, padding_id: int | None) -> Floats:
     """The gradient of each entry's weight, in the caller's order, given each entry's vector."""
-    request, bags = gradient.request, gradient.request.bag_numbers
-    result = np.empty(len(bags))
-    _dot(result, vectors, gradient.values, bags)
+    products = np.empty(len(vectors))
+    _dot(products, vectors, gradient.values, gradient.request.bag_numbers)
+    return from_products(gradient.request, products, padding_id, vectors.dtype)
+
+
+def from_products(
+    request: IdRequest, result: Floats, padding_id: int | None, dtype: np.dtype[Any]
+) -> Floats:
+    """As `for_weights`, given the product of each entry's vector with its bag's gradient."""
     if request.mode != "sum":
+        bags = request.bag_numbers
         # A weight is also in its bag's divisor d: (g·v - g·pooled * d') / d.
         weights, inverses = request.weights_or_ones, _inverse_divisors(request, padding_id)
         with np.errstate(invalid="ignore", over="ignore"):  # A scaled loss may overflow.
@@ -62,7 +69,7 @@ def for_weights(gradient: Gradient, vectors: Floats, padding_id: int | None) -> 
     if request.order is not None:
         result[request.order] = result.copy()
     with np.errstate(over="ignore"):
-        return result.astype(vectors.dtype)
+        return result.astype(dtype)
 
 
 def _as_sums(request: IdRequest, padding_id: int | None) -> IdRequest:

@@ -77,6 +77,7 @@ class Link:
         self.all_observed = True  # whether no waiting gradient is of a read with `observe=False`
         self._parts: list[Gradient] = []
         self._guards: list[Callable[[], None]] = []
+        self._arrivals: list[Callable[[], None]] = []
         self._bytes = self._summed_bytes = 0
         self._is_summed = self._is_averaged = False
         self._passes = 0  # backward passes since the last step, each counted at the next read
@@ -149,17 +150,27 @@ class Link:
         `grads` is not copied. If its memory may be written meanwhile, pass a copy, or a `guard`
         that raises if that has happened.
         """
-        gradient = self._gradient(request, grads)
+        self.hold(self._gradient(request, grads), guard)
+
+    def hold(
+        self,
+        gradient: Gradient,
+        guard: Callable[[], None] | None = None,
+        arrival: Callable[[], None] | None = None,
+    ) -> None:
+        """As `gather`. If the values are on their way from a device, `arrival` waits for them."""
         with self.lock:
             # The doubling keeps the cost of summing in proportion to what arrives.
             large = self._passes and self._bytes > 2 * self._summed_bytes + _UNSUMMED_BYTES
             if large or len(self._parts) >= _MAX_PARTS:
                 self.summed()
             self._parts.append(gradient)
-            self.all_observed &= request.observe
+            self.all_observed &= gradient.request.observe
             self._expects_gradient, self._idle_steps = False, 0
             if guard:
                 self._guards.append(guard)
+            if arrival:
+                self._arrivals.append(arrival)
             self._bytes += gradient.nbytes
             self._in_backward, self._is_summed, self._is_averaged = True, False, False
 
@@ -170,6 +181,23 @@ class Link:
             if len(parts) < 2:
                 return parts[0] if parts else None
             return _gradients.joined(parts, self.table.padding_id)
+
+    def pending_later(self) -> Callable[[], Gradient] | None:
+        """As `pending`, for another thread to work out. Nothing done meanwhile changes it."""
+        with self.lock:
+            parts, arrivals = self._parts.copy(), self._arrivals.copy()
+            if self._guards:  # Their memory is the caller's.
+                parts = [
+                    Gradient(request, values.copy()) for request, values in self._intact_parts()
+                ]
+        padding_id = self.table.padding_id if len(parts) > 1 else None
+
+        def pending() -> Gradient:
+            for wait in arrivals:
+                wait()
+            return parts[0] if len(parts) == 1 else _gradients.joined(parts, padding_id)
+
+        return pending if parts else None
 
     def summed(self) -> Gradient | None:
         """As `pending`, with a row for each distinct id. To scale or clip, change it in place."""
@@ -201,7 +229,7 @@ class Link:
         with self.lock:
             if stepped and self._parts:
                 self._passes, self._in_backward = 0, False
-            self._parts, self._guards, self._is_averaged = [], [], False
+            self._parts, self._guards, self._arrivals, self._is_averaged = [], [], [], False
             self._bytes = self._summed_bytes = 0
             self.all_observed = True
 
@@ -262,6 +290,9 @@ class Link:
     def _intact_parts(self) -> list[Gradient]:
         for guard in self._guards:
             guard()
+        while self._arrivals:
+            self._arrivals[-1]()
+            self._arrivals.pop()
         return self._parts
 
     def __reduce__(self) -> Any:

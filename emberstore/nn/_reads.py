@@ -9,8 +9,11 @@ from emberstore.nn._request import IdRequest
 from emberstore.store import peek
 from emberstore.store.multi_table import Bags
 
+Wanted = tuple[Link, IdRequest, Use]
+_Call = tuple[tuple[object, Use, str, bool], dict[Link, list[int]]]
 
-def read_all(reads: Sequence[tuple[Link, IdRequest, Use]]) -> list[Floats]:
+
+def read_all(reads: Sequence[Wanted]) -> list[Floats]:
     """Return `Link.read` of each. Reads that share a lookup are all counted before admission.
 
     Only a lone read may ask for `found`.
@@ -18,17 +21,8 @@ def read_all(reads: Sequence[tuple[Link, IdRequest, Use]]) -> list[Floats]:
     if len(reads) == 1:
         link, request, use = reads[0]
         return [link.read(request, use)]
-    calls: list[tuple[tuple[object, Use, str, bool], dict[Link, list[int]]]] = []
-    last: object = None
-    for position, (link, request, use) in enumerate(reads):
-        # This is no key of a dict, since an enum is slow to hash.
-        if (kind := (link.store, use, request.mode, request.observe)) != last:
-            last, call = kind, next((each for key, each in calls if key == kind), {})
-            if not call:
-                calls.append((kind, call))
-        call.setdefault(link, []).append(position)
     results: list[Any] = [None] * len(reads)
-    for (store, use, _, observe), call in calls:
+    for (store, use, _, observe), call in lookups_for(reads):
         found = _look_up(store, use, observe, call, reads)
         for link, positions in call.items():
             vectors, start = found[link.name], 0
@@ -42,12 +36,26 @@ def read_all(reads: Sequence[tuple[Link, IdRequest, Use]]) -> list[Floats]:
     return results
 
 
+def lookups_for(reads: Sequence[Wanted]) -> list[_Call]:
+    """Each lookup's store, use, mode and `observe`, and the positions of its tables' reads."""
+    calls: list[_Call] = []
+    last: object = None
+    for position, (link, request, use) in enumerate(reads):
+        # This is no key of a dict, since an enum is slow to hash.
+        if (kind := (link.store, use, request.mode, request.observe)) != last:
+            last, call = kind, next((each for key, each in calls if key == kind), {})
+            if not call:
+                calls.append((kind, call))
+        call.setdefault(link, []).append(position)
+    return calls
+
+
 def _look_up(
     store: Any,
     use: Use,
     observe: bool,
     call: dict[Link, list[int]],
-    reads: Sequence[tuple[Link, IdRequest, Use]],
+    reads: Sequence[Wanted],
 ) -> dict[str, Floats]:
     """Make one lookup. `call` has the positions of each table's reads."""
     peek.require_live(store, [link.table for link in call])

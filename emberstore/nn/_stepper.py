@@ -1,11 +1,12 @@
 """One step over several tables: what every back end's `TableOptimizer` is built on."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from emberstore._base import interrupts
+from emberstore._base import checks, interrupts
 from emberstore.nn import _sharded
 from emberstore.nn._gradients import Gradient
 from emberstore.nn._link import MAX_GRADIENT_MEMORY, MAX_MICRO_BATCHES, Limits, Link
@@ -20,7 +21,9 @@ class Stepper:
         layers: Iterable[tuple[Link, bool]],
         max_micro_batches: int = MAX_MICRO_BATCHES,
         max_gradient_memory: str = MAX_GRADIENT_MEMORY,
+        overlap: bool = False,
     ) -> None:
+        self._overlaps = checks.flag("overlap", overlap)
         limits, layers = Limits.checked(max_micro_batches, max_gradient_memory), list(layers)
         if not layers:
             raise ValueError("the model has no emberstore layer, so there is no table to step")
@@ -59,6 +62,9 @@ class Stepper:
                     self._step()
 
     def _step(self) -> None:
+        if self._overlaps:
+            self._start_step()
+            return
         # A store with no gradients is listed too, since all ranks must make the same calls.
         stores: dict[object, dict[Link, Gradient]] = {store: {} for store in self._stores}
         try:
@@ -87,6 +93,21 @@ class Stepper:
             except ValueError:
                 _require_finite(pending)  # Its message suits a layer's user better.
                 raise
+            for link in links:
+                link.discard(stepped=True)
+
+    def _start_step(self) -> None:
+        """Each store steps in a thread of its own, which also waits for the gradients."""
+        with _sharded.sharing_refusal(self._stores):
+            pending = {link: later for link in self.links if (later := link.pending_later())}
+            for link in pending:
+                link.require_table()
+        for store in dict.fromkeys(self._stores):
+            links = self._links_of(store)
+            if not _sharded.is_sharded(store):
+                links = [link for link in links if link in pending]
+            if links:
+                _start_update(links, pending)
             for link in links:
                 link.discard(stepped=True)
 
@@ -123,6 +144,17 @@ def _update(pending: dict[Link, Gradient], observe: bool) -> None:
             weights=request.weights,
             observe=observe,
         )
+
+
+def _start_update(links: Sequence[Link], pending: dict[Link, Callable[[], Gradient]]) -> None:
+    """Only a sharded table may have no gradient."""
+
+    def fetch() -> dict[str, Any]:
+        gradients = {link.name: pending[link]() if link in pending else None for link in links}
+        return {name: g and (g.request.for_store(), g.values) for name, g in gradients.items()}
+
+    observe = all(link.all_observed for link in links)
+    links[0].store._update_overlapped([link.name for link in links], fetch, observe)
 
 
 def _require_finite(pending: dict[Link, Gradient]) -> None:

@@ -10,7 +10,7 @@ import math
 from emberstore._base import interrupts
 from emberstore._base.files import storage_errors
 from emberstore.errors import BackgroundError, ClosedError
-from emberstore.store import upkeep
+from emberstore.store import overlap, upkeep
 from emberstore.store.coordinator import Coordinator, all_shared_settings
 from emberstore.store.session import Session
 from emberstore.store.tasks import Task
@@ -37,7 +37,7 @@ def commit(
             request = CommitRequest(True, coordinator.now(session), step, extra, keep)
             moment = _fix_moment(engine, coordinator, request)
         _make_durable(session, engine, coordinator, moment)
-    return session.tasks.report(unheard)
+    return session.tasks.report(unheard) or overlap.unheard(engine.tables.values())
 
 
 def _write_ahead(session: Session, engine: Engine) -> None:
@@ -131,7 +131,9 @@ def close(session: Session, coordinator: Coordinator, *, committing: bool) -> No
                         _make_durable(session, engine, coordinator, moment)
             if unheard is None:
                 unheard = [t for t in tasks.all if t.error and not t.future.collected]
-            failure = tasks.report(unheard)
+            failure = tasks.report(unheard) or overlap.unheard(
+                session.newest.engine.tables.values()
+            )
         finally:
             session.close()
     if failure and committing:

@@ -12,11 +12,12 @@ from emberstore._base import checks
 from emberstore._base.arrays import Ragged, as_bags, as_ids, as_vectors
 from emberstore._base.interrupts import deferred
 from emberstore._base.record import Bools, Floats, Ints
-from emberstore.cache.batch import MODES, Batch, Pooling
+from emberstore.cache.batch import MODES, Pooling
+from emberstore.optim import Optimizer
 from emberstore.store.coordinator import Coordinator
 from emberstore.store.session import Session
 from emberstore.tiers.engine import Engine
-from emberstore.tiers.table import Lookup, TieredTable
+from emberstore.tiers.table import Grouped, Lookup, TieredTable
 
 Result = TypeVar("Result")
 
@@ -38,6 +39,13 @@ class Bags:
     weights: ArrayLike | None = None
 
 
+class DistinctRows(NamedTuple):
+    """Stands for a table's ids in a lookup by layers that expand and pool on a device."""
+
+    grouped: Grouped  # with room
+    precision: str  # that the room is made for
+
+
 class Read(Protocol):
     @property
     def vectors(self) -> Floats: ...
@@ -54,17 +62,13 @@ class TableCall(NamedTuple):
     shape: tuple[int, ...]  # of the result or the gradients, without their last axis
     bags: Pooling | None = None
     grads: Any = None
-    batch: Batch | None = None  # the ids of a lookup, if they are grouped already
+    grouped: Grouped | None = None  # the ids of a lookup
     observe: bool = True  # whether an update marks its rows as used
+    optimizer: Optimizer | None = None  # the table's, as it was when an overlapped step began
 
     @classmethod
     def of_bags(cls, table: TieredTable, ragged: Ragged, mode: str) -> "TableCall":
-        if mode not in MODES:
-            raise ValueError(f"mode must be one of {', '.join(MODES)}, not {checks.show(mode)}")
-        weights, padding = ragged.weights_in(table.dtype), table.state.settings.padding_id
-        bags = Pooling.of(ragged.ids, ragged.offsets, weights, mode, padding)
-        if mode != "sum" and not (finite := np.isfinite(bags.divisors)).all():
-            raise ValueError(f"the weights of bag {finite.argmin()} overflow {table.dtype}")
+        bags = checked_pooling(ragged, mode, table.dtype, table.state.settings.padding_id)
         return cls(table, ragged.ids, bags.divisors.shape, bags)
 
     def with_grads(self, grads: Any, observe: bool) -> "TableCall":
@@ -84,12 +88,26 @@ class TableCall(NamedTuple):
         return vectors, read.found if self.bags else read.found.reshape(self.shape)
 
 
+def checked_pooling(
+    ragged: Ragged, mode: str, dtype: np.dtype[Any], padding: int | None
+) -> Pooling:
+    if mode not in MODES:
+        raise ValueError(f"mode must be one of {', '.join(MODES)}, not {checks.show(mode)}")
+    bags = Pooling.of(ragged.ids, ragged.offsets, ragged.weights_in(dtype), mode, padding)
+    if mode != "sum" and not (finite := np.isfinite(bags.divisors)).all():
+        raise ValueError(f"the weights of bag {finite.argmin()} overflow {dtype}")
+    return bags
+
+
 @contextlib.contextmanager
 def using(session: Session, argument: str, names: Any, *, writing: bool) -> Iterator[Engine]:
     """The engine, with the locks of the tables that are the keys of `names`."""
     require_mapping(argument, names)
     with session.some(names, writing=writing) as engine:
         require_tables(engine, names)
+        for name in names:
+            if refusals := engine.tables[name].refusals:
+                raise refusals.pop()
         yield engine
 
 
@@ -109,6 +127,11 @@ def checked_lookup(table: TieredTable, given: Any) -> TableCall:
         if isinstance(given, Bags):
             ragged = as_bags(given.ids, given.offsets, given.weights)
             return TableCall.of_bags(table, ragged, given.mode)
+        if type(given) is DistinctRows:
+            if given.precision != table.state.settings.dtype:
+                raise ValueError("it was given another precision during this read; read again")
+            ids = given.grouped.batch.ids
+            return TableCall(table, ids, ids.shape, grouped=given.grouped)
         ids, shape = as_ids(given)
         return TableCall(table, ids, shape)
     except (TypeError, ValueError) as error:
@@ -128,7 +151,7 @@ def checked_update(table: TieredTable, pair: Any, observe: bool) -> TableCall:
 def lookup(calls: Sequence[TableCall], now: int | None, coordinator: Coordinator) -> list[Lookup]:
     """The caller holds the locks of the tables, which are distinct and at least one."""
     with _trimming(calls):
-        begun = each(calls, lambda _, c: c.table.begin_lookup(c.ids, now, c.bags, c.batch))
+        begun = each(calls, lambda _, c: c.table.begin_lookup(c.ids, now, c.bags, c.grouped))
         if now is not None:
             coordinator.decide()
         with calls[0].table.runtime.health.changing:
@@ -140,7 +163,8 @@ def update(calls: Sequence[TableCall], now: int, coordinator: Coordinator) -> No
     refusals = []
     with _trimming(calls):
         steps = each(
-            calls, lambda _, c: c.table.begin_update(c.ids, c.grads, now, c.bags, c.observe)
+            calls,
+            lambda _, c: c.table.begin_update(c.ids, c.grads, now, c.bags, c.observe, c.optimizer),
         )
         with calls[0].table.runtime.health.changing:
             finite = each(calls, lambda i, _: steps[i].run())

@@ -1,10 +1,12 @@
 """What layers ask of a store beyond its public calls: chiefly, what a commit holds."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from emberstore._base.files import storage_errors
 from emberstore.format import extra as extra_format
+from emberstore.format.settings import TableSettings
 from emberstore.store.store import Store, Table
 
 
@@ -34,6 +36,17 @@ def require_live(store: Store, tables: Iterable[Table]) -> None:
         found = present.get(table._name)
         if found is None or found.state.table_id != table._table_id:
             _ = table.dim
+
+
+def settings_of(table: Table) -> TableSettings:
+    """It takes no lock, and so does not wait for an overlapped step."""
+    table._session.check_process()
+    return table._live().state.settings
+
+
+def on_one_commit(store: Store) -> contextlib.AbstractContextManager[None]:
+    """A block in which no refresh changes the settings of a reader's tables."""
+    return store._session.pinned(wait=False) if store.read_only else contextlib.nullcontext()
 
 
 def of_present(store: Store) -> Preview:

@@ -27,11 +27,11 @@ def lookup(session: Session, ids: Mapping[str, Any]) -> Reads:
             if not calls:
                 return [], []
             begun = multi_table.each(
-                calls, lambda _, c: shared.attempt(c.table, c.ids, c.bags), locked=False
+                calls, lambda _, c: shared.attempt(c.table, c.ids, c.bags, c.grouped), locked=False
             )
         reads = []
         for call, outcome in zip(calls, begun, strict=True):
             with locks.of_table(call.table.state.name):
                 session.engine(lease=lease)  # the store may have closed since
-                reads.append(shared.finish(call.table, call.ids, call.bags, outcome))
+                reads.append(shared.finish(call.table, call.ids, call.bags, call.grouped, outcome))
     return calls, reads

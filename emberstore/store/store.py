@@ -6,7 +6,7 @@ import functools
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from types import MappingProxyType, TracebackType
@@ -40,6 +40,7 @@ from emberstore.store import (
 from emberstore.store.config import read_config
 from emberstore.store.coordinator import Coordinator
 from emberstore.store.declare import CapacityWatch, declare, declaring
+from emberstore.store.overlap import Overlap, Updates
 from emberstore.store.session import Session
 from emberstore.store.table import TableHandle
 from emberstore.store.tasks import Awaited, Kind, Task
@@ -309,6 +310,22 @@ class Store:
             pairs = [(engine.tables[name], pair) for name, pair in updates.items()]
             if calls := [multi_table.checked_update(*pair, observe) for pair in pairs]:
                 multi_table.update(calls, self._session.now(), self._coordinator)
+
+    def _update_overlapped(
+        self, names: Collection[str], fetch: Callable[[], Updates], observe: bool
+    ) -> None:
+        """A step of layers with `overlap=True`. `fetch` gives the updates of these tables."""
+        session, overlap = self._session, Overlap(fetch)
+
+        def update() -> None:
+            with multi_table.using(session, "names", dict.fromkeys(names), writing=True) as engine:
+                tables, now = [engine.tables[name] for name in names], session.now()
+                check = functools.partial(multi_table.checked_update, observe=observe)
+                with overlap.released(tables, check) as calls:
+                    multi_table.update(calls, now, self._coordinator)
+
+        session.check_caller()
+        overlap.start(update)
 
     def commit(
         self, step: int | None = None, extra: Any = None, *, keep: str | None = None

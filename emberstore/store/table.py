@@ -95,6 +95,8 @@ class TableHandle:
             # The generator of `_using` would slow a small call by a tenth.
             with whole_call(), self._locked():
                 table = self._live(writing=training)
+                if table.refusals:
+                    raise table.refusals.pop()
                 if train:
                     table.require_trainable()
                 read = table.lookup(flat, self._session.now() if training else None)
@@ -116,6 +118,8 @@ class TableHandle:
         (flat, shape), observe = as_ids(ids), checks.flag("observe", observe)
         with whole_call(), self._locked():
             table = self._live(writing=True)
+            if table.refusals:
+                raise table.refusals.pop()
             values = as_vectors(grads, "grads", shape, table.state.settings.dim, table.dtype)
             table.update(flat, values, self._session.now(), None, observe)
 
@@ -563,10 +567,10 @@ class TableHandle:
             lease = session.lease_in_use()
             with session.locks.lookups.share():
                 call = checked(table := self._live(lease=lease))
-                begun = shared.attempt(table, call.ids, call.bags)
+                begun = shared.attempt(table, call.ids, call.bags, None)
             with lock:
                 self._live(lease=lease)
-                return call, shared.finish(table, call.ids, call.bags, begun)
+                return call, shared.finish(table, call.ids, call.bags, None, begun)
 
     # A sharded table overrides these four.
 
@@ -638,7 +642,10 @@ class TableHandle:
     @contextlib.contextmanager
     def _using(self, *, writing: bool = False) -> Iterator[TieredTable]:
         with whole_call(), self._locked():
-            yield self._live(writing=writing)
+            table = self._live(writing=writing)
+            if table.refusals:
+                raise table.refusals.pop()
+            yield table
 
     def _live(self, *, writing: bool = False, lease: Lease | None = None) -> TieredTable:
         table = self._session.engine(writing=writing, lease=lease).tables.get(self._name)

@@ -120,5 +120,5 @@ def _try_lookups(table: TableHandle) -> None:
             ids = rows.records["id"][: min(rows.size, _TRIAL_IDS, _TRIAL_BYTES // row_bytes)].copy()
         for _ in range(2):
             with table._session.locks.lookups.share():
-                shared.attempt(live, ids, None)
+                shared.attempt(live, ids, None, None)
     table._read_shared(lambda live: TableCall(live, ids[:0], (0,)))  # this one has nothing to count

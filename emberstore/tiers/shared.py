@@ -18,7 +18,7 @@ from emberstore.cache import index, kernels, parallel, policy
 from emberstore.cache.batch import Batch, Pooling, group_ids
 from emberstore.cache.hit_density import add_use, is_hottest
 from emberstore.tiers.residency import Fetched
-from emberstore.tiers.table import Lookup, TieredTable
+from emberstore.tiers.table import Grouped, Lookup, TieredTable
 
 _MAX_SMALL_IDS = 1 << 13  # a larger lookup is shared among the store's threads
 _MAX_SMALL_BYTES = 2 << 20
@@ -32,18 +32,24 @@ class Served(NamedTuple):
     removals: int  # the arena's, for as long as which the lookup's slots are valid
 
 
-def attempt(table: TieredTable, ids: Ints, bags: Pooling | None) -> Served | Fetched | None:
+def attempt(
+    table: TieredTable, ids: Ints, bags: Pooling | None, grouped: Grouped | None
+) -> Served | Fetched | None:
     """The part of a lookup that needs no lock. `finish` does the rest, which with None is all."""
     residency, state = table.residency, table.state
     if residency.prefetcher.active:
         return None
     rows, settings, count, now = residency.rows, state.settings, len(ids), int(state.heat_clock)
     dim, dtype, fallback_slot = settings.dim, table.dtype, -1
-    small = not bags and count <= _MAX_SMALL_IDS and count * dim <= _MAX_SMALL_BYTES // 4
+    small = (
+        not (bags or grouped) and count <= _MAX_SMALL_IDS and count * dim <= _MAX_SMALL_BYTES // 4
+    )
     if small:
         vectors = np.empty((count, dim), dtype)
         distinct, sightings, slots = np.empty((3, count), np.int64)
         groups, buckets = np.empty(count, np.int32), np.empty(4 << count.bit_length(), np.uint16)
+    elif grouped:
+        batch, vectors = grouped
     else:
         vectors, batch = parallel.room_for_vectors(ids, bags, dim, dtype), Batch.of(ids)
     with residency.readers.share():
@@ -78,11 +84,15 @@ def attempt(table: TieredTable, ids: Ints, bags: Pooling | None) -> Served | Fet
 
 
 def finish(
-    table: TieredTable, ids: Ints, bags: Pooling | None, begun: Served | Fetched | None
+    table: TieredTable,
+    ids: Ints,
+    bags: Pooling | None,
+    grouped: Grouped | None,
+    begun: Served | Fetched | None,
 ) -> Lookup:
     """Call with the table's lock held."""
     if not isinstance(begun, Served):
-        return table.lookup(ids, None, bags, begun)
+        return table.lookup(ids, None, bags, grouped, begun)
     lookup, hits, removals = begun
     table.count_lookup(lookup.batch, lookup.slots, hits)
     table.residency.note_shared_use(lookup.batch.distinct, lookup.slots, hits, removals)

@@ -6,7 +6,7 @@ change, so a batch that is too large is refused like any other.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from emberstore.cache.batch import Batch, Pooling
 from emberstore.cache.simd import CELL_TYPES
 from emberstore.format.manifest import TableState
 from emberstore.format.settings import TableSettings
+from emberstore.optim import Optimizer
 from emberstore.tiers.disk import DiskTier
 from emberstore.tiers.residency import NO_SLOTS, Fetched, Residency
 from emberstore.tiers.rules import Step, TableRules
@@ -52,6 +53,13 @@ class _Verdict(NamedTuple):
     rows: Records  # one for each that is admitted
 
 
+class Grouped(NamedTuple):
+    """Ids that are grouped already."""
+
+    batch: Batch
+    room: Any = None  # if given, it gets each distinct id's vector as stored, and is the result
+
+
 class Lookup(NamedTuple):
     """A lookup that can no longer be refused. Until it is finished, it has changed nothing."""
 
@@ -79,6 +87,7 @@ class TieredTable:
         self.dtype = np.dtype(state.settings.layout.wide.dtype)  # of lookups and gradients
         self._cell_type = np.dtype(CELL_TYPES[state.settings.dtype])
         self._trainable = state.settings.trainable
+        self.refusals: list[Exception] = []  # of an overlapped step, shared by all of its tables
         self._last: _LastLookup | None = None
         self._in_use = NO_SLOTS  # the rows of the call in progress
 
@@ -120,11 +129,12 @@ class TieredTable:
         ids: Ints,
         now: int | None,
         bags: Pooling | None = None,
+        grouped: Grouped | None = None,
         fetched: Fetched | None = None,
     ) -> Lookup:
         """A vector for each id or each bag: training at time `now`, or with None evaluating."""
         try:
-            return self.finish_lookup(self.begin_lookup(ids, now, bags, None, fetched))
+            return self.finish_lookup(self.begin_lookup(ids, now, bags, grouped, fetched))
         finally:
             self.trim()
 
@@ -133,15 +143,16 @@ class TieredTable:
         ids: Ints,
         now: int | None,
         bags: Pooling | None,
-        batch: Batch | None = None,
+        grouped: Grouped | None = None,
         fetched: Fetched | None = None,
     ) -> Lookup:
         """All of a lookup that can be refused. Whatever happens, `trim` must follow."""
         now = now if self._trainable else None
         if now is not None and self.rules.codeless:
             self.rules.require_functions("initializer", "admission")
-        vectors = parallel.room_for_vectors(ids, bags, self.state.settings.dim, self.dtype)
-        residency, batch = self.residency, batch or Batch.of(ids)
+        residency, (batch, vectors) = self.residency, grouped or (Batch.of(ids), None)
+        if vectors is None:
+            vectors = parallel.room_for_vectors(ids, bags, self.state.settings.dim, self.dtype)
         slots, hits, fallback_slot = self._promote_for_reading(batch, fetched)
         complete = hits == len(slots)
         self.count_lookup(batch, slots, hits)
@@ -176,7 +187,9 @@ class TieredTable:
             read(None)
         residency.advance_heat_clock(slots)
         if now is not None and len(batch.ids) <= MAX_REMEMBERED_IDS:
-            self._remember(batch, slots, complete=complete)
+            # Whoever takes distinct rows brings back their summed gradients.
+            expected = batch.once_each() if vectors.itemsize == 1 else batch
+            self._remember(expected, slots, complete=complete)
         return lookup
 
     def update(
@@ -193,10 +206,16 @@ class TieredTable:
             step.refuse()
 
     def begin_update(
-        self, ids: Ints, grads: Floats, now: int, bags: Pooling | None, observe: bool
+        self,
+        ids: Ints,
+        grads: Floats,
+        now: int,
+        bags: Pooling | None,
+        observe: bool,
+        optimizer: Optimizer | None = None,
     ) -> Step:
         """All of an update that changes nothing. Whatever happens, `trim` must follow."""
-        state, optimizer = self.state, self.state.settings.optimizer
+        state, optimizer = self.state, optimizer or self.state.settings.optimizer
         if optimizer is None:
             self.require_trainable()
             raise ValueError(

@@ -15,6 +15,10 @@ import pytest
 from tests.support import ROOT, run_python
 
 FRAMEWORKS = sorted(file.stem for file in (ROOT / "tests/nn/adapters").glob("[a-z]*.py"))
+DEVICE_AGNOSTIC = [
+    f"test_torch_{name}"
+    for name in ("layers", "collections", "gradients", "optimizer", "dense", "convert", "compile")
+]
 
 
 @pytest.mark.slow
@@ -29,14 +33,20 @@ def test_what_is_special_to_a_framework(framework, tmp_path):
     run_in(framework, f"tests/nn/only/{framework}.py", tmp_path)
 
 
-def run_in(framework, file, folder):
+@pytest.mark.slow
+@pytest.mark.parametrize("file", ["contract", *DEVICE_AGNOSTIC])
+def test_pytorchs_layers_do_the_same_when_they_move_distinct_rows(file, tmp_path):
+    run_in("torch", f"tests/nn/{file}.py", tmp_path, "-p", "tests.nn.distinct_by_default")
+
+
+def run_in(framework, file, folder, *options):
     """Without a `folder` each, two runs at once would both clear out pytest's old ones."""
     python = os.environ.get(f"EMBERSTORE_PYTHON_{framework.upper()}")
     wanted = python or os.environ.get("EMBERSTORE_ALL_FRAMEWORKS")
     if not wanted and importlib.util.find_spec(framework) is None:
         pytest.skip(f"{framework} is not installed; make test-all installs it")
     result = subprocess.run(
-        [python or sys.executable, "-m", "pytest", "-q", f"--basetemp={folder}", file],
+        [python or sys.executable, "-m", "pytest", "-q", f"--basetemp={folder}", *options, file],
         cwd=ROOT,
         env=os.environ | {"EMBERSTORE_FRAMEWORK": framework},
         capture_output=True,

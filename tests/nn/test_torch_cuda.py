@@ -13,11 +13,19 @@ from torch.utils.checkpoint import checkpoint
 import emberstore as es
 import emberstore.nn.torch as enn
 from emberstore.distributed import ShardedStore
+from tests.nn.device_cases import *  # noqa: F403
+from tests.nn.device_cases import Mixed, moved, train_mixed
+from tests.nn.test_frameworks import run_in
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 ROWS, DIM, LR = 200, 8, 0.1
 FIRST = np.random.default_rng(0).standard_normal((ROWS, DIM)).astype(np.float32)
+
+
+@pytest.fixture
+def device():
+    return "cuda"
 
 
 def table_in(store):
@@ -44,7 +52,8 @@ def batches(count=5, device="cuda"):
 class Pair:
     """The same small model twice: over a table, and over `torch.nn.Embedding`."""
 
-    def __init__(self, store):
+    def __init__(self, store, overlap=False):
+        self.overlap = overlap
         torch.manual_seed(0)
         head = torch.nn.Linear(DIM, 1)
         self.ours = torch.nn.Sequential(enn.Embedding(table_in(store)), copy.deepcopy(head)).cuda()
@@ -53,7 +62,7 @@ class Pair:
     def train(self, loop, wrap=lambda model: model, **tolerance):
         """`loop(model, optimizers)` must leave both models the same, and not as they were."""
         dense = torch.optim.SGD(self.ours.parameters(), LR)
-        loop(wrap(self.ours), [dense, enn.TableOptimizer(self.ours)])
+        loop(wrap(self.ours), [dense, enn.TableOptimizer(self.ours, overlap=self.overlap)])
         loop(self.theirs, [torch.optim.SGD(self.theirs.parameters(), LR)])
         assert_close(rows_of(self.ours[0]), rows_of(self.theirs[0]), **tolerance)
         assert_close(self.ours[1].weight, self.theirs[1].weight, **tolerance)
@@ -68,8 +77,55 @@ def plain_loop(model, optimizers, forward=lambda model, ids: model(ids)):
             optimizer.step()
 
 
-def test_a_model_trains_as_with_pytorchs_embedding(store):
-    Pair(store).train(plain_loop)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_model_trains_as_with_pytorchs_embedding(store, overlap):
+    stats = moved(lambda: Pair(store, overlap).train(plain_loop))
+    assert (stats.uploads, stats.downloads) == (5, 5)
+
+
+@pytest.mark.slow
+def test_the_contract_holds(tmp_path, monkeypatch):
+    monkeypatch.setenv("EMBERSTORE_DEVICE", "cuda")
+    run_in("torch", "tests/nn/contract.py", tmp_path)
+
+
+def test_a_collections_inputs_come_from_the_gpu_in_one_copy(store):
+    layers = enn.EmbeddingBagCollection(dict.fromkeys("abc", table_in(store))).cuda()
+    ids, lengths = torch.arange(6).cuda(), torch.tensor([2, 0, 4]).cuda()
+    features = {"a": (ids, lengths.int()), "b": (ids[::2], lengths // 2, ids[:3].bfloat16())}
+    features["c"] = ids.view(2, 3).T
+    assert moved(lambda: layers(features)).downloads == 1
+    on_cpu = torch.utils._pytree.tree_map(torch.Tensor.cpu, features)
+    assert_close(layers(features), layers(on_cpu), rtol=0, atol=0)
+
+
+def test_neither_pass_waits_for_the_gpu(store):
+    layer, ids = enn.EmbeddingBag(table_in(store)).cuda(), batches(1, "cpu")[0]
+    optimizer = enn.TableOptimizer(layer, overlap=True)
+    for spin in (1, 1, 2_000_000_000):  # The first use of a kernel or a buffer waits.
+        torch.cuda.synchronize()
+        torch.cuda._sleep(spin)
+        spun = torch.cuda.current_stream().record_event()
+        layer(ids).sum().backward()
+        optimizer.step()
+    assert not spun.query()
+    assert layer.table.updates == 3
+    assert spun.query()
+
+
+def test_a_gpu_that_lags_gets_each_batchs_own_rows(store):
+    layer, ids = enn.Embedding(table_in(store)).cuda().eval(), batches(200, "cpu")
+    layer(ids[0])
+    torch.cuda._sleep(500_000_000)
+    assert_close(torch.stack([*map(layer, ids)]).cpu(), torch.tensor(FIRST[np.stack(ids)]))
+
+
+def test_the_path_is_allowed_where_only_deterministic_algorithms_are(store):
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert train_mixed(Mixed(store, None).cuda())
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize(("layer_on", "ids_on"), [("cuda", "cpu"), ("cpu", "cuda")])
@@ -232,14 +288,15 @@ def test_a_table_itself_says_that_it_needs_ids_on_the_cpu(store):
         table_in(store).lookup(torch.tensor([3]).cuda())
 
 
-def test_sharded_tables_beside_nccl(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("own", "overlap"), [(True, False), (False, False), (False, True)])
+def test_sharded_tables_beside_nccl(tmp_path, monkeypatch, own, overlap):
     for library in ("GLOO", "NCCL"):
         monkeypatch.setenv(f"{library}_SOCKET_IFNAME", "lo")
     dist.init_process_group("nccl", f"file://{tmp_path / 'meeting'}", world_size=1, rank=0)
     try:
-        with pytest.raises(ValueError, match="new_group"):
-            ShardedStore(tmp_path / "store")
-        with ShardedStore(tmp_path / "store", group=dist.new_group(backend="gloo")) as store:
-            Pair(store).train(plain_loop, torch.nn.parallel.DistributedDataParallel)
+        with ShardedStore(
+            tmp_path / "store", dist.new_group(backend="gloo") if own else None
+        ) as store:
+            Pair(store, overlap).train(plain_loop, torch.nn.parallel.DistributedDataParallel)
     finally:
         dist.destroy_process_group()

@@ -89,7 +89,7 @@ def test_a_gradient_that_autograd_also_gives_to_a_parameter_is_kept_apart(store,
 
 
 def test_a_gradient_changed_before_the_step_is_refused(store):
-    layer, grads = enn.Embedding(filled(store)), torch.ones(5, DIM)
+    layer, grads = enn.Embedding(filled(store), transfer="vectors"), torch.ones(5, DIM)
     optimizer = enn.TableOptimizer(layer)
     layer(IDS).backward(grads)
     grads.zero_()

@@ -11,6 +11,7 @@ from emberstore.nn.torch._folders import CheckpointFolders  # noqa: E402
 from emberstore.nn.torch._layers import Embedding, EmbeddingBag  # noqa: E402
 from emberstore.nn.torch._optimizer import TableOptimizer  # noqa: E402
 from emberstore.nn.torch._saving import load, save  # noqa: E402
+from emberstore.nn.torch._transfers import TransferStats, transfer_stats  # noqa: E402
 
 __all__ = [
     "CheckpointFolders",
@@ -19,8 +20,10 @@ __all__ = [
     "EmbeddingBagCollection",
     "EmbeddingCollection",
     "TableOptimizer",
+    "TransferStats",
     "convert",
     "load",
     "materialize",
     "save",
+    "transfer_stats",
 ]

@@ -85,19 +85,23 @@ def _repeated(result: Any, samples: Tensor) -> Tensor:
 class EmbeddingCollection(_Collection[Embedding]):
     """An `Embedding` for each feature, with one lookup for all of them.
 
-    `tables` maps features to their tables, which they may share, and `freeze` freezes them all. A
-    feature's ids are a tensor, or values with lengths, which give a jagged nested tensor.
+    `tables` maps features to their tables, which they may share, and `freeze` and `transfer` hold
+    for all. A feature's ids are a tensor, or values with lengths, which give a jagged tensor.
     """
 
-    def __init__(self, tables: Mapping[str, Table], *, freeze: bool = False) -> None:
-        super().__init__(tables, lambda feature: Embedding(tables[feature], freeze=freeze))
+    def __init__(
+        self, tables: Mapping[str, Table], *, freeze: bool = False, transfer: str | None = None
+    ) -> None:
+        super().__init__(
+            tables, lambda feature: Embedding(tables[feature], freeze=freeze, transfer=transfer)
+        )
 
 
 class EmbeddingBagCollection(_Collection[EmbeddingBag]):
     """An `EmbeddingBag` for each feature, with one lookup for all of them.
 
     `tables` maps features to their tables, which they may share. `mode` is one for all, or a dict
-    with one for each, and `freeze` freezes them all.
+    with one for each, and `freeze` and `transfer` hold for all.
 
     A feature's bags are `(values, lengths)`, `(values, lengths, weights)`, TorchRec's
     `JaggedTensor`, or a tensor with a bag in each row.
@@ -109,11 +113,12 @@ class EmbeddingBagCollection(_Collection[EmbeddingBag]):
         mode: str | Mapping[str, str] = "mean",
         *,
         freeze: bool = False,
+        transfer: str | None = None,
     ) -> None:
         def layer_for(feature: str) -> EmbeddingBag:
             if isinstance(mode, Mapping) and feature not in mode:
                 raise ValueError(f"mode has no entry for the feature {feature!r}")
             chosen = mode[feature] if isinstance(mode, Mapping) else mode
-            return EmbeddingBag(tables[feature], chosen, freeze=freeze)
+            return EmbeddingBag(tables[feature], chosen, freeze=freeze, transfer=transfer)
 
         super().__init__(tables, layer_for)

@@ -17,7 +17,6 @@ from torch import Tensor
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
 from emberstore.nn import _sharded
-from emberstore.nn._link import Use
 from emberstore.nn.torch import _autograd, _inputs
 
 _LAYERS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -41,6 +40,7 @@ class _Plan(NamedTuple):
 
     form: str
     mode: str
+    transfer: str
     dim: int
     recording: int
     training: int
@@ -115,7 +115,9 @@ def _call(reads: Sequence[Operands]) -> list[Tensor]:
         weights_learn = recording and has_weights and each_weights.requires_grad
         flags = recording, layer.training, anchor.requires_grad, has_weights, weights_learn
         numbers = " ".join(["1" if flag else "0" for flag in (*flags, observe, return_found)])
-        plans.append(f"{form} {layer._pooling} {layer._dim} {numbers}")
+        plans.append(
+            f"{form} {layer._pooling} {layer._transfer or 'default'} {layer._dim} {numbers}"
+        )
         handles.append(layer._handle)
         anchors.append(anchor if layer.training and not layer._read_only else anchor.detach())
         ids.append(each_ids)
@@ -127,7 +129,18 @@ def _call(reads: Sequence[Operands]) -> list[Tensor]:
 
 def _parsed(plans: str) -> list[_Plan]:
     words = [plan.split() for plan in plans.split(",")]
-    return [_Plan(form, mode, *map(int, numbers)) for form, mode, *numbers in words]
+    return [_Plan(form, mode, way, *map(int, numbers)) for form, mode, way, *numbers in words]
+
+
+def _target(plans: list[_Plan], anchors: list[Tensor], ids: list[Tensor]) -> torch.device | None:
+    """The device that all of the reads move distinct rows to, if there is one."""
+    targets = {
+        _autograd.target_of(
+            None if plan.transfer == "default" else plan.transfer, anchor, each.device
+        )
+        for plan, anchor, each in zip(plans, anchors, ids, strict=True)
+    }
+    return targets.pop() if len(targets) == 1 else None
 
 
 def _input(plan: _Plan, ids: Tensor, bounds: Tensor, weights: Tensor) -> _inputs.Input:
@@ -155,16 +168,17 @@ def _read(
     parsed, layers, reads = _parsed(plans), [_LAYERS[int(handle)] for handle in handles], []
     with _sharded.sharing_refusal(layer.table.store for layer in layers):
         inputs = [*map(_input, parsed, ids, bounds, weights)]
+    target = _target(parsed, anchors, ids)
     for plan, layer, anchor, given in zip(parsed, layers, anchors, inputs, strict=True):
         recording = bool(plan.recording) or _autograd.is_recording()
         read = layer._read(given, recording, (bool(plan.training), bool(plan.trainable)))
-        reads.append(read._replace(anchor=anchor))
+        reads.append(read._replace(anchor=anchor, target=target))
     weighted = [i for i, plan in enumerate(parsed) if plan.weights_learn]
-    results, kept = _autograd.forward(reads, weighted)
+    results, kept = _autograd.forward(reads, weighted, _autograd.trip_for(reads))
     if len(results) > 1:  # An operator's results may not share memory.
         results = [result.clone() for result in results]
     for i, plan in enumerate(parsed):
-        needed = torch.from_numpy(kept[i]) if i in kept else torch.empty(0, device="cpu")
+        needed = torch.as_tensor(kept.get(i, ()), device=target or "cpu")
         results.append(needed.double() if plan.weights_learn else needed.long())
     if parsed[0].return_found:
         results.append(_inputs.found_in(inputs[0], ids[0]).to(results[0].device))
@@ -180,7 +194,7 @@ def _(
     bounds: list[Tensor],
     weights: list[Tensor],
 ) -> list[Tensor]:
-    results, kept = [], []
+    results, kept, place = [], [], _target(_parsed(plans), anchors, ids) or "cpu"
     for plan, anchor, each, ends in zip(_parsed(plans), anchors, ids, bounds, strict=True):
         if plan.form in ("ids", "rows"):
             shape = each.shape if plan.form == "ids" else each.shape[:-1]
@@ -189,10 +203,10 @@ def _(
         device = each.device if anchor.device.type == "cpu" else anchor.device
         results.append(anchor.new_empty((*shape, plan.dim), device=device))
         if plan.weights_learn:
-            kept.append(torch.empty((each.numel(), plan.dim), dtype=torch.float64, device="cpu"))
+            kept.append(torch.empty((each.numel(), plan.dim), dtype=torch.float64, device=place))
         else:
             size = (results[-1].numel() // plan.dim, plan.dim) if plan.mode == "max" else (0,)
-            kept.append(torch.empty(size, dtype=torch.int64, device="cpu"))
+            kept.append(torch.empty(size, dtype=torch.int64, device=place))
     if (first := _parsed(plans)[0]).return_found:
         found = ids[0].shape if first.form == "ids" else (ids[0].numel(),)
         kept.append(results[0].new_empty(found, dtype=torch.bool))
@@ -201,43 +215,53 @@ def _(
 
 @torch.library.custom_op("emberstore::gather", mutates_args=())
 def _gather(
-    plan: str,
-    handle: Tensor,
-    anchor: Tensor,
-    ids: Tensor,
-    bounds: Tensor,
-    weights: Tensor,
-    kept: Tensor,
-    grad: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """Give a table the gradient of one read. Returns those of the anchor and of the weights."""
-    (parsed,), layer = _parsed(plan), _LAYERS[int(handle)]
-    given, link = _input(parsed, ids, bounds, weights), layer._mailbox.link
-    read = _autograd.Read(layer._mailbox, layer._watch, layer.anchor, given, Use.TRAIN)
-    grad = grad.to("cpu", copy=True)  # The graph reuses its memory.
-    learns = link.use(training=bool(parsed.training), trainable=bool(parsed.trainable)).learns
-    if learns and read.anchor.requires_grad and _accumulates(read.anchor):
-        _autograd.send(read, grad, kept.numpy())
-    if not parsed.weights_learn:
-        return anchor.new_zeros(anchor.shape), anchor.new_empty(0)
-    entries = kept.numpy().astype(link.dtype)
-    return anchor.new_zeros(anchor.shape), _autograd.weight_gradient(read, grad, entries)
+    plans: str,
+    handles: list[Tensor],
+    anchors: list[Tensor],
+    ids: list[Tensor],
+    bounds: list[Tensor],
+    weights: list[Tensor],
+    kept: list[Tensor],
+    grads: list[Tensor],
+    target: torch.device | None,
+) -> list[Tensor]:
+    """Give tables the gradients of reads. Returns those of the anchors, and then the weights'."""
+    parsed, reads, needed = _parsed(plans), [], dict[int, Any]()
+    of_rows, of_weights = {}, {}
+    for i, plan in enumerate(parsed):
+        layer, given = _LAYERS[int(handles[i])], _input(plan, ids[i], bounds[i], weights[i])
+        link, anchor = layer._mailbox.link, layer.anchor
+        use = link.use(training=bool(plan.training), trainable=bool(plan.trainable))
+        reads.append(_autograd.Read(layer._mailbox, layer._watch, anchor, given, use, target))
+        grad = grads[i] if target else grads[i].to("cpu", copy=True)  # The graph reuses its memory.
+        if use.learns and anchor.requires_grad and _accumulates(anchor):
+            of_rows[i] = grad
+        each = kept[i]
+        if plan.weights_learn:
+            of_weights[i], each = grad, each.to(getattr(torch, link.dtype.name))
+        needed[i] = each if target else each.numpy()
+    found = _autograd.backward(reads, of_rows, of_weights, needed, _autograd.trip_for(reads))
+    zeros = [anchor.new_zeros(anchor.shape) for anchor in anchors]
+    return zeros + [found[i] if i in found else a.new_empty(0) for i, a in enumerate(anchors)]
 
 
 @torch.library.register_fake("emberstore::gather")  # type: ignore[untyped-decorator]
 def _(
-    plan: str,
-    handle: Tensor,
-    anchor: Tensor,
-    ids: Tensor,
-    bounds: Tensor,
-    weights: Tensor,
-    kept: Tensor,
-    grad: Tensor,
-) -> tuple[Tensor, Tensor]:
-    learns = _parsed(plan)[0].weights_learn
-    of_weights = weights.new_empty(weights.shape) if learns else anchor.new_empty(0)
-    return anchor.new_empty(anchor.shape), of_weights
+    plans: str,
+    handles: list[Tensor],
+    anchors: list[Tensor],
+    ids: list[Tensor],
+    bounds: list[Tensor],
+    weights: list[Tensor],
+    kept: list[Tensor],
+    grads: list[Tensor],
+    target: torch.device | None,
+) -> list[Tensor]:
+    of_weights = [
+        each.new_empty(each.shape) if plan.weights_learn else anchor.new_empty(0)
+        for plan, anchor, each in zip(_parsed(plans), anchors, weights, strict=True)
+    ]
+    return [anchor.new_empty(anchor.shape) for anchor in anchors] + of_weights
 
 
 def _accumulates(anchor: Tensor) -> bool:
@@ -249,7 +273,7 @@ def _accumulates(anchor: Tensor) -> bool:
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.plans, handles, anchors, ids, bounds, weights = inputs
-    count = len(handles)
+    count, ctx.target = len(handles), _target(_parsed(ctx.plans), anchors, ids)
     # Copies leave the caller free to change the ids before the backward pass.
     copies = [each.clone() for each in (*ids, *bounds)]
     blanks = [anchor.new_empty(anchor.shape) for anchor in anchors]
@@ -265,10 +289,13 @@ def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
     plans, saved = ctx.plans.split(","), ctx.saved_tensors
     nothing: list[Tensor | None] = [None] * len(plans)
     of_anchors, of_weights = nothing.copy(), nothing.copy()
-    for i, plan in enumerate(plans):
-        if grads[i] is not None:
-            of_anchors[i], of_each = _gather(plan, *saved[i :: len(plans)], grads[i])
-            of_weights[i] = of_each if _parsed(plan)[0].weights_learn else None
+    if used := [i for i in range(len(plans)) if grads[i] is not None]:
+        tensors = [[saved[start + i] for i in used] for start in range(0, len(saved), len(plans))]
+        chosen = ",".join(plans[i] for i in used)
+        results = _gather(chosen, *tensors, [grads[i] for i in used], ctx.target)
+        for n, (i, plan) in enumerate(zip(used, _parsed(chosen), strict=True)):
+            of_anchors[i] = results[n]
+            of_weights[i] = results[len(used) + n] if plan.weights_learn else None
     return None, nothing, of_anchors, nothing, nothing, of_weights
 
 

@@ -17,7 +17,7 @@ from emberstore.nn import _sharded
 from emberstore.nn._kept import checked_store
 from emberstore.nn.torch import _declaring, _state
 from emberstore.nn.torch._converted import ConvertedEmbedding, ConvertedEmbeddingBag, Model, parts
-from emberstore.nn.torch._inputs import to_numpy
+from emberstore.nn.torch._inputs import checked_transfer, to_numpy
 from emberstore.nn.torch._layers import TableLayer
 from emberstore.optim import Optimizer
 from emberstore.store.store import Store, Table
@@ -54,6 +54,7 @@ def convert(
     optimizer: Optimizer | None,
     include: Include = None,
     prefix: str = "",
+    transfer: str | None = None,
     **settings: Any,
 ) -> Model:
     """Replace a model's embeddings, in place, by layers over tables in `store`. Returns `model`.
@@ -66,12 +67,14 @@ def convert(
     arguments of `Store.table`, such as `capacity`. A table's name is `prefix` plus TorchRec's
     name for it, or its first module path. `include` chooses the layers: a list of module paths or
     TorchRec's names, in which `*` matches anything, or a function of a path and its module.
+    `transfer` is that of `Embedding`.
 
     What cannot be carried over raises `ValueError`, and then nothing has changed.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {checks.show(model)}")
     with _sharded.sharing_refusal([checked_store(store)]):
+        transfer = checked_transfer(transfer)
         groups = _shared(_chosen(model, include))
         _require_no_ties(model, groups)
         wanted = [_wanted(group, store, prefix, settings) for group in groups]
@@ -84,7 +87,7 @@ def convert(
                 # A later call would take a table that is half filled for one that has trained.
                 undo.callback(_empty, table, group[0].module.weight)
                 _fill(table, group[0].module.weight)
-            replacements |= {source.module: _layer(source.module, table) for source in group}
+            replacements |= {each.module: _layer(each.module, table, transfer) for each in group}
         undo.pop_all()
     collections = [c for c in _collections(model) if _can_be_whole(c, replacements)]
     _replace(model, replacements)
@@ -258,11 +261,11 @@ def _empty(table: Table, weight: Tensor) -> None:
         table.delete(np.arange(part.start, part.stop))
 
 
-def _layer(module: Dense, table: Table) -> TableLayer:
+def _layer(module: Dense, table: Table, transfer: str | None) -> TableLayer:
     layer: TableLayer = (
-        ConvertedEmbedding(table, module)
+        ConvertedEmbedding(table, module, transfer)
         if isinstance(module, nn.Embedding)
-        else ConvertedEmbeddingBag(table, module)
+        else ConvertedEmbeddingBag(table, module, transfer)
     )
     weight = module.weight
     zero = torch.zeros(1, dtype=weight.dtype, device="cpu" if weight.is_meta else weight.device)

@@ -19,8 +19,8 @@ _PART_VALUES = 1 << 22  # Rows move this many numbers at a time.
 
 
 class ConvertedEmbedding(Embedding):
-    def __init__(self, table: Table, original: torch.nn.Embedding) -> None:
-        super().__init__(table)
+    def __init__(self, table: Table, original: torch.nn.Embedding, transfer: str | None) -> None:
+        super().__init__(table, transfer=transfer)
         self.num_embeddings, self.padding_idx = original.num_embeddings, original.padding_idx
         self.sparse = original.sparse
         # A table's own padding reads zeros, so a padding row that holds other values stays a row.
@@ -42,8 +42,9 @@ class ConvertedEmbedding(Embedding):
 
 
 class ConvertedEmbeddingBag(EmbeddingBag):
-    def __init__(self, table: Table, original: torch.nn.EmbeddingBag) -> None:
-        super().__init__(table, original.mode, include_last_offset=original.include_last_offset)
+    def __init__(self, table: Table, original: torch.nn.EmbeddingBag, transfer: str | None) -> None:
+        closed = original.include_last_offset
+        super().__init__(table, original.mode, include_last_offset=closed, transfer=transfer)
         self.num_embeddings, self.padding_idx = original.num_embeddings, original.padding_idx
         self.sparse = original.sparse
 

@@ -11,6 +11,7 @@ from emberstore._base.record import Ints
 from emberstore.nn import _sharded
 from emberstore.nn.torch import _autograd, _compiled, _inputs
 from emberstore.nn.torch._layers import TableLayer
+from emberstore.nn.torch._transfers import channel_to
 from emberstore.store.store import Table
 
 Feature = tuple[str, TableLayer, Any]  # its name, its layer and its input
@@ -62,6 +63,52 @@ def _read_eagerly(features: Sequence[Feature], observe: bool) -> Sequence[Tensor
 
 def _checked(features: Sequence[Feature]) -> list[_inputs.Input]:
     """Convert every feature first, so that a bad one raises before any table is read."""
+    parts = _tensors_of(features[0][2])
+    if (
+        parts
+        and isinstance(parts[0], Tensor)
+        and parts[0].is_cuda
+        and features[0][1]._transfer != "vectors"
+    ):
+        return _fetched(features, parts[0].device)
+    return _converted(features)
+
+
+def _fetched(features: Sequence[Feature], device: torch.device) -> list[_inputs.Input]:
+    """As `_converted`, with one copy and one wait for all that is on the device."""
+
+    def is_fetched(part: object) -> bool:
+        return (
+            type(part) is Tensor
+            and part.device == device
+            and part.layout is torch.strided
+            and not part.is_nested
+        )
+
+    given = [_tensors_of(value) for _, _, value in features]
+    if not (remote := {id(part): part for parts in given for part in parts if is_fetched(part)}):
+        return _converted(features)
+    landed, wait = channel_to(device).download([*remote.values()])
+    here, local = dict(zip(remote, landed, strict=True)), []
+    for (name, layer, value), parts in zip(features, given, strict=True):
+        moved = tuple(here.get(id(part), part) for part in parts)
+        local.append((name, layer, moved[0] if len(moved) == 1 else moved or value))
+    wait()
+    inputs = _converted(local)
+    for i, parts in enumerate(given):
+        weights = (
+            parts[2] if len(parts) == 3 and inputs[i].weights is not None else inputs[i].weights
+        )
+        inputs[i] = inputs[i]._replace(device=parts[0].device, weights=weights)
+    return inputs
+
+
+def _tensors_of(value: Any) -> tuple[Any, ...]:
+    """A feature's ids, and any lengths and weights, unchecked."""
+    return (value,) if isinstance(value, Tensor) else _inputs.parts_of(value) or ()
+
+
+def _converted(features: Sequence[Feature]) -> list[_inputs.Input]:
     inputs = []
     for name, layer, value in features:
         mode, is_tensor = layer._pooling, isinstance(value, Tensor)

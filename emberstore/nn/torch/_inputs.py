@@ -31,6 +31,12 @@ def checked_mode(mode: object) -> str:
     return mode
 
 
+def checked_transfer(transfer: object) -> str | None:
+    if transfer is None or (isinstance(transfer, str) and transfer in ("distinct", "vectors")):
+        return transfer
+    raise ValueError(f'transfer must be "distinct", "vectors" or None, not {checks.show(transfer)}')
+
+
 def to_numpy(tensor: Tensor) -> Any:
     """No copy is made if the tensor is on the CPU and NumPy has its dtype."""
     if tensor.dtype is torch.bfloat16:
@@ -108,7 +114,7 @@ def parts_of(jagged: Any) -> tuple[Any, Any, Any] | None:
 def of_sequences(jagged: object) -> Input:
     """Values with lengths, where each id gets its own vector. TorchRec ignores weights here too."""
     request, device, *_ = of_lengths(jagged, "sum")
-    offsets = torch.tensor(request.offsets, device=device)
+    offsets = torch.tensor(request.offsets, device=CPU)
     return Input(IdRequest(request.ids, request.ids.shape), device, offsets=offsets)
 
 

@@ -20,8 +20,11 @@ from emberstore.store.store import Table
 class TableLayer(HoldsTable):
     _pooling = "none"
 
-    def __init__(self, table: Table, *, freeze: bool = False) -> None:
+    def __init__(self, table: Table, *, freeze: bool = False, transfer: str | None = None) -> None:
         super().__init__()
+        self._transfer = _inputs.checked_transfer(transfer)
+        if not isinstance(table, Table):  # A wrapper expects to be asked for the vectors.
+            self._transfer = "vectors"
         self._mailbox, self._watch = Mailbox.of(link := Link.of(table)), AnchorWatch()
         self._may_drift = not _sharded.is_sharded(table.store)
         # A compiled graph reads these, and could not follow the way through the table.
@@ -79,8 +82,11 @@ class TableLayer(HoldsTable):
         """`traced` says whether the layer was training and trainable when it was compiled."""
         mailbox, watch, anchor = self._mailbox, self._watch, self._parameters.get("anchor")
         anchor = self.anchor if anchor is None else anchor  # A wrapper may have replaced it.
+        target = None
+        if self._transfer or not (given.device is _inputs.CPU and anchor.is_cpu):
+            target = _autograd.target_of(self._transfer, anchor, given.device)
         if not recording:
-            return tuple.__new__(_autograd.Read, (mailbox, watch, anchor, given, EVALUATE))
+            return tuple.__new__(_autograd.Read, (mailbox, watch, anchor, given, EVALUATE, target))
         training, trainable = traced or (self.training, anchor.requires_grad)
         if trainable:
             mailbox.link.expect_gradient()
@@ -90,7 +96,7 @@ class TableLayer(HoldsTable):
         wrapper = DistributedDataParallel._active_ddp_module
         if (wrapper is not None or watch.sharded is not None) and self._may_drift:
             self._warn_if_replicated(wrapper, use)
-        return tuple.__new__(_autograd.Read, (mailbox, watch, anchor, given, use))
+        return tuple.__new__(_autograd.Read, (mailbox, watch, anchor, given, use, target))
 
     def _warn_if_replicated(self, wrapper: Any, use: Use) -> None:
         sharded: Any = self._watch.sharded
@@ -109,6 +115,9 @@ class Embedding(TableLayer):
     """`torch.nn.Embedding` over a table from `Store.table`. A `TableOptimizer` trains it.
 
     With `freeze`, it reads rows and keeps them from expiring, but makes and trains none.
+
+    `transfer` says what crosses to the result's device: the "distinct" rows, which are expanded
+    there, or all "vectors". By default a CUDA device gets the first, and any other the second.
     """
 
     def forward(self, input: Tensor, *, observe: bool = True, return_found: bool = False) -> Any:
@@ -141,7 +150,8 @@ class EmbeddingBag(TableLayer):
     """`torch.nn.EmbeddingBag` over a table from `Store.table`. A `TableOptimizer` trains it.
 
     `mode` is "sum", "mean", "sqrtn" or "max". With `include_last_offset`, offsets end with the
-    number of ids. With `freeze`, it reads rows but makes and trains none.
+    number of ids. With `freeze`, it reads rows but makes and trains none. `transfer` is as for
+    `Embedding`.
     """
 
     def __init__(
@@ -151,8 +161,9 @@ class EmbeddingBag(TableLayer):
         *,
         include_last_offset: bool = False,
         freeze: bool = False,
+        transfer: str | None = None,
     ) -> None:
-        super().__init__(table, freeze=freeze)
+        super().__init__(table, freeze=freeze, transfer=transfer)
         self.mode = _inputs.checked_mode(mode)
         self.include_last_offset = checks.flag("include_last_offset", include_last_offset)
 

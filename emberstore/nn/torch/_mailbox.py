@@ -1,13 +1,14 @@
 """Keeps a table's gathered gradients in step with what PyTorch does to `.grad`."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from emberstore._base.record import Floats
+from emberstore.nn._gradients import Gradient
 from emberstore.nn._link import Link
 from emberstore.nn._request import IdRequest
 from emberstore.nn.torch._anchor import AnchorWatch
@@ -50,6 +51,16 @@ class Mailbox:
             link.gather(request, to_numpy(grads), guard)
             watch.start(anchor)
             self.watches.add(watch)
+
+    def deliver_sums(
+        self, sums: Gradient, wait: Callable[[], None], layers: list[tuple[AnchorWatch, Tensor]]
+    ) -> None:
+        """As `deliver`, for sums that are on their way from a device."""
+        with self.link.lock:
+            self.link.hold(sums, arrival=wait)
+            for watch, anchor in layers:
+                watch.start(anchor)
+                self.watches.add(watch)
 
     def keep_watched(self, watch: AnchorWatch, anchor: Tensor) -> None:
         """A rank with no backward pass gets the others' mean, which `zero_grad` must reach too."""

@@ -54,6 +54,9 @@ class TableOptimizer(torch.optim.Optimizer):
 
     A loop is warned when it goes beyond `max_micro_batches` without a step, and stopped once a
     table's gradients outgrow `max_gradient_memory`.
+
+    With `overlap`, `step` returns while the tables' update goes on, beside the model's work on a
+    GPU. Any call on those tables waits for it. If it is refused, the next such call raises.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class TableOptimizer(torch.optim.Optimizer):
         dense: torch.optim.Optimizer | None = None,
         max_micro_batches: int = MAX_MICRO_BATCHES,
         max_gradient_memory: str = MAX_GRADIENT_MEMORY,
+        overlap: bool = False,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(
@@ -75,6 +79,7 @@ class TableOptimizer(torch.optim.Optimizer):
             [(layer._mailbox.link, layer.anchor.requires_grad) for layer in self._layers],
             max_micro_batches,
             max_gradient_memory,
+            overlap,
         )
         last_layers = {layer._mailbox: layer for layer in self._layers}
         self._tables = [TableGroup(layer) for layer in last_layers.values()]
@@ -97,7 +102,8 @@ class TableOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Give each table one update with the sum of its gradients, and then step `dense`.
 
-        The tables' gradients are used up. If one is not finite it raises, and nothing changes.
+        The tables' gradients are used up. If one is not finite it raises, and nothing changes;
+        with `overlap`, `dense` has stepped by the time that this is known.
         `closure` is called first, with gradients on, and its result is returned.
         """
         loss = None

@@ -11,6 +11,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from emberstore._base import checks
 from emberstore.nn.torch import _declaring, _features
+from emberstore.nn.torch._inputs import checked_transfer
 from emberstore.nn.torch._layers import Embedding, EmbeddingBag
 from emberstore.store.store import Store, Table
 
@@ -61,7 +62,8 @@ class EmbeddingBagCollection(_Collection, modules.EmbeddingBagCollectionInterfac
 
     Each table is named `prefix` plus its config's name, and is made by `store.table` with
     `settings`, such as `optimizer` and `capacity`. Any int64 is an id, whatever `num_embeddings`
-    is. With `is_weighted`, bags are weighed by their features' weights.
+    is. With `is_weighted`, bags are weighed by their features' weights. `transfer` is that of
+    `emberstore.nn.torch.Embedding`.
     """
 
     _layers_at = "embedding_bags"
@@ -73,14 +75,15 @@ class EmbeddingBagCollection(_Collection, modules.EmbeddingBagCollectionInterfac
         *,
         is_weighted: bool = False,
         prefix: str = "",
+        transfer: str | None = None,
         **settings: Any,
     ) -> None:
         super().__init__()
-        is_weighted = checks.flag("is_weighted", is_weighted)
+        is_weighted, transfer = checks.flag("is_weighted", is_weighted), checked_transfer(transfer)
         configs = _checked(configs, configs_of.EmbeddingBagConfig)
         modes = [configs_of.pooling_type_to_str(config.pooling) for config in configs]
         layers = {
-            config.name: EmbeddingBag(table, mode, include_last_offset=True)
+            config.name: EmbeddingBag(table, mode, include_last_offset=True, transfer=transfer)
             for config, table, mode in zip(
                 configs, _tables(configs, store, prefix, settings), modes, strict=True
             )
@@ -130,7 +133,8 @@ class EmbeddingCollection(_Collection, modules.EmbeddingCollectionInterface):
 
     Each table is named `prefix` plus its config's name, and is made by `store.table` with
     `settings`, such as `optimizer` and `capacity`. Any int64 is an id, whatever `num_embeddings`
-    is. With `need_indices`, each result has its ids as its weights.
+    is. With `need_indices`, each result has its ids as its weights. `transfer` is that of
+    `emberstore.nn.torch.Embedding`.
     """
 
     _layers_at = "embeddings"
@@ -142,15 +146,20 @@ class EmbeddingCollection(_Collection, modules.EmbeddingCollectionInterface):
         *,
         need_indices: bool = False,
         prefix: str = "",
+        transfer: str | None = None,
         **settings: Any,
     ) -> None:
         super().__init__()
         need_indices = checks.flag("need_indices", need_indices)
+        transfer = checked_transfer(transfer)
         configs = _checked(configs, configs_of.EmbeddingConfig)
         if len(dims := {config.embedding_dim for config in configs}) > 1:
             raise ValueError(f"configs must all have one embedding_dim, not {sorted(dims)}")
         tables = _tables(configs, store, prefix, settings)
-        layers = {c.name: Embedding(table) for c, table in zip(configs, tables, strict=True)}
+        layers = {
+            c.name: Embedding(table, transfer=transfer)
+            for c, table in zip(configs, tables, strict=True)
+        }
         self._set_up(configs, torch.nn.ModuleDict(layers), need_indices)
 
     def forward(

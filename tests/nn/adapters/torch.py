@@ -1,4 +1,9 @@
-"""PyTorch for the contract suite. Every adapter has these names."""
+"""PyTorch for the contract suite. Every adapter has these names.
+
+EMBERSTORE_DEVICE=cuda puts the ids, and so the vectors, on a GPU.
+"""
+
+import os
 
 import numpy as np
 import torch
@@ -9,7 +14,7 @@ no_grad, tanh, total = torch.no_grad, torch.tanh, torch.sum
 
 
 def tensor(array):
-    return torch.tensor(np.asarray(array))
+    return torch.tensor(np.asarray(array), device=os.environ.get("EMBERSTORE_DEVICE", "cpu"))
 
 
 def variable(array):
@@ -71,7 +76,7 @@ def _nested(layer, ids, offsets, weights):
 
 def _coo(layer, ids, offsets, weights):
     rows = np.arange(len(offsets) - 1).repeat(np.diff(offsets))
-    values = torch.ones(len(ids)) if weights is None else weights
+    values = tensor(np.ones(len(ids), np.float32)) if weights is None else weights
     size = len(offsets) - 1, 1000
     matrix = torch.sparse_coo_tensor(
         tensor([rows, ids]).flip(1), values.flip(0), size, check_invariants=True
@@ -80,7 +85,7 @@ def _coo(layer, ids, offsets, weights):
 
 
 def _csr(layer, ids, offsets, weights):
-    values = torch.ones(len(ids)) if weights is None else weights
+    values = tensor(np.ones(len(ids), np.float32)) if weights is None else weights
     size = len(offsets) - 1, 1000
     return layer(
         torch.sparse_csr_tensor(tensor(offsets), tensor(ids), values, size, check_invariants=True)
