@@ -142,7 +142,7 @@ def sync_way_to(path: Path) -> None:
                 raise
 
 
-def link_or_copy(source: Path, target: Path | str) -> None:
+def link_or_copy(source: Path | str, target: Path | str) -> None:
     try:
         os.link(source, target)
     except OSError:

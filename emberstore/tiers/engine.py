@@ -258,7 +258,9 @@ class Engine:
             self.folder.remove_unused(commit.number, None)
         work, runtime, disk = self.folder.check_out(commit), Runtime(self.resources), None
         try:
-            disk = DiskTier(work, runtime, read_only=read_only and commit.number > 0)
+            disk = DiskTier(
+                work, runtime, read_only=read_only and commit.number > 0, checked=commit.files
+            )
             tables = _open_tables(commit, disk, runtime, read_only=read_only)
         except BaseException:
             _shut(runtime, disk, work)

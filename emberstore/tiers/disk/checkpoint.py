@@ -1,6 +1,7 @@
 """The disk tier's part of a commit: a folder of RocksDB's files, which never changes."""
 
 import itertools
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ from emberstore._base.files import FileEntry, link_or_copy, sync, write_synced
 from emberstore.errors import CorruptionError
 from emberstore.format.manifest import FooterEntry
 from emberstore.tiers.disk import descriptor
-from emberstore.tiers.disk.live_files import Files, footer_entry
+from emberstore.tiers.disk.live_files import Files, footer_entry, is_as_listed
 from emberstore.tiers.disk.sst.file import Damaged, SstFile, Unreadable
 
 
@@ -39,7 +40,10 @@ class Checkpoint(NamedTuple):
 
         RocksDB would take a damaged MANIFEST at its word, and delete the files that it leaves out.
         """
+        folder = str(self.folder)  # Making a `Path` for each file would take longer than its check.
         for file in self.files:
+            if isinstance(file, FooterEntry) and is_as_listed(f"{folder}/{file.name}", file):
+                continue
             file.check(self.folder)
             path = self.folder / file.name
             if isinstance(file, FooterEntry) and footer_entry(path) != file:
@@ -59,10 +63,10 @@ class Checkpoint(NamedTuple):
     def copy_to(self, target: Path, *, read_only: bool) -> None:
         """Fill an empty folder, in which a `DiskTier` can open without touching the checkpoint."""
         for file in self.files:
-            source = self.folder / file.name
+            source, copy = f"{self.folder}/{file.name}", f"{target}/{file.name}"
             if not isinstance(file, FooterEntry):  # even a read-only open rewrites one of these
-                shutil.copyfile(source, target / file.name)
+                shutil.copyfile(source, copy)
             elif read_only:
-                (target / file.name).symlink_to(source)
+                os.symlink(source, copy)
             else:
-                link_or_copy(source, target / file.name)
+                link_or_copy(source, copy)

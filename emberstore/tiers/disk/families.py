@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -102,7 +103,8 @@ class Families:
         every = [file for own in files.values() for file in own]
         self.runs = itertools.count(1 + max((max(f.run, *f.sequence) for f in every), default=0))
         # The numbers below these name a checkpoint's small files.
-        numbers = itertools.count(1 + max((int(p.stem) for p in folder.glob("*.sst")), default=2))
+        taken = (int(name[:-4]) for name in os.listdir(folder) if name.endswith(".sst"))
+        numbers = itertools.count(1 + max(taken, default=2))
         self._paths = map(lambda number: folder / f"{number:06}.sst", numbers)  # noqa: C417
 
     def all(self) -> list[Family]:

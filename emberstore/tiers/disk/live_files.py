@@ -6,7 +6,6 @@ holds a tuple of them holds a moment of the table.
 
 import bisect
 import contextlib
-import io
 import itertools
 import operator
 import os
@@ -55,12 +54,25 @@ def footer_entry(path: Path) -> FooterEntry:
     return FooterEntry(path.name, size, None, checksum)
 
 
-def _size_and_checksum(path: Path) -> tuple[int, int]:
-    with io.FileIO(path) as file:
-        size = file.seek(0, os.SEEK_END)
-        footer = os.pread(file.fileno(), FOOTER_BYTES, max(0, size - FOOTER_BYTES))
+def is_as_listed(path: str, listed: FooterEntry) -> bool:
+    """A quick check, which does not say what is wrong. A link, or a pipe, is not as listed."""
+    with contextlib.suppress(OSError, CorruptionError):
+        found = _size_and_checksum(path, os.O_NOFOLLOW | os.O_NONBLOCK)
+        return found == (listed.size, listed.footer_crc32)
+    return False
+
+
+def _size_and_checksum(path: Path | str, flags: int = 0) -> tuple[int, int]:
+    descriptor = os.open(path, os.O_RDONLY | flags)
+    try:
+        size = os.lseek(descriptor, 0, os.SEEK_END)
+        footer = os.pread(descriptor, FOOTER_BYTES, max(0, size - FOOTER_BYTES))
+    finally:
+        os.close(descriptor)
     if not footer.endswith(FOOTER_END):
-        raise CorruptionError(f"{path.resolve()} is damaged: it does not end as a table does")
+        raise CorruptionError(
+            f"{os.path.realpath(path)} is damaged: it does not end as a table does"
+        )
     return size, zlib.crc32(footer)
 
 

@@ -7,12 +7,14 @@ need is added in the working folder alone, so their commit stays as it was.
 import bisect
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
+from emberstore._base.files import FileEntry
 from emberstore.errors import CorruptionError
+from emberstore.format.manifest import FooterEntry
 from emberstore.tiers.disk import descriptor
 from emberstore.tiers.disk.families import Families, Family, scan_files
 from emberstore.tiers.disk.keys import NOTES, Entries, Space
@@ -24,13 +26,19 @@ from emberstore.tiers.disk.sst.scan import MergingScan
 _NOTES_PER_BATCH = 1 << 14
 
 
-def open_families(folder: Path, *, direct_io: bool, read_only: bool) -> Families:
+def open_families(
+    folder: Path, checked: Iterable[FileEntry], *, direct_io: bool, read_only: bool
+) -> Families:
+    """The footers of the files that were `checked` are not read again."""
     if not (folder / "CURRENT").exists():
         return Families(folder, {}, direct_io=direct_io)
     by_rocksdb = not (folder / descriptor.MANIFEST).exists()
     with file_errors(f"open {folder}"), contextlib.closing(Database(folder)) as database:
         listings = {name: database.files(name) for name in database.families}
-        files = {name: _in_runs(listed or [], direct_io) for name, listed in listings.items()}
+        footers = {file.name: file for file in checked if isinstance(file, FooterEntry)}
+        files = {
+            name: _in_runs(listed or [], footers, direct_io) for name, listed in listings.items()
+        }
         families = Families(folder, files, direct_io=direct_io)
         for family in families.all():
             if listings[family.name] is None or (by_rocksdb and not _is_readable(family.files)):
@@ -40,7 +48,9 @@ def open_families(folder: Path, *, direct_io: bool, read_only: bool) -> Families
     return families
 
 
-def _in_runs(listing: list[Listed], direct_io: bool) -> list[LiveFile]:
+def _in_runs(
+    listing: list[Listed], footers: dict[str, FooterEntry], direct_io: bool
+) -> list[LiveFile]:
     """From the oldest file on, a run takes each that overlaps none of its own."""
     files: list[LiveFile] = []
     bounds: list[int] = []  # the first and the last key of each file in the run, in order
@@ -50,7 +60,7 @@ def _in_runs(listing: list[Listed], direct_io: bool) -> list[LiveFile]:
         if at % 2 or at != bisect.bisect(bounds, last):
             run, bounds, at = run + 1, [], 0
         bounds[at:at] = first, last
-        footer = footer_entry(path)
+        footer = footers.get(path.name) or footer_entry(path)
         files.append(LiveFile(path, footer, first, last, direct_io, run, sequence, committed=True))
     return files
 

@@ -1,6 +1,5 @@
 """One of RocksDB's table files: what is held in memory to search it, and how that is read."""
 
-import copy
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +21,8 @@ IndexEntries: TypeAlias = NDArray[np.uint64]
 _SMALLEST_ENTRY_BYTES = 9
 _BLOCKS_PER_CHECK = 256
 _LARGEST_PAGE_BYTES = 2 << 20
+_TAIL_BYTES = 4096
+_NOTHING = np.empty(0, np.uint8)
 
 
 class Unreadable(Exception):
@@ -50,10 +51,13 @@ class SstFile:
     def __init__(self, path: Path, *, direct_io: bool = False, space: Space = Space.RECORD) -> None:
         """`space` is the one that it can be searched for."""
         self._space = space
-        self._size_bytes, self._direct_io = path.stat().st_size, direct_io
+        self._size_bytes, self._direct_io = os.stat(path).st_size, direct_io
         self.filters: Filters | None = None
         self.index: IndexEntries | None = None  # of the data blocks
         self._set_path(path)
+        # All that is read here lies together, so one read spares a table's many files four each.
+        self._tail = _NOTHING
+        self._tail = self._read(max(0, self._size_bytes - _TAIL_BYTES), self._size_bytes)
         footer_at = self._size_bytes - format.FOOTER_BYTES
         footer = format.parse_footer(self._read(footer_at, self._size_bytes).tobytes())
         if footer is None:
@@ -67,6 +71,7 @@ class SstFile:
         self.index_blocks = self._decoded(_entry_of(handles[format.INDEX]))
         self.filter_bytes = _total_bytes(self.filter_blocks)
         self.index_bytes = _total_bytes(self.index_blocks)  # decoded, it takes about the same
+        self._tail = _NOTHING
 
     @property
     def has_times(self) -> bool:
@@ -74,7 +79,8 @@ class SstFile:
 
     def at(self, path: Path) -> Self:
         """The same file under another path. The two share the memory that this one holds now."""
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))  # `copy.copy` takes five times as long
+        vars(twin).update(vars(self))
         twin._set_path(path)
         return twin
 
@@ -138,7 +144,8 @@ class SstFile:
                 raise Unreadable(self.path)
 
     def _set_path(self, path: Path) -> None:
-        self.path, self.c_path = path, np.frombuffer(os.fsencode(path) + b"\0", np.uint8)
+        self.path, self._name = path, os.fsencode(path)
+        self.c_path = np.frombuffer(self._name + b"\0", np.uint8)
 
     def _items(self, handle: int, dtype: np.dtype[np.void]) -> Bytes:
         if len(block := self._block(handle)) % dtype.itemsize:
@@ -153,9 +160,8 @@ class SstFile:
 
     def _blocks(self, entries: IndexEntries) -> tuple[Bytes, IndexEntries]:
         """Blocks that follow each other, checked, and their entries with offsets into them."""
-        start = int(entries[0, 1]) >> SIZE_BITS
+        start = entries.item(1) >> SIZE_BITS
         data, moved = self._read(start, start + _total_bytes(entries)), entries.copy()
-        moved[:, 1] -= np.uint64(start << SIZE_BITS)
         if not _all_whole(data, moved, start, self.salt):
             raise Damaged(self.path)
         return data, moved
@@ -171,12 +177,13 @@ class SstFile:
     def _read(self, start: int, stop: int) -> Bytes:
         if start < 0 or stop > self._size_bytes:
             raise Unreadable(self.path)
+        if (before := self._size_bytes + SLACK_BYTES - len(self._tail)) <= start:
+            return self._tail[start - before : stop - before + SLACK_BYTES]
         data = np.empty(stop - start + SLACK_BYTES, np.uint8)
         data[-SLACK_BYTES:] = 0
-        descriptor = os.open(self.path, os.O_RDONLY)
+        descriptor = os.open(self._name, os.O_RDONLY)
         try:
-            os.lseek(descriptor, start, os.SEEK_SET)
-            if os.readv(descriptor, [data[: stop - start].data]) != stop - start:
+            if os.preadv(descriptor, [data[: stop - start].data], start) != stop - start:
                 raise Damaged(self.path)
         finally:
             os.close(descriptor)
@@ -204,8 +211,10 @@ def _total_bytes(entries: IndexEntries) -> int:
 
 @kernel
 def _all_whole(data: Bytes, entries: IndexEntries, start: int, salt: int) -> bool:
+    """It also makes the entries' offsets count from `start`."""
     end = 0
     for i in range(len(entries)):
+        entries[i, 1] -= np.uint64(start << SIZE_BITS)
         offset, size = format.unpacked(address(entries, i))
         if offset != end or not format.is_whole(address(data, offset), size, start + offset, salt):
             return False

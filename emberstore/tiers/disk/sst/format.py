@@ -7,7 +7,7 @@ Kernels get blocks by address and size. Parsing never reads more than `SLACK_BYT
 A key is compared as its id's rank: the id with its sign bit flipped, as a uint64.
 """
 
-import io
+import contextlib
 import secrets
 import string
 import struct
@@ -277,8 +277,9 @@ def handles_by_name(block: bytes) -> dict[bytes, int] | None:
     """Parse the block of names. Returns None if it is malformed."""
     handles = {}
     try:
-        for name, value in _items(block):
-            offset, size = _number(value), _number(value)
+        for name, at in _items(block):
+            offset, at = _number(block, at)
+            size, _ = _number(block, at)
             if size >> SIZE_BITS or offset >> (63 - SIZE_BITS):
                 return None
             handles[name] = offset << SIZE_BITS | size
@@ -289,28 +290,32 @@ def handles_by_name(block: bytes) -> dict[bytes, int] | None:
 
 def deletions_in(properties: bytes) -> int:
     """How many deletions a file says that it has. It only guides merging, so nonsense gives 0."""
-    try:
-        return min(_number(dict(_items(properties))[b"rocksdb.deleted.keys"]), 2**40)
-    except LookupError:
-        return 0
+    with contextlib.suppress(IndexError):
+        for name, at in _items(properties):
+            if name == b"rocksdb.deleted.keys":
+                return min(_number(properties, at)[0], 2**40)
+    return 0
 
 
-def _items(block: bytes) -> Iterator[tuple[bytes, io.BytesIO]]:
-    stream, name = io.BytesIO(block), b""
-    while stream.tell() < len(block) - 4 - 4 * int.from_bytes(block[-4:], "little"):
-        shared, unshared, size = (min(_number(stream), len(block)) for _ in range(3))
-        name = name[:shared] + stream.read(unshared)
-        yield name, io.BytesIO(stream.read(size))
+def _items(block: bytes) -> Iterator[tuple[bytes, int]]:
+    """Each name, and where its value starts."""
+    at, name, end = 0, b"", len(block) - 4 - 4 * int.from_bytes(block[-4:], "little")
+    while at < end:
+        shared, at = _number(block, at)
+        unshared, at = _number(block, at)
+        size, at = _number(block, at)
+        name = name[:shared] + block[at : at + unshared]
+        yield name, at + unshared
+        at += unshared + size
 
 
-def _number(stream: io.BytesIO) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte = stream.read(1)[0]
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            break
-    return value
+def _number(block: bytes, at: int) -> tuple[int, int]:
+    """A varint, and where it ends."""
+    value, shift = block[at] & 0x7F, 7
+    while block[at] >= 0x80 and shift < 70:
+        at += 1
+        value, shift = value | (block[at] & 0x7F) << shift, shift + 7
+    return value, at + 1
 
 
 def footer(salt: int, names_bytes: int, checksum: int = 0) -> bytes:
