@@ -27,6 +27,8 @@ def show(value: object) -> str:
 
 
 def integer(argument: str, value: object, low: int = INT64_MIN, high: int = INT64_MAX) -> int:
+    if type(value) is int and low <= value <= high:  # A manifest may have thousands.
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{argument} must be an integer, not {show(value)}")
     if not low <= int(value) <= high:

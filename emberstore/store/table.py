@@ -90,7 +90,7 @@ class TableHandle:
         return_found = return_found is not False and checks.flag("return_found", return_found)
         began, (flat, shape) = perf_counter(), as_ids(ids)
         if self._is_shared and not training:
-            read = self._read_shared(lambda table: TableCall(table, flat, shape))[1]
+            read = self._read_shared(flat, None)[1]
         else:
             # The generator of `_using` would slow a small call by a tenth.
             with whole_call(), self._locked():
@@ -101,7 +101,9 @@ class TableHandle:
                     table.require_trainable()
                 read = table.lookup(flat, self._session.now() if training else None)
         self._session.latencies.add(perf_counter() - began)
-        vectors = read.vectors.reshape(*shape, read.vectors.shape[1])
+        vectors = (
+            read.vectors if len(shape) == 1 else read.vectors.reshape(*shape, read.vectors.shape[1])
+        )
         return (vectors, read.found.reshape(shape)) if return_found else vectors
 
     def update(self, ids: ArrayLike, grads: ArrayLike, *, observe: bool = True) -> None:
@@ -548,7 +550,7 @@ class TableHandle:
         read: Read
         if self._is_shared and not self._training(train):
             finds = checks.flag("return_found", return_found)
-            call, read = self._read_shared(checked)
+            call, read = self._read_shared(None, checked)
         else:
             with self._calling("lookup") as table:
                 call, training = checked(table), self._training(train)
@@ -560,17 +562,22 @@ class TableHandle:
         self._session.latencies.add(perf_counter() - began)
         return call.result(read, finds)
 
-    def _read_shared(self, checked: _Checker) -> tuple[TableCall, Lookup]:
-        """A reader's lookup. The lease keeps its commit open while it holds no table's lock."""
-        session, lock = self._session, self._locked()
+    def _read_shared(self, ids: Any, checked: _Checker | None) -> tuple[Any, Lookup]:
+        """A reader's lookup of lone `ids`, or else of the call that `checked` gives.
+
+        The lease keeps its commit open while it holds no table's lock.
+        """
+        session, lock, call, bags = self._session, self._locked(), None, None
         with whole_call():
             lease = session.lease_in_use()
             with session.locks.lookups.share():
-                call = checked(table := self._live(lease=lease))
-                begun = shared.attempt(table, call.ids, call.bags, None)
+                table = self._live(lease=lease)
+                if checked:
+                    ids, bags = (call := checked(table)).ids, call.bags
+                begun = shared.attempt(table, ids, bags, None)
             with lock:
-                self._live(lease=lease)
-                return call, shared.finish(table, call.ids, call.bags, None, begun)
+                session.engine(lease=lease)  # The store may have closed since.
+                return call, shared.finish(table, ids, bags, None, begun)
 
     # A sharded table overrides these four.
 

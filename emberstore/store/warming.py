@@ -12,7 +12,6 @@ import numpy as np
 from emberstore._base.record import Ints
 from emberstore.cache.arena import slot_bytes
 from emberstore.store import rehearsal
-from emberstore.store.multi_table import TableCall
 from emberstore.store.table import TableHandle
 from emberstore.tiers import carrying, shared
 from emberstore.tiers.runtime import Resources
@@ -121,4 +120,4 @@ def _try_lookups(table: TableHandle) -> None:
         for _ in range(2):
             with table._session.locks.lookups.share():
                 shared.attempt(live, ids, None, None)
-    table._read_shared(lambda live: TableCall(live, ids[:0], (0,)))  # this one has nothing to count
+    table._read_shared(ids[:0], None)  # this one has nothing to count

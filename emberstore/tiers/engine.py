@@ -256,10 +256,13 @@ class Engine:
         if not (self.is_open or read_only):
             # A dead writer's files may fill the disk.
             self.folder.remove_unused(commit.number, None)
-        work, runtime, disk = self.folder.check_out(commit), Runtime(self.resources), None
+        work, runtime, disk = self.folder.check_out(), Runtime(self.resources), None
         try:
             disk = DiskTier(
-                work, runtime, read_only=read_only and commit.number > 0, checked=commit.files
+                work,
+                runtime,
+                read_only=read_only and commit.number > 0,
+                checked=self.folder.checkpoint(commit),
             )
             tables = _open_tables(commit, disk, runtime, read_only=read_only)
         except BaseException:

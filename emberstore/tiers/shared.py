@@ -22,6 +22,7 @@ from emberstore.tiers.table import Grouped, Lookup, TieredTable
 
 _MAX_SMALL_IDS = 1 << 13  # a larger lookup is shared among the store's threads
 _MAX_SMALL_BYTES = 2 << 20
+_new = tuple.__new__  # A named tuple's own call takes twice as long, with the GIL held.
 
 
 class Served(NamedTuple):
@@ -45,8 +46,7 @@ def attempt(
         not (bags or grouped) and count <= _MAX_SMALL_IDS and count * dim <= _MAX_SMALL_BYTES // 4
     )
     if small:
-        vectors = np.empty((count, dim), dtype)
-        distinct, sightings, slots = np.empty((3, count), np.int64)
+        vectors, work = np.empty((count, dim), dtype), np.empty((3, count), np.int64)
         groups, buckets = np.empty(count, np.int32), np.empty(4 << count.bit_length(), np.uint16)
     elif grouped:
         batch, vectors = grouped
@@ -56,11 +56,14 @@ def attempt(
         has_all, removals = rows.size == state.rows, rows.removals
         if small:
             reads_zeros = has_all and settings.fallback_id is None
-            arrays = ids, buckets, distinct, sightings, groups, slots, vectors
+            arrays = ids, buckets, work, groups, vectors
             size, missing = _look_up(
                 rows.entries, rows.words, table.cells, now, reads_zeros, *arrays
             )
-            batch, slots = Batch(ids, distinct[:size], sightings[:size], groups), slots[:size]
+            batch, slots = (
+                _new(Batch, (ids, work[0, :size], work[1, :size], groups)),
+                work[2, :size],
+            )
         else:
             slots, missing = parallel.find(table.runtime.workers, rows, batch.distinct)
         if missing and not has_all:
@@ -79,8 +82,8 @@ def attempt(
             parallel.gather(workers, table.cells, sources, batch, bags, vectors, note_use)
     if missing and not has_all:
         return Fetched(wanted, residency.disk.read(wanted))
-    lookup = Lookup(batch, bags, slots, None, None, not missing, vectors, fallback_slot)
-    return Served(lookup, len(slots) - missing, removals)
+    lookup = _new(Lookup, (batch, bags, slots, None, None, not missing, vectors, fallback_slot))
+    return _new(Served, (lookup, len(slots) - missing, removals))
 
 
 def finish(
@@ -108,16 +111,15 @@ def _look_up(
     reads_zeros: bool,
     ids: Ints,
     buckets: Any,
-    distinct: Ints,
-    sightings: Ints,
+    work: Ints,
     groups: Any,
-    slots: Ints,
     vectors: Floats,
 ) -> Any:
     """Returns how many ids are distinct, and how many of those are not cached.
 
     If any is not, it leaves the heat and `vectors` alone, unless such an id `reads_zeros`.
     """
+    distinct, sightings, slots = work[0], work[1], work[2]
     size = group_ids(ids, buckets, distinct, sightings, groups)
     missing = index.find(entries, arena, distinct[:size], slots)
     if reads_zeros or not missing:

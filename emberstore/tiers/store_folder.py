@@ -152,7 +152,7 @@ class StoreFolder:
     def read_extra(self, commit: Commit) -> bytes | None:
         return commit.extra.read_bytes(self.commit_folder(commit.number)) if commit.extra else None
 
-    def check_out(self, commit: Commit) -> Path:
+    def check_out(self) -> Path:
         """A private folder in which the disk tier can open a commit without touching it."""
         if self.read_only:
             parent = Path(tempfile.gettempdir())
@@ -161,11 +161,6 @@ class StoreFolder:
             # The name is new each time, so a handle that outlives its close can harm nothing.
             target = self.path / "work" / new_id()[:8]
             target.mkdir(parents=True)
-        try:
-            self.checkpoint(commit).copy_to(target, read_only=self.read_only)
-        except BaseException:
-            remove_tree(target, ignore_errors=True)
-            raise
         return target
 
     def prepare(

@@ -12,6 +12,7 @@ from emberstore.errors import CorruptionError
 from emberstore.format.manifest import FooterEntry
 from emberstore.tiers.disk import descriptor
 from emberstore.tiers.disk.live_files import Files, footer_entry, is_as_listed
+from emberstore.tiers.disk.rocks import Listed
 from emberstore.tiers.disk.sst.file import Damaged, SstFile, Unreadable
 
 
@@ -59,6 +60,13 @@ class Checkpoint(NamedTuple):
                 yield self.folder / file.name
             except Unreadable:
                 pass  # only RocksDB knows this layout, and it checks the blocks at the open
+
+    def own_listing(self) -> dict[str, list[Listed]] | None:
+        """Each family's files, or None where only RocksDB can tell."""
+        for file in self.files:
+            if file.name == descriptor.MANIFEST and file.crc32 is not None:
+                return descriptor.files_in(file.read_bytes(self.folder), self.folder)
+        return None
 
     def copy_to(self, target: Path, *, read_only: bool) -> None:
         """Fill an empty folder, in which a `DiskTier` can open without touching the checkpoint."""

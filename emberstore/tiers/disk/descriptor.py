@@ -6,6 +6,7 @@ and files. One is written whole for each commit.
 
 import struct
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from emberstore._base.jit import kernel
 from emberstore._base.record import Bytes
 from emberstore.tiers.disk.keys import KEY_BYTES
 from emberstore.tiers.disk.live_files import Files, LiveFile, bottom_of, clusters_of
-from emberstore.tiers.disk.sst.format import DELETION, VALUE, varint
+from emberstore.tiers.disk.rocks import Listed
+from emberstore.tiers.disk.sst.format import DELETION, VALUE, read_varint, varint
 
 # RocksDB leaves this number behind when it creates a database, so it tells who wrote a checkpoint.
 MANIFEST = "MANIFEST-000001"
@@ -24,6 +26,7 @@ _NEW_FILE, _FAMILY, _ADD_FAMILY, _MAX_FAMILY = 103, 200, 201, 203
 _END_OF_FILE, _EPOCH = 1, 13  # tags within a new file
 _BOTTOM_LEVEL = 6
 _BYTEWISE = b"leveldb.BytewiseComparator"
+_BOUNDS = struct.Struct(f"x{KEY_BYTES}s8x" * 2)  # each has its length, its key, and then its number
 
 _LOG_BLOCK_BYTES = 1 << 15
 _LOG_HEADER = struct.Struct("<IHB")  # a record's checksum, its length and its type
@@ -53,6 +56,54 @@ def small_files(families: Mapping[str, Files]) -> dict[str, bytes]:
         # Without this, rocksdict would take the values for pickles.
         "rocksdict-config.json": b'{"raw_mode":true,"prefix_extractors":{}}',
     }
+
+
+def files_in(manifest: bytes, folder: Path) -> dict[str, list[Listed]] | None:
+    """What `Database.files` says of each family, or None if `small_files` did not write this."""
+    families: dict[str, list[Listed]] = {}
+    try:
+        *edits, _ = _edits(manifest)
+        for number, (opening, listing) in enumerate(zip(edits[::2], edits[1::2], strict=True)):
+            family = _fields(_FAMILY, number, _LOG_NUMBER, 0)
+            start = family + _fields(_COMPARATOR, _BYTEWISE, *[_ADD_FAMILY] * bool(number))
+            if not (opening.startswith(start) and listing.startswith(family)):
+                return None
+            if number:
+                name = opening[read_varint(opening, len(start))[1] :].decode()
+                families[name] = _listed(listing, len(family), folder)
+    except (IndexError, ValueError, struct.error):
+        return None
+    return families
+
+
+def _listed(edit: bytes, at: int, folder: Path) -> list[Listed]:
+    """The files that `_new_files` gave, in the order in which a read tries them."""
+    files = []
+    while at < len(edit):
+        tag, level = edit[at : at + 2]
+        number, at = read_varint(edit, at + 2)
+        _, at = read_varint(edit, at)
+        first, last = map(int.from_bytes, _BOUNDS.unpack_from(edit, at))
+        lowest, at = read_varint(edit, at + _BOUNDS.size)
+        highest, at = read_varint(edit, at)
+        epoch, end = read_varint(edit, at + 2)
+        if (tag, edit[at], edit[end]) != (_NEW_FILE, _EPOCH, _END_OF_FILE) or first > last:
+            raise ValueError
+        listed, at = Listed(folder / f"{number:06}.sst", first, last, (lowest, highest)), end + 1
+        files.append((level, first if level else -epoch, listed))
+    return [listed for *_, listed in sorted(files)]
+
+
+def _edits(log: bytes) -> list[bytes]:
+    """The commit's manifest has a checksum of the whole log, so those within it are passed over."""
+    edits, at = list[bytes](), 0
+    while at < len(log):
+        _, size, kind = _LOG_HEADER.unpack_from(log, at)
+        piece = log[at + _LOG_HEADER.size : (at := at + _LOG_HEADER.size + size)]
+        edits.append(piece if kind in (_WHOLE, _FIRST) else edits.pop() + piece)
+        if (left := -at % _LOG_BLOCK_BYTES) < _LOG_HEADER.size:
+            at += left
+    return edits
 
 
 def _new_files(files: Files) -> Iterable[bytes]:

@@ -1,4 +1,4 @@
-"""From a working folder with a copy of a checkpoint to the files of each table.
+"""From a checkpoint to the files of each table, and a working folder beside them.
 
 Release 0.1.0 had RocksDB merge and checkpoint the files. Those are used as they are, and what they
 need is added in the working folder alone, so their commit stays as it was.
@@ -7,15 +7,15 @@ need is added in the working folder alone, so their commit stays as it was.
 import bisect
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from emberstore._base.files import FileEntry
 from emberstore.errors import CorruptionError
 from emberstore.format.manifest import FooterEntry
 from emberstore.tiers.disk import descriptor
+from emberstore.tiers.disk.checkpoint import Checkpoint
 from emberstore.tiers.disk.families import Families, Family, scan_files
 from emberstore.tiers.disk.keys import NOTES, Entries, Space
 from emberstore.tiers.disk.live_files import Files, LiveFile, file_errors, footer_entry
@@ -27,15 +27,22 @@ _NOTES_PER_BATCH = 1 << 14
 
 
 def open_families(
-    folder: Path, checked: Iterable[FileEntry], *, direct_io: bool, read_only: bool
+    folder: Path, checked: Checkpoint | None, *, direct_io: bool, read_only: bool
 ) -> Families:
-    """The footers of the files that were `checked` are not read again."""
+    """A reader uses the checkpoint's files where they lie, if it needs no RocksDB to list them."""
+    footers: dict[str, FooterEntry] = {}
+    if checked:
+        footers = {file.name: file for file in checked.files if isinstance(file, FooterEntry)}
+        if read_only and (own := checked.own_listing()) is not None:
+            with file_errors(f"open {checked.folder}"):
+                files = {name: _in_runs(listed, footers, direct_io) for name, listed in own.items()}
+            return Families(folder, files, direct_io=direct_io)
+        checked.copy_to(folder, read_only=read_only)
     if not (folder / "CURRENT").exists():
         return Families(folder, {}, direct_io=direct_io)
     by_rocksdb = not (folder / descriptor.MANIFEST).exists()
     with file_errors(f"open {folder}"), contextlib.closing(Database(folder)) as database:
         listings = {name: database.files(name) for name in database.families}
-        footers = {file.name: file for file in checked if isinstance(file, FooterEntry)}
         files = {
             name: _in_runs(listed or [], footers, direct_io) for name, listed in listings.items()
         }

@@ -17,7 +17,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from emberstore._base.files import FileEntry, storage_errors
+from emberstore._base.files import storage_errors
 from emberstore._base.record import HEADER, Chunk, Ints, Records, as_matrix
 from emberstore.cache.index import Words
 from emberstore.errors import ClosedError, CorruptionError, EmberstoreError
@@ -46,9 +46,9 @@ class DiskTier:
     """What all of a store's tables share on disk, in a folder that nobody else uses."""
 
     def __init__(
-        self, path: Path, runtime: Runtime, *, read_only: bool, checked: Iterable[FileEntry] = ()
+        self, path: Path, runtime: Runtime, *, read_only: bool, checked: Checkpoint | None = None
     ) -> None:
-        """The folder is empty, or has a copy of a checkpoint, whose files may be `checked`."""
+        """It starts from a `checked` checkpoint, or else from what the folder holds."""
         self.path, self._runtime, direct_io = path, runtime, runtime.resources.direct_io
         if direct_io and not read_only:
             _require_direct_io(path)

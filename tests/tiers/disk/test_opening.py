@@ -1,5 +1,6 @@
 """Checkpoints that RocksDB wrote open here, and those written here open in RocksDB."""
 
+import contextlib
 import shutil
 
 import numpy as np
@@ -112,6 +113,9 @@ def test_the_files_are_listed_as_they_were_written(open_tier, tmp_path, small_pa
         tier.write([first, last], ("row", "deletion"))
     with tier.checkpoint() as folder:
         again = open_tier(shutil.copytree(folder, tmp_path / "again"))
+        own = descriptor.files_in((folder / descriptor.MANIFEST).read_bytes(), folder)
+        with contextlib.closing(rocks.Database(folder)) as database:
+            assert own == {"f": database.files("f")}
     assert sorted(described(again)) == sorted(described(tier))
     assert described(again)[:9] == described(tier)[:9]
 
@@ -122,6 +126,17 @@ def test_edits_may_end_anywhere_in_a_block_of_the_log(tmp_path, length):
     for name, data in descriptor.small_files(dict.fromkeys(names, ())).items():
         (tmp_path / name).write_bytes(data)
     assert rocksdict.Rdict.list_cf(str(tmp_path)) == ["default", *names]
+    manifest = (tmp_path / descriptor.MANIFEST).read_bytes()
+    assert descriptor.files_in(manifest, tmp_path) == {name: [] for name in names}
+
+
+def test_a_reader_leaves_a_manifest_that_it_does_not_know_to_rocksdb(store, monkeypatch):
+    store.table("t", 2).assign([1], [[3, 4]])
+    store.commit()
+    monkeypatch.setattr(descriptor, "_NEW_FILE", 104)  # as if a later RocksDB's tag were expected
+    with es.Store(store.path, read_only=True) as reader:
+        assert reader["t"].lookup([1]).tolist() == [[3, 4]]
+        assert [*reader._session.engine().work_folder.glob("*.sst")]
 
 
 def test_a_released_store_is_merged_into_files_that_rocksdb_reads_alike(path):

@@ -278,8 +278,8 @@ def handles_by_name(block: bytes) -> dict[bytes, int] | None:
     handles = {}
     try:
         for name, at in _items(block):
-            offset, at = _number(block, at)
-            size, _ = _number(block, at)
+            offset, at = read_varint(block, at)
+            size, _ = read_varint(block, at)
             if size >> SIZE_BITS or offset >> (63 - SIZE_BITS):
                 return None
             handles[name] = offset << SIZE_BITS | size
@@ -293,7 +293,7 @@ def deletions_in(properties: bytes) -> int:
     with contextlib.suppress(IndexError):
         for name, at in _items(properties):
             if name == b"rocksdb.deleted.keys":
-                return min(_number(properties, at)[0], 2**40)
+                return min(read_varint(properties, at)[0], 2**40)
     return 0
 
 
@@ -301,15 +301,15 @@ def _items(block: bytes) -> Iterator[tuple[bytes, int]]:
     """Each name, and where its value starts."""
     at, name, end = 0, b"", len(block) - 4 - 4 * int.from_bytes(block[-4:], "little")
     while at < end:
-        shared, at = _number(block, at)
-        unshared, at = _number(block, at)
-        size, at = _number(block, at)
+        shared, at = read_varint(block, at)
+        unshared, at = read_varint(block, at)
+        size, at = read_varint(block, at)
         name = name[:shared] + block[at : at + unshared]
         yield name, at + unshared
         at += unshared + size
 
 
-def _number(block: bytes, at: int) -> tuple[int, int]:
+def read_varint(block: bytes, at: int) -> tuple[int, int]:
     """A varint, and where it ends."""
     value, shift = block[at] & 0x7F, 7
     while block[at] >= 0x80 and shift < 70:
