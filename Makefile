@@ -43,7 +43,7 @@ lint: $(VENV)/.dev
 
 BENCHMARKS := training spill calls capacity policy layers small_batches first_run options \
 	snapshots importing upkeep feeds disk precision accuracy budget lookahead retrieval recall \
-	distributed serving
+	distributed serving gpu
 
 # One after the other, even under make -j: nothing else may run while they are timed.
 bench:

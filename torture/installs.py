@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 
+from torture import extras
 from torture.trials import require
 
 ROOT = Path(__file__).parent.parent
@@ -88,6 +89,10 @@ class Release:
         command = [environment.python, "-P", "-Werror", program, self.clone / "README.md"]
         return call(*via, *command, *options, cwd=self._new_folder(), **variables)
 
+    def use_extra(self, environment: Environment, extra: str) -> None:
+        program = self.clone / "torture/extras.py"
+        call(environment.python, "-P", program, self.clone, extra, cwd=self._new_folder())
+
     def test_released_files(self, environment: Environment) -> None:
         folder = self._new_folder()
         shutil.copytree(self.clone / "tests", folder / "tests")
@@ -107,6 +112,14 @@ def install_and_use(release: Release, python: str, source: str, *, pinned: bool 
     environment.install(*(oldest(EXTRAS) if pinned else EXTRAS), *pins)
     release.use(environment, "--plot")
     release.test_released_files(environment)
+    shutil.rmtree(environment.folder)
+
+
+def install_with_extra(release: Release, python: str, source: str, extra: str) -> None:
+    environment, found = Environment(python, release.folder), release.requirement(source)
+    url = found if source == "git" else Path(found).as_uri()
+    environment.install("--no-compile", f"{PROJECT['name']}[{extra}] @ {url}")
+    release.use_extra(environment, extra)
     shutil.rmtree(environment.folder)
 
 
@@ -154,6 +167,11 @@ def run(folder: Path, pythons: Sequence[str] = (), only: str = "") -> Counter[st
         (first, "sdist, oldest versions", partial(install_and_use, source="sdist", pinned=True)),
         (first, "read-only, a user's cache", partial(use_read_only, cache=True)),
         (first, "read-only, no home", partial(use_read_only, cache=False)),
+    ]
+    trials += [
+        (first, f"{source}, extra {extra}", partial(install_with_extra, source=source, extra=extra))
+        for extra in (*extras.JOBS, *extras.MANUAL)
+        for source in ("wheel", "git")
     ]
     release, outcomes = Release(folder), Counter[str]()
     for version, how, trial in trials:

@@ -151,7 +151,8 @@ class RemotePlace(Place):
             import fsspec
         except ImportError as error:
             raise ImportError(
-                f"{name} needs fsspec: pip install 'emberstore[remote]'", name=error.name
+                f'{name} needs fsspec. In a clone of emberstore, run: pip install ".[remote]"',
+                name=error.name,
             ) from None
         self.name = name
         # An unknown protocol, a missing package and a wrong option are the caller's to mend.

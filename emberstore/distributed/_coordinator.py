@@ -23,6 +23,7 @@ from emberstore.distributed._wire import PeerError, Wire
 from emberstore.errors import ClosedError
 from emberstore.format import extra as extra_format
 from emberstore.store.coordinator import Coordinator
+from emberstore.store.locks import is_held
 from emberstore.store.session import Session
 from emberstore.store.tasks import Task
 from emberstore.store.upkeep import is_sweep
@@ -107,6 +108,9 @@ class RankCoordinator(Coordinator):
                 raise
             finally:
                 self._current = None
+
+    def is_with_all_shards(self) -> bool:
+        return bool(is_held(self.wire.lock))
 
     def aside(self, session: Session, task: Task) -> contextlib.AbstractContextManager[Coordinator]:
         mail = Mail(self.wire, self.current, lambda: task.alone or bool(self._lost))

@@ -90,6 +90,10 @@ class Counted(Batch):
         sightings = np.bincount(batch.groups, counts, len(batch.distinct)).astype(np.int64)
         return cls(*batch._replace(sightings=sightings))
 
+    def once_each(self) -> Batch:
+        """Each rank has sent its ids once already, and its update will have the same."""
+        return self
+
     def members(self, offsets: Ints | None = None) -> tuple[Any, Any]:
         sizes = np.bincount(self.groups, minlength=len(self.distinct))
         return Batch(*self._replace(sightings=sizes)).members(offsets)

@@ -186,7 +186,7 @@ class Link:
         """As `pending`, for another thread to work out. Nothing done meanwhile changes it."""
         with self.lock:
             parts, arrivals = self._parts.copy(), self._arrivals.copy()
-            if self._guards:  # Their memory is the caller's.
+            if self._guards or self._is_summed:  # The caller may hold their memory.
                 parts = [
                     Gradient(request, values.copy()) for request, values in self._intact_parts()
                 ]

@@ -13,18 +13,24 @@ Wanted = tuple[Link, IdRequest, Use]
 _Call = tuple[tuple[object, Use, str, bool], dict[Link, list[int]]]
 
 
-def read_all(reads: Sequence[Wanted]) -> list[Floats]:
+def read_all(reads: Sequence[Wanted], entries: dict[int, Any]) -> list[Floats]:
     """Return `Link.read` of each. Reads that share a lookup are all counted before admission.
 
-    Only a lone read may ask for `found`.
+    Only a lone read may ask for `found`. The positions in `entries` get their `Link.entries`,
+    before a later lookup can admit an id that they read as zeros.
     """
     if len(reads) == 1:
         link, request, use = reads[0]
-        return [link.read(request, use)]
+        vectors = link.read(request, use)
+        if entries:
+            entries[0] = link.entries(request)
+        return [vectors]
     results: list[Any] = [None] * len(reads)
     for (store, use, _, observe), call in lookups_for(reads):
         found = _look_up(store, use, observe, call, reads)
         for link, positions in call.items():
+            for position in sorted(entries.keys() & positions) if entries else ():
+                entries[position] = link.entries(reads[position][1])
             vectors, start = found[link.name], 0
             if len(positions) == 1 and len(reads[positions[0]][1].shape) == 1:
                 results[positions[0]] = vectors

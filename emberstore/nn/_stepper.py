@@ -1,7 +1,8 @@
 """One step over several tables: what every back end's `TableOptimizer` is built on."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,6 @@ class Stepper:
         max_gradient_memory: str = MAX_GRADIENT_MEMORY,
         overlap: bool = False,
     ) -> None:
-        self._overlaps = checks.flag("overlap", overlap)
         limits, layers = Limits.checked(max_micro_batches, max_gradient_memory), list(layers)
         if not layers:
             raise ValueError("the model has no emberstore layer, so there is no table to step")
@@ -37,6 +37,8 @@ class Stepper:
         for link in self.links:
             link.limits = limits
         self._stores = [link.table.store for link in self.links if not link.read_only]
+        # Several stores must all know that their gradients are finite before any of them steps.
+        self._overlaps = checks.flag("overlap", overlap) and len({*self._stores}) == 1
         # A fixed order of locks avoids deadlock.
         self._locks = [link.lock for link in sorted(self.links, key=id)]
 
@@ -97,19 +99,20 @@ class Stepper:
                 link.discard(stepped=True)
 
     def _start_step(self) -> None:
-        """Each store steps in a thread of its own, which also waits for the gradients."""
-        with _sharded.sharing_refusal(self._stores):
+        """The store steps in a thread of its own, which also waits for the gradients."""
+        # What one rank refuses here, all must raise now, or only some would step dense weights.
+        with self.sharing_errors():
             pending = {link: later for link in self.links if (later := link.pending_later())}
-            for link in pending:
-                link.require_table()
-        for store in dict.fromkeys(self._stores):
-            links = self._links_of(store)
-            if not _sharded.is_sharded(store):
-                links = [link for link in links if link in pending]
-            if links:
-                _start_update(links, pending)
+            links = self._links_of(store := self._stores[0])
+            links = links if _sharded.is_sharded(store) else [*pending]
             for link in links:
-                link.discard(stepped=True)
+                link.require_table()
+        if links:
+            by_name = {link.name: pending.get(link) for link in links}
+            fetch = functools.partial(_fetched, by_name)
+            store._update_overlapped([*by_name], fetch, all(link.all_observed for link in links))
+        for link in links:
+            link.discard(stepped=True)
 
     def _links_of(self, store: object) -> list[Link]:
         return [link for link in self.links if link.store is store]
@@ -146,15 +149,10 @@ def _update(pending: dict[Link, Gradient], observe: bool) -> None:
         )
 
 
-def _start_update(links: Sequence[Link], pending: dict[Link, Callable[[], Gradient]]) -> None:
-    """Only a sharded table may have no gradient."""
-
-    def fetch() -> dict[str, Any]:
-        gradients = {link.name: pending[link]() if link in pending else None for link in links}
-        return {name: g and (g.request.for_store(), g.values) for name, g in gradients.items()}
-
-    observe = all(link.all_observed for link in links)
-    links[0].store._update_overlapped([link.name for link in links], fetch, observe)
+def _fetched(pending: dict[str, Callable[[], Gradient] | None]) -> dict[str, Any]:
+    """The updates, by table. Only a sharded one may have no gradient."""
+    gradients = {name: later() if later else None for name, later in pending.items()}
+    return {name: g and (g.request.for_store(), g.values) for name, g in gradients.items()}
 
 
 def _require_finite(pending: dict[Link, Gradient]) -> None:

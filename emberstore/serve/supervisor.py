@@ -34,7 +34,9 @@ def serve(options: Options, announce: Callable[[str], None]) -> None:
     has_token = options.token is not None
     require_protection(address[0], has_token=has_token, allow_anyone=options.allow_anyone)
     if missing := [name for name in _PACKAGES if not find_spec(name)]:
-        raise ImportError(f'serving needs {missing[0]}; pip install "emberstore[serve]"')
+        raise ImportError(
+            f'serving needs {missing[0]}. In a clone of emberstore, run: pip install ".[serve]"'
+        )
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(address, family=family, backlog=2048))
         # Without a feed this only finds what is wrong before a worker does, with a traceback.

@@ -37,7 +37,7 @@ def commit(
             request = CommitRequest(True, coordinator.now(session), step, extra, keep)
             moment = _fix_moment(engine, coordinator, request)
         _make_durable(session, engine, coordinator, moment)
-    return session.tasks.report(unheard) or overlap.unheard(engine.tables.values())
+    return overlap.unheard(engine.tables.values(), session.tasks.report(unheard))
 
 
 def _write_ahead(session: Session, engine: Engine) -> None:
@@ -131,9 +131,7 @@ def close(session: Session, coordinator: Coordinator, *, committing: bool) -> No
                         _make_durable(session, engine, coordinator, moment)
             if unheard is None:
                 unheard = [t for t in tasks.all if t.error and not t.future.collected]
-            failure = tasks.report(unheard) or overlap.unheard(
-                session.newest.engine.tables.values()
-            )
+            failure = overlap.unheard(session.newest.engine.tables.values(), tasks.report(unheard))
         finally:
             session.close()
     if failure and committing:

@@ -46,6 +46,10 @@ class Coordinator:
         """The block of the present call's background work, with a coordinator of its own."""
         return contextlib.nullcontext(self)
 
+    def is_with_all_shards(self) -> bool:
+        """Whether this thread is in a call that every shard makes."""
+        return True
+
     def require_same(self, facts: Mapping[str, Any]) -> None:
         """Refuse the call, at the latest in `decide`, unless all shards give these values."""
 

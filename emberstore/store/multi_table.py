@@ -106,8 +106,8 @@ def using(session: Session, argument: str, names: Any, *, writing: bool) -> Iter
     with session.some(names, writing=writing) as engine:
         require_tables(engine, names)
         for name in names:
-            if refusals := engine.tables[name].refusals:
-                raise refusals.pop()
+            if (table := engine.tables[name]).refusals:
+                table.raise_refusal()
         yield engine
 
 

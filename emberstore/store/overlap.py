@@ -53,8 +53,8 @@ class Overlap:
             ]
         except Exception as error:
             error.add_note(
-                "This is from the last step, which ran with overlap=True and changed no row. Its "
-                "gradients are discarded, and the call that raises this has done nothing."
+                "This is from the last step, which ran with overlap=True. Its gradients are "
+                "discarded, and the call that raises this has done nothing."
             )
             # Its frames would keep the store open, and views of the cache alive.
             shared = [copy.copy(error)]
@@ -70,14 +70,14 @@ class Overlap:
                 self._begun.put(error)
 
 
-def unheard(tables: Iterable[TieredTable]) -> BackgroundError | None:
-    """For a commit or a close: the refusals that no call has raised, which are then forgotten."""
-    causes = [table.refusals.pop() for table in tables if table.refusals]
+def unheard(tables: Iterable[TieredTable], other: BackgroundError | None) -> BackgroundError | None:
+    """For a commit or a close: any `other` failure, and the refusals that no call has raised."""
+    causes = [cause for table in tables if table.refusals and (cause := table.take_refusal())]
     if not causes:
-        return None
+        return other
     error = BackgroundError(
-        f"a step that ran with overlap=True was refused ({'; '.join(map(str, causes))}). The call "
-        "that raises this has done its own work"
+        f"a step that ran with overlap=True was refused ({'; '.join(map(str, causes))}). "
+        + (f"Also, {other}" if other else "The call that raises this has done its own work")
     )
     error.__cause__ = causes[0]
     return error

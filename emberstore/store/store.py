@@ -315,14 +315,15 @@ class Store:
         self, names: Collection[str], fetch: Callable[[], Updates], observe: bool
     ) -> None:
         """A step of layers with `overlap=True`. `fetch` gives the updates of these tables."""
-        session, overlap = self._session, Overlap(fetch)
+        # The thread must not hold the store, which would keep a dropped one locked.
+        session, coordinator, overlap = self._session, self._coordinator, Overlap(fetch)
 
         def update() -> None:
             with multi_table.using(session, "names", dict.fromkeys(names), writing=True) as engine:
                 tables, now = [engine.tables[name] for name in names], session.now()
                 check = functools.partial(multi_table.checked_update, observe=observe)
                 with overlap.released(tables, check) as calls:
-                    multi_table.update(calls, now, self._coordinator)
+                    multi_table.update(calls, now, coordinator)
 
         session.check_caller()
         overlap.start(update)

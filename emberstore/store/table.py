@@ -96,7 +96,7 @@ class TableHandle:
             with whole_call(), self._locked():
                 table = self._live(writing=training)
                 if table.refusals:
-                    raise table.refusals.pop()
+                    table.raise_refusal()
                 if train:
                     table.require_trainable()
                 read = table.lookup(flat, self._session.now() if training else None)
@@ -121,7 +121,7 @@ class TableHandle:
         with whole_call(), self._locked():
             table = self._live(writing=True)
             if table.refusals:
-                raise table.refusals.pop()
+                table.raise_refusal()
             values = as_vectors(grads, "grads", shape, table.state.settings.dim, table.dtype)
             table.update(flat, values, self._session.now(), None, observe)
 
@@ -650,8 +650,8 @@ class TableHandle:
     def _using(self, *, writing: bool = False) -> Iterator[TieredTable]:
         with whole_call(), self._locked():
             table = self._live(writing=writing)
-            if table.refusals:
-                raise table.refusals.pop()
+            if table.refusals and self._coordinator.is_with_all_shards():
+                table.raise_refusal()
             yield table
 
     def _live(self, *, writing: bool = False, lease: Lease | None = None) -> TieredTable:

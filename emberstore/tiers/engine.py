@@ -60,6 +60,8 @@ class Staging:
         with self._runtime.health.changing:
             replaced = [self._live[n] for n in (*self._tables, *dropping) if n in self._live]
             self._unused_families = {table.state.family for table in replaced}
+            for name in self._tables.keys() & self._live.keys():
+                self._tables[name].refusals = self._live[name].refusals
             self._live.update(self._tables)
             dropped = [self._live.pop(name) for name in self._live.keys() & set(dropping)]
             if budget := self._runtime.resources.budget:

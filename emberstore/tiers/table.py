@@ -5,6 +5,7 @@ refused, make the change, and trim the cache. Memory that grows with the batch i
 change, so a batch that is too large is refused like any other.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -97,6 +98,16 @@ class TieredTable:
             self.residency.configure(settings)
             self.rules = TableRules(self.state.name, settings)
         self.residency.trim(NO_SLOTS)
+
+    def take_refusal(self) -> Exception | None:
+        """Another of the step's tables, under its own lock, may have just taken it."""
+        with contextlib.suppress(IndexError):
+            return self.refusals.pop()
+        return None
+
+    def raise_refusal(self) -> None:
+        if error := self.take_refusal():
+            raise error
 
     def require_trainable(self) -> None:
         if not self._trainable:

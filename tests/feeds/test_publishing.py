@@ -376,7 +376,7 @@ def test_only_a_url_needs_fsspec(store, table, follower, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec", None)
     store.publish(tmp_path / "feed")
     assert follower.pull(tmp_path / "feed")
-    with pytest.raises(ImportError, match=r"emberstore\[remote\]"):
+    with pytest.raises(ImportError, match=r'pip install "\.\[remote\]"'):
         store.publish("memory://feed")
 
 

@@ -3,7 +3,9 @@
 test_torch_device.py runs these with the CPU for the device, and test_torch_cuda.py with a GPU.
 """
 
+import gc
 import threading
+import weakref
 from dataclasses import astuple
 
 import numpy as np
@@ -17,6 +19,7 @@ import emberstore.nn.torch as enn
 from emberstore.errors import BackgroundError
 from emberstore.nn import _distinct
 from emberstore.nn.torch import _transfers
+from emberstore.store import multi_table
 from tests.support import Clock, contents
 
 ROWS, DIM, PADDING = 300, 5, 7
@@ -255,11 +258,12 @@ class Held:
     """A layer with an overlapped step that has begun, and waits until `go` is set."""
 
     def __init__(self, store, device, monkeypatch, factor=1.0):
-        self.go, download = threading.Event(), _transfers.Channel.download
+        go = self.go = threading.Event()
+        download = _transfers.Channel.download
 
         def late(channel, tensors):
             landed, wait = download(channel, tensors)
-            return landed, lambda: (wait(), self.go.wait())
+            return landed, lambda: (wait(), go.wait())
 
         monkeypatch.setattr(_transfers.Channel, "download", late)
         self.table = filled(store, optimizer=es.optim.SGD(1.0))
@@ -299,6 +303,7 @@ NEXT_CALLS = {
     "update": lambda held: held.table.update([4], np.ones((1, DIM))),
     "assign": lambda held: held.table.assign([4], np.ones((1, DIM))),
     "scan": lambda held: held.table.scan(),
+    "after a reset": lambda held: held.table.store.table("t", reset_optimizer=True).lookup([4]),
     "several": lambda held: held.table.store.lookup({"t": [4]}),
 }
 
@@ -323,3 +328,65 @@ def test_a_refusal_that_no_call_raised_follows_the_commit(store, device, monkeyp
     store.close()
     with es.Store(store.path) as again:
         assert len(again["t"]) == ROWS // 2
+
+
+def test_an_overlapped_step_has_its_own_copy_of_a_gradient_that_was_shown(
+    store, device, monkeypatch
+):
+    held, update = Held(store, device, monkeypatch), multi_table.update
+    held.go.set()
+    held.layer(torch.tensor([2])).sum().backward()
+    shown, zeroed = held.optimizer.param_groups[0]["params"][0].grad, threading.Event()
+    monkeypatch.setattr(multi_table, "update", lambda *given: zeroed.wait() and update(*given))
+    held.optimizer.step()
+    shown.zero_()
+    zeroed.set()
+    assert torch.equal(rows_of(held.table)[2], held.before[2] - 1 - 1)
+
+
+def test_a_step_over_two_stores_stays_all_or_none(store, twin, device):
+    layers = torch.nn.ModuleList(
+        enn.Embedding(filled(each), transfer="distinct") for each in (store, twin)
+    )
+    optimizer, ids = enn.TableOptimizer(layers.to(device), overlap=True), torch.tensor([2])
+    (layers[0](ids) + layers[1](ids) * np.nan).sum().backward()
+    with pytest.raises(ValueError, match="must be finite"):
+        optimizer.step()
+    assert store["t"].updates == twin["t"].updates == 0
+
+
+def test_an_overlapped_step_does_not_hold_its_store(path, device, monkeypatch):
+    held = Held(es.Store(path), device, monkeypatch)
+    go, store = held.go, weakref.ref(held.table.store)
+    opener = weakref.ref(store(), lambda _: go.set())  # The store's end waits for the step.
+    del held
+    gc.collect()
+    go.set()
+    assert store() is opener() is None
+    es.Store(path).close()
+
+
+@pytest.mark.parametrize("transfer", ["vectors", "distinct"])
+def test_a_weights_gradient_is_from_the_row_that_was_read(store, device, transfer):
+    table = store.table("t", 2, initializer=es.init.Constant(1), admission=es.admit.MinCount(2))
+    modes = {"first": "sum", "second": "mean"}
+    layers = enn.EmbeddingBagCollection(dict.fromkeys(modes, table), modes, transfer=transfer)
+    bags, weights = (torch.tensor([5]), torch.tensor([1])), torch.ones(1, requires_grad=True)
+    pooled = layers.to(device)({"first": (*bags, weights), "second": bags})
+    pooled["first"].sum().backward()
+    assert (pooled["first"].sum(), pooled["second"].sum(), weights.grad) == (0, 2, 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_loaders_forked_worker_leaves_the_buffers_alone(store, device):
+    layer = enn.Embedding(filled(store), transfer="distinct").to(device)
+    layer(torch.tensor([2])).sum().backward()
+    layer.zero_grad()
+    buffers = [weakref.ref(b) for each in _transfers._CHANNELS.values() for b in each._buffers]
+    loader = torch.utils.data.DataLoader(
+        [0],
+        num_workers=1,
+        multiprocessing_context="fork",
+        collate_fn=lambda _: [each() is not None for each in buffers],
+    )
+    assert {*next(iter(loader))} == {True}

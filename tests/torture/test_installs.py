@@ -2,7 +2,7 @@
 
 import pytest
 
-from torture import installs
+from torture import extras, installs
 from torture.trials import Broken
 
 
@@ -16,3 +16,9 @@ def test_the_oldest_versions_follow_from_the_bounds():
 
 def test_the_oldest_python_that_is_allowed_is_tried():
     assert installs.PROJECT["requires-python"] == f">={installs.PYTHONS[0]}"
+
+
+def test_each_extra_for_users_has_a_job():
+    for_developers = {"bench", "dev", "test", "torture"}
+    tried = {*extras.JOBS, *extras.MANUAL, "plot"}
+    assert installs.PROJECT["optional-dependencies"].keys() - for_developers == tried

@@ -23,6 +23,15 @@ EVICT_EVERY, FIRST_EXPIRY = 3, 9  # steps
 TRAINED = {
     "a": {"dim": _DIM, "optimizer": es.optim.Adam(0.1), "demote_after_secs": 1, "max_cold_secs": 6},
     "b": {"dim": 3, "admission": es.admit.MinCount(3), "max_cold_secs": 6},
+    "c": {
+        "dim": 5,
+        "dtype": "float16",
+        "state_dtype": "bfloat16",
+        "optimizer": es.optim.RowwiseAdam(0.1),
+        "admission": es.admit.MinCount(2),
+        "fallback_id": -1,
+        "max_cold_secs": 6,
+    },
 }
 
 
@@ -46,17 +55,19 @@ class Trainer:
     def train(self, step: int, *, evict: bool = True) -> None:
         """Without `evict`, the caller must do the evictions that are due after this step."""
         self.now, rng = step, np.random.default_rng(step)
-        a, b = self.store["a"], self.store["b"]
+        a, b, c = (self.store[name] for name in TRAINED)
         ids = rng.integers(0, _IDS, _BATCH)[ranks.rank :: ranks.world_size]
         b.prefetch(ids)
+        updates = {"c": (ids[:500], c.lookup(ids[:500]) + 1)}
+        self.store._update_overlapped(["c"], lambda: updates, True)  # as a layer's step does
         a.update(ids, a.lookup(ids) + rng.standard_normal((len(ids), _DIM)))
         b.lookup(ids)
         named = b.ids_of([f"word {n}" for n in ids[:300] % 1000])
         b.lookup(named[:200])  # the others expire without a record
         b.delete(np.append(ids[:50], named[:20]))
-        if evict and step % EVICT_EVERY == 0:
-            a.evict()
-            b.evict()
+        c.touch(ids[-20:])  # This raises what has become of that step.
+        for table in (a, b, c) if evict and step % EVICT_EVERY == 0 else ():
+            table.evict()
 
 
 def load_rules() -> None:

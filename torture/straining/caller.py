@@ -10,6 +10,9 @@ import pyarrow as pa
 
 import emberstore as es
 from emberstore._base.record import Ints
+from emberstore.cache.batch import Batch
+from emberstore.store.multi_table import DistinctRows
+from emberstore.tiers.table import Grouped
 from torture.straining.owned_rows import OwnedRows
 from torture.straining.shared_store import (
     DIM,
@@ -50,6 +53,8 @@ class Caller:
             self.commit: 2,
             self.keep_and_release: 0.5,
             self.snapshot: 0.7,
+            self.publish: 0.5,
+            self.compact: 0.5,
             self.rewind: 3,
         }
         self._on_reader: dict[Callable[[es.Store], None], float] = {
@@ -79,7 +84,7 @@ class Caller:
         table, train = self._some_table(store), not store.read_only and self._chance(2)
         bags = np.arange(len(ids) + 1)
         mark, before = self._shared.mark(), table.updates
-        match self._rng.integers(5):
+        match self._rng.integers(6):
             case 0:
                 steps = steps_in(table.lookup(ids, train=train), rises(ids))
             case 1:
@@ -89,6 +94,13 @@ class Caller:
                 steps = steps_in(doubled, 2 * rises(ids))
             case 3:
                 steps = steps_in_rows(table.rows(ids))
+            case 4:  # as a layer does for a device
+                batch = Batch.of(ids)
+                room = np.empty((len(batch.distinct), 4 * DIM), np.uint8)
+                store.lookup(
+                    {table.name: DistinctRows(Grouped(batch, room), "float32")}, train=train
+                )
+                steps = steps_in(room.view(np.float32), rises(batch.distinct))
             case _:
                 asked = {"right": ids, "single": es.Bags(ids, bags), "left": ids}
                 found = store.lookup(asked, train=train)
@@ -104,11 +116,14 @@ class Caller:
         bags = np.arange(len(ids) + 1)
         if self._chance(2):
             table.lookup(ids)  # whose slots the update reuses, unless another call comes between
-        match self._rng.integers(3):
+        match self._rng.integers(4):
             case 0:
                 table.update(ids, -rises(ids))
             case 1:
                 table.update_pooled(ids, bags, -rises(ids), mode="sum")
+            case 2:
+                updates = {"single": (ids, -rises(ids))}
+                self._store._update_overlapped(["single"], lambda: updates, True)
             case _:
                 table.update_matmul((bags, ids, np.full(len(ids), -1)), rises(ids))
         self.updates["single"] += 1
@@ -201,6 +216,17 @@ class Caller:
             with es.Store() as copy:
                 copy.restore(path)
                 self._shared.check_moment(copy)
+
+    def publish(self) -> None:
+        """Each thread has a feed of its own."""
+        feed = self._shared.folder / f"feed-{self._number}"
+        self._store.publish(feed, tables=[*STEPPED, "owned"])
+        with es.Store(self._shared.folder / f"follower-{self._number}") as follower:
+            require(follower.pull(feed), "a new link was not pulled")
+            self._shared.check_moment(follower)
+
+    def compact(self) -> None:
+        self._store.compact([self._some_table().name])
 
     def rewind(self) -> str:
         if not self._shared.may_rewind:

@@ -32,6 +32,7 @@ class SharedStore:
         self.options: dict[str, Any] = {
             "disk_buffer": "1MiB",
             "threads": [None, None, 1, 4][rng.integers(4)],
+            "memory": [None, None, "16MiB"][rng.integers(3)],
         }
         ticks = itertools.count()
         self.store = es.Store(self.path, clock=lambda: next(ticks) / 20, **self.options)

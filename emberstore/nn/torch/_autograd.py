@@ -123,14 +123,13 @@ def forward(
         wanted.append((mailbox.link, given.request, use))
     if trip:
         return trip.forward([read.anchor.dtype for read in reads], weighted, summing=summing)
-    arrays, results, kept = read_all(wanted), [], dict[int, Any]()
+    kept: dict[int, Any] = dict.fromkeys(weighted)
+    arrays, results = read_all(wanted, kept), []
     for i, (mailbox, _, anchor, given, _, _) in enumerate(reads):
         array = arrays[i]
         if given.maxima is not None:
             array, kept[i] = _maxima.pool(given.maxima, array, mailbox.link.table.padding_id)
         results.append(_result(array, anchor, given.device))
-    for i in weighted:
-        kept[i] = reads[i].mailbox.link.entries(reads[i].input.request)
     return results, kept
 
 

@@ -3,6 +3,7 @@
 With the CPU for the device a copy is a plain one, so all but pinning and streams runs there too.
 """
 
+import ctypes
 import functools
 import os
 import threading
@@ -131,7 +132,15 @@ class Channel:
 
 
 _CHANNELS: dict[torch.device, Channel] = {}
-os.register_at_fork(after_in_child=_CHANNELS.clear)  # A dead thread may hold a channel's lock.
+
+
+def _disown_channels() -> None:
+    """A dead thread may hold a channel's lock. To free its buffers would call CUDA, and abort."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([*_CHANNELS.values()]))
+    _CHANNELS.clear()
+
+
+os.register_at_fork(after_in_child=_disown_channels)
 
 
 def channel_to(device: torch.device) -> Channel:

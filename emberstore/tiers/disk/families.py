@@ -152,7 +152,8 @@ class Families:
             for file in old:
                 file.release_memory()
                 # A finalizer may run on any thread at any time, so it only hands the file on.
-                weakref.finalize(file, self.unused.put, file.path).atexit = False
+                if file.path.parent == self.folder:  # A reader's may lie in the commit itself.
+                    weakref.finalize(file, self.unused.put, file.path).atexit = False
             self.on_change(family)
 
     def drop(self, family: Family) -> None:
