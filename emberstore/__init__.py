@@ -23,7 +23,7 @@ from emberstore.store.stats import TableStats
 from emberstore.store.store import Store, Table
 from emberstore.tiers.bulk import Transformed
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DELETE",

@@ -1,6 +1,6 @@
 """Layers that move distinct rows, against the same layers on the CPU's own path.
 
-test_torch_device.py runs these with the CPU for the device, and test_torch_cuda.py with a GPU.
+test_torch_device.py runs these with the CPU for the device, and test_torch_cuda_device.py on a GPU.
 """
 
 import gc
@@ -18,7 +18,7 @@ import emberstore as es
 import emberstore.nn.torch as enn
 from emberstore.errors import BackgroundError
 from emberstore.nn import _distinct
-from emberstore.nn.torch import _transfers
+from emberstore.nn.torch import _features, _transfers
 from emberstore.store import multi_table
 from tests.support import Clock, contents
 
@@ -186,6 +186,24 @@ def test_a_collection_makes_one_transfer_each_way(store, device):
     features = {name: (skewed(rng, 6), torch.tensor([2, 0, 4])) for name in model.bags}
     stats = moved(lambda: sum(each.sum() for each in model.bags(features).values()).backward())
     assert (stats.uploads, stats.downloads) == (1, 1)
+
+
+def test_a_collections_inputs_come_from_the_device_in_one_copy(store, device, monkeypatch):
+    tables = dict.fromkeys("abc", filled(store))
+    layers = enn.EmbeddingBagCollection(tables, "sum", transfer="distinct").to(device)
+
+    def results(place):
+        ids, lengths = torch.arange(6, device=place), torch.tensor([2, 0, 4], device=place)
+        weights = ids[:3].bfloat16().requires_grad_()
+        features = {"a": (ids, lengths.int()), "b": (ids[::2], lengths // 2, weights)}
+        pooled = layers(features | {"c": ids.view(2, 3).T})
+        return pooled, torch.autograd.grad(pooled["b"].sum(), weights)[0].cpu()
+
+    expected, usual = results("cpu"), moved(lambda: results("cpu")).downloads
+    if device == "cpu":
+        monkeypatch.setattr(_features, "_is_remote", lambda _: True)
+    assert moved(lambda: results(device)).downloads == usual + 1
+    assert_close(results(device), expected, rtol=0, atol=0)
 
 
 def test_an_unused_result_does_not_step_its_rows(store, device):

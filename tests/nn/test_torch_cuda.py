@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import emberstore as es
 import emberstore.nn.torch as enn
 from emberstore.distributed import ShardedStore
-from tests.nn.device_cases import *  # noqa: F403
-from tests.nn.device_cases import Mixed, moved, train_mixed
+from emberstore.nn.torch import _inputs
+from tests.nn.device_cases import moved
 from tests.nn.test_frameworks import run_in
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -23,9 +23,11 @@ ROWS, DIM, LR = 200, 8, 0.1
 FIRST = np.random.default_rng(0).standard_normal((ROWS, DIM)).astype(np.float32)
 
 
-@pytest.fixture
-def device():
-    return "cuda"
+@pytest.fixture(autouse=True, params=["vectors", "distinct"])
+def transfer(request, monkeypatch):
+    """Every test runs with each of them for the default."""
+    monkeypatch.setattr(_inputs, "checked_transfer", lambda given: given or request.param)
+    return request.param
 
 
 def table_in(store):
@@ -78,54 +80,16 @@ def plain_loop(model, optimizers, forward=lambda model, ids: model(ids)):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_model_trains_as_with_pytorchs_embedding(store, overlap):
+def test_a_model_trains_as_with_pytorchs_embedding(store, overlap, transfer):
     stats = moved(lambda: Pair(store, overlap).train(plain_loop))
-    assert (stats.uploads, stats.downloads) == (5, 5)
+    assert stats.uploads == stats.downloads == (5 if transfer == "distinct" else 0)
 
 
 @pytest.mark.slow
-def test_the_contract_holds(tmp_path, monkeypatch):
+def test_the_contract_holds(tmp_path, monkeypatch, transfer):
     monkeypatch.setenv("EMBERSTORE_DEVICE", "cuda")
-    run_in("torch", "tests/nn/contract.py", tmp_path)
-
-
-def test_a_collections_inputs_come_from_the_gpu_in_one_copy(store):
-    layers = enn.EmbeddingBagCollection(dict.fromkeys("abc", table_in(store))).cuda()
-    ids, lengths = torch.arange(6).cuda(), torch.tensor([2, 0, 4]).cuda()
-    features = {"a": (ids, lengths.int()), "b": (ids[::2], lengths // 2, ids[:3].bfloat16())}
-    features["c"] = ids.view(2, 3).T
-    assert moved(lambda: layers(features)).downloads == 1
-    on_cpu = torch.utils._pytree.tree_map(torch.Tensor.cpu, features)
-    assert_close(layers(features), layers(on_cpu), rtol=0, atol=0)
-
-
-def test_neither_pass_waits_for_the_gpu(store):
-    layer, ids = enn.EmbeddingBag(table_in(store)).cuda(), batches(1, "cpu")[0]
-    optimizer = enn.TableOptimizer(layer, overlap=True)
-    for spin in (1, 1, 2_000_000_000):  # The first use of a kernel or a buffer waits.
-        torch.cuda.synchronize()
-        torch.cuda._sleep(spin)
-        spun = torch.cuda.current_stream().record_event()
-        layer(ids).sum().backward()
-        optimizer.step()
-    assert not spun.query()
-    assert layer.table.updates == 3
-    assert spun.query()
-
-
-def test_a_gpu_that_lags_gets_each_batchs_own_rows(store):
-    layer, ids = enn.Embedding(table_in(store)).cuda().eval(), batches(200, "cpu")
-    layer(ids[0])
-    torch.cuda._sleep(500_000_000)
-    assert_close(torch.stack([*map(layer, ids)]).cpu(), torch.tensor(FIRST[np.stack(ids)]))
-
-
-def test_the_path_is_allowed_where_only_deterministic_algorithms_are(store):
-    torch.use_deterministic_algorithms(True)
-    try:
-        assert train_mixed(Mixed(store, None).cuda())
-    finally:
-        torch.use_deterministic_algorithms(False)
+    options = ["-p", "tests.nn.distinct_by_default"] if transfer == "distinct" else []
+    run_in("torch", "tests/nn/contract.py", tmp_path, *options)
 
 
 @pytest.mark.parametrize(("layer_on", "ids_on"), [("cuda", "cpu"), ("cpu", "cuda")])

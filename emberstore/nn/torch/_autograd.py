@@ -52,10 +52,10 @@ def is_recording() -> bool:
 
 
 def target_of(transfer: str | None, anchor: Tensor, of_ids: torch.device) -> torch.device | None:
-    """A read's `target`. By default only CUDA gets distinct rows, since no other has been tried."""
-    device = of_ids if anchor.is_cpu else anchor.device
-    is_distinct = device.type == "cuda" if transfer is None else transfer == "distinct"
-    return device if is_distinct else None
+    """A read's `target`."""
+    if transfer != "distinct":
+        return None
+    return of_ids if anchor.is_cpu else anchor.device
 
 
 def trip_for(reads: Sequence[Read]) -> Trip | None:

@@ -63,15 +63,15 @@ def _read_eagerly(features: Sequence[Feature], observe: bool) -> Sequence[Tensor
 
 def _checked(features: Sequence[Feature]) -> list[_inputs.Input]:
     """Convert every feature first, so that a bad one raises before any table is read."""
-    parts = _tensors_of(features[0][2])
-    if (
-        parts
-        and isinstance(parts[0], Tensor)
-        and parts[0].is_cuda
-        and features[0][1]._transfer != "vectors"
-    ):
+    _, layer, value = features[0]
+    parts = _tensors_of(value) if layer._transfer == "distinct" else ()
+    if parts and isinstance(parts[0], Tensor) and _is_remote(parts[0]):
         return _fetched(features, parts[0].device)
     return _converted(features)
+
+
+def _is_remote(tensor: Tensor) -> bool:
+    return not tensor.is_cpu
 
 
 def _fetched(features: Sequence[Feature], device: torch.device) -> list[_inputs.Input]:

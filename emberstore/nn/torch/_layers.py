@@ -83,7 +83,7 @@ class TableLayer(HoldsTable):
         mailbox, watch, anchor = self._mailbox, self._watch, self._parameters.get("anchor")
         anchor = self.anchor if anchor is None else anchor  # A wrapper may have replaced it.
         target = None
-        if self._transfer or not (given.device is _inputs.CPU and anchor.is_cpu):
+        if self._transfer:
             target = _autograd.target_of(self._transfer, anchor, given.device)
         if not recording:
             return tuple.__new__(_autograd.Read, (mailbox, watch, anchor, given, EVALUATE, target))
@@ -116,8 +116,8 @@ class Embedding(TableLayer):
 
     With `freeze`, it reads rows and keeps them from expiring, but makes and trains none.
 
-    `transfer` says what crosses to the result's device: the "distinct" rows, which are expanded
-    there, or all "vectors". By default a CUDA device gets the first, and any other the second.
+    `transfer` says what crosses to the result's device: all "vectors", as by default, or the
+    "distinct" rows, which are expanded there. The second has not yet run on a GPU.
     """
 
     def forward(self, input: Tensor, *, observe: bool = True, return_found: bool = False) -> Any:
