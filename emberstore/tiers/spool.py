@@ -24,7 +24,8 @@ class _Segment:
     def __init__(self, folder: Path) -> None:
         self.file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
         self.size_bytes = 0
-        weakref.finalize(self, self.file.close)
+        # At an exit the planner may still be reading, until its store has closed.
+        weakref.finalize(self, self.file.close).atexit = False
 
 
 class Spooled(NamedTuple):

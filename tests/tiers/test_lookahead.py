@@ -12,7 +12,7 @@ from benchmarks.lookahead import counting_reads
 from benchmarks.policy import Baselines
 from benchmarks.traces import Trace
 from benchmarks.workload import Workload
-from tests.support import Background, vectors_for
+from tests.support import Background, run_python, vectors_for
 
 SMALL = Workload(rows=40_000, batch=532)  # a hundredth of the standard workload
 ZIPF = [step.ids for step in SMALL.batches(420)]
@@ -230,3 +230,14 @@ def test_a_queue_that_lookups_never_meet_is_dropped(run, monkeypatch):
         return (half for ids in ahead(ZIPF, 4)(table) for half in np.split(ids, 2))
 
     assert run(after_wrong_hints, skip=160)[1] > 0.99
+
+
+def test_spooled_ids_can_be_read_while_python_exits(tmp_path):
+    code = """
+        import atexit, sys
+        atexit.register(lambda: print(spooled.read().tolist()))  # this runs after all finalizers
+        import numpy as np
+        from emberstore.tiers.spool import Spool
+        spooled = Spool(1 << 20).write(np.arange(3), sys.argv[1])
+    """
+    assert run_python(code, tmp_path).strip() == "[0, 1, 2]"

@@ -49,8 +49,11 @@ class Trainer:
         )
 
     def declare(self) -> None:
+        """A fallback row keeps the time at which it is made, so that is always 0."""
+        now, self.now = self.now, 0
         for name, settings in TRAINED.items():
             self.store.table(name, capacity=self._capacity, **settings)
+        self.now = now
 
     def train(self, step: int, *, evict: bool = True) -> None:
         """Without `evict`, the caller must do the evictions that are due after this step."""
