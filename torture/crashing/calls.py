@@ -19,7 +19,7 @@ Call = Callable[[], object]
 
 class Calls:
     def __init__(self, trainer: Trainer, inputs: Path, seed: int) -> None:
-        """`inputs` has the snapshots "full" and "delta", and the file "rows.parquet"."""
+        """`inputs` has the snapshots "full" and "delta", a "feed", and the file "rows.parquet"."""
         self._trainer, self._store, self._inputs = trainer, trainer.store, inputs
         self._a, self._b = self._store["a"], self._store["b"]
         self._rng = np.random.default_rng(seed)
@@ -52,8 +52,29 @@ class Calls:
         return partial(self._store.lookup, {"a": self._ids, "b": self._ids})
 
     def update_several(self) -> Call:
-        self._store.table("c", self._a.dim, optimizer=es.optim.SGD(1)).lookup(self._ids[:500])
-        return partial(self._store.update, dict.fromkeys("ac", (self._ids, self._values)))
+        self._store.table("d", self._a.dim, optimizer=es.optim.SGD(1)).lookup(self._ids[:500])
+        return partial(self._store.update, dict.fromkeys("ad", (self._ids, self._values)))
+
+    def update_overlapped(self) -> Call:
+        start = partial(
+            self._store._update_overlapped, ["a"], lambda: {"a": (self._ids, self._values)}
+        )
+        return lambda: (start(True), self._a.contains(self._ids))
+
+    def learn_words(self) -> Call:
+        return partial(self._b.ids_of, [f"word {n}" for n in self._ids])
+
+    def top_k(self) -> Call:
+        return partial(self._a.top_k, self._values[:4], 3)
+
+    def compact(self) -> Call:
+        return self._store.compact
+
+    def publish(self) -> Call:
+        return partial(self._store.publish, self._out / "feed")
+
+    def pull(self) -> Call:
+        return partial(self._store.pull, self._inputs / "feed")
 
     def assign(self) -> Call:
         return partial(self._a.assign, self._ids, self._values)
@@ -78,16 +99,16 @@ class Calls:
         return partial(self._a.transform, _halve_or_delete)
 
     def create_table(self) -> Call:
-        if "c" in self._store:
-            self._store.drop("c")
-        return partial(self._store.table, "c", self._a.dim)
+        if "d" in self._store:
+            self._store.drop("d")
+        return partial(self._store.table, "d", self._a.dim)
 
     def reset_optimizer(self) -> Call:
         return partial(self._store.table, "a", reset_optimizer=True)
 
     def drop(self) -> Call:
-        self._store.table("c", self._a.dim).lookup(self._ids)
-        return partial(self._store.drop, "c")
+        self._store.table("d", self._a.dim).lookup(self._ids)
+        return partial(self._store.drop, "d")
 
     def commit(self) -> Call:
         return partial(self._store.commit, keep="best")
@@ -145,6 +166,7 @@ def make_inputs(trainer: Trainer, inputs: Path) -> None:
     trainer.train(2)
     trainer.store.snapshot(inputs / "delta", base=inputs / "full")
     tools.export_table(inputs / "delta", inputs / "rows.parquet", table="a", with_state=True)
+    trainer.store.publish(inputs / "feed")
     trainer.store.commit()
 
 
