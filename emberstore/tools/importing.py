@@ -103,10 +103,14 @@ def import_table(
         understood, _ = _understand(request, reader)
         dtype = _settings_for(request, reader, None, dtype)[0].dtype
         return Imported(name, reader.format, 0, reader.dim, dtype, 0, understood.notes, understood)
-    with contextlib.ExitStack() as stack:
-        if not isinstance(store, Store):
-            store = stack.enter_context(opened_for_import(checks.path("store", store)))
-        return _import(stack.enter_context(importing(store, name)), request)
+    opened: contextlib.AbstractContextManager[Store] = (
+        contextlib.nullcontext(store)
+        if isinstance(store, Store)
+        else opened_for_import(checks.path("store", store))
+    )
+    # An ExitStack that a second Ctrl-C cuts short would keep the locks in a cycle of references.
+    with opened as store, importing(store, name) as target:
+        return _import(target, request)
 
 
 def _import(target: TableImport, request: _Request) -> Imported:

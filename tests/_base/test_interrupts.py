@@ -1,5 +1,7 @@
 """A real SIGINT, at the moments when it would do most harm."""
 
+import contextlib
+import gc
 import itertools
 import os
 import signal
@@ -20,6 +22,7 @@ from emberstore.store.locks import is_held
 from emberstore.store.session import Session
 from emberstore.tiers.runtime import Change
 from emberstore.tiers.store_folder import StoreFolder
+from emberstore.tools import importing
 from tests.support import run_python
 
 
@@ -215,3 +218,30 @@ def test_it_waits_for_a_folder_to_be_removed(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         remove_tree(tmp_path / "outer")
     assert not list(tmp_path.iterdir())
+
+
+def test_an_import_whose_clean_up_is_interrupted_too_leaves_no_lock_held(
+    store, tmp_path, monkeypatch
+):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    class CutShort:
+        def __init__(self, *arguments):
+            self.block = real(*arguments)
+
+        def __enter__(self):
+            return self.block.__enter__()
+
+        __exit__ = interrupt
+
+    real = importing.importing
+    monkeypatch.setattr(importing, "importing", CutShort)
+    monkeypatch.setattr(importing, "_import", interrupt)
+    gc.disable()
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            importing.import_table(tmp_path / "rows.csv", store, table="t")
+        assert not store._session.locks.any_held()
+    finally:
+        gc.enable()
