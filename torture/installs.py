@@ -23,6 +23,7 @@ from torture.trials import require
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = [line for name in ("test", "plot") for line in PROJECT["optional-dependencies"][name]]
+EXTRAS += [line for line in PROJECT["optional-dependencies"]["remote"] if line.startswith("fsspec")]
 # The oldest first.
 PYTHONS = re.findall(r"Python :: (3\.\d+)", "\n".join(PROJECT["classifiers"]))
 
@@ -97,7 +98,8 @@ class Release:
         folder = self._new_folder()
         shutil.copytree(self.clone / "tests", folder / "tests")
         shutil.copy(self.clone / "pyproject.toml", folder)
-        call(environment.python, "-m", "pytest", "-q", "tests/released", cwd=folder)
+        tests = "tests/released", "--ignore=tests/released/test_layers.py"  # That needs PyTorch.
+        call(environment.python, "-m", "pytest", "-q", *tests, cwd=folder)
 
     def _new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder))
@@ -185,6 +187,7 @@ def run(folder: Path, pythons: Sequence[str] = (), only: str = "") -> Counter[st
         else:
             trial(release, found[version])
             outcomes[f"works: {name}"] += 1
+            print(f"{name} works", file=sys.stderr, flush=True)
     return outcomes
 
 

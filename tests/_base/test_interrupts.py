@@ -220,9 +220,7 @@ def test_it_waits_for_a_folder_to_be_removed(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_an_import_whose_clean_up_is_interrupted_too_leaves_no_lock_held(
-    store, tmp_path, monkeypatch
-):
+def test_an_import_that_is_interrupted_twice_leaves_no_lock_held(store, tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
