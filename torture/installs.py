@@ -79,7 +79,8 @@ class Release:
 
     def requirement(self, source: str) -> str:
         if source == "git":
-            return f"git+{self.clone.as_uri()}"
+            # After a name with extras, an older pip takes no URL without a host.
+            return f"git+{self.clone.as_uri().replace('file://', 'file://localhost', 1)}"
         (file,) = self._built.glob({"wheel": "*.whl", "sdist": "*.tar.gz"}[source])
         return str(file)
 
