@@ -35,12 +35,11 @@ class Spooled(NamedTuple):
 
     def read(self) -> Ints:
         """No ids if the file fails, since a hint never raises."""
-        ids = np.empty(self.size_bytes // 8, np.int64)
         try:
-            done = os.preadv(self.segment.file.fileno(), [ids.data], self.start)
+            data = os.pread(self.segment.file.fileno(), self.size_bytes, self.start)
         except OSError:
-            done = 0
-        return ids if done == self.size_bytes else ids[:0]
+            data = b""
+        return np.frombuffer(data if len(data) == self.size_bytes else b"", np.int64).copy()
 
 
 class Spool:

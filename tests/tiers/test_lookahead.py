@@ -140,13 +140,13 @@ def test_ids_that_memory_has_no_room_for_wait_on_disk(run):
     assert share > 0.99
 
 
-@pytest.mark.parametrize("call", ["pwrite", "preadv"])
+@pytest.mark.parametrize("call", ["pwrite", "pread"])
 def test_a_spool_that_fails_only_loses_hints(run, monkeypatch, call):
     def fail(*_):
         raise OSError(errno.ENOSPC, "no space")
 
     none, _ = run(lambda _: ZIPF)
-    failing = {name: getattr(os, name) for name in ("pwrite", "preadv")} | {call: fail}
+    failing = {name: getattr(os, name) for name in ("pwrite", "pread")} | {call: fail}
     monkeypatch.setattr("emberstore.tiers.spool.os", type("os", (), failing))
     reads, share = run(ahead(ZIPF, 64), disk_buffer="1MiB")
     assert 0 < share < 0.5

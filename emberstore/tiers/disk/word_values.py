@@ -75,7 +75,7 @@ def _heads(addresses: Ints, size_bytes: int) -> Bytes:
 
 def _strings(addresses: Ints, sizes: Ints) -> pa.Array:
     offsets = np.append(0, sizes.cumsum())
-    data = np.empty(offsets[-1] + 1, np.uint8)  # even an empty last word has an address
+    data = np.empty(offsets[-1], np.uint8)
     _copy_each(addresses, np.ascontiguousarray(sizes), data, offsets[:-1])
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.large_binary(), len(sizes), buffers)
@@ -84,4 +84,5 @@ def _strings(addresses: Ints, sizes: Ints) -> pa.Array:
 @kernel
 def _copy_each(addresses: Ints, sizes: Ints, out: Bytes, starts: Ints) -> None:
     for i in range(len(addresses)):
-        simd.copy(address(out, starts[i]), addresses[i], sizes[i], out)
+        if sizes[i]:  # An empty last word starts past the end.
+            simd.copy(address(out, starts[i]), addresses[i], sizes[i], out)

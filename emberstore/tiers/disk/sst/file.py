@@ -183,7 +183,8 @@ class SstFile:
         data[-SLACK_BYTES:] = 0
         descriptor = os.open(self._name, os.O_RDONLY)
         try:
-            if os.preadv(descriptor, [data[: stop - start].data], start) != stop - start:
+            os.lseek(descriptor, start, os.SEEK_SET)
+            if os.readv(descriptor, [data[: stop - start].data]) != stop - start:
                 raise Damaged(self.path)
         finally:
             os.close(descriptor)
