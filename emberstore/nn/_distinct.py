@@ -150,16 +150,13 @@ class Plan:
         self.size_bytes, self._attached = 0, list[tuple[Section, Any]]()
         alike: dict[object, list[Part]] = {}
         self._lookups: list[list[Part]] = []
-        try:
+        with _sharded.sharing_refusal(link.store for link, _, _ in reads if reading):
             for _, call in _reads.lookups_for(reads):
                 self._lookups.append([Part(link, each, reads) for link, each in call.items()])
                 for part in self._lookups[-1]:
                     kind = part.link.dim, part.settings.dtype, part.bags is None, part.use.learns
                     alike.setdefault(kind, []).append(part)
             self.blocks = [*map(Block, alike.values())]
-        except Exception:
-            with _sharded.sharing_errors(link.store for link, _, _ in reads if reading):
-                raise
         for block in self.blocks:
             wanted = block.arrays(reading=reading, summing=summing)
             block.sections = {name: self._section(*form) for name, form in wanted.items()}

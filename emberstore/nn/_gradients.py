@@ -23,6 +23,11 @@ class Gradient(NamedTuple):
         return total
 
 
+def as_update(gradient: Gradient | None) -> tuple[Any, Floats] | None:
+    """The pair that `Store.update` takes for a table. None stays None."""
+    return gradient and (gradient.request.for_store(), gradient.values)
+
+
 def joined(gradients: Sequence[Gradient], padding_id: int | None) -> Gradient:
     """Concatenate gradients for a single update."""
     requests = [gradient.request for gradient in gradients]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeGuard, TypeVar, cast
 
 from emberstore._base.record import Floats, Ints
-from emberstore.nn._gradients import Gradient
+from emberstore.nn._gradients import Gradient, as_update
 from emberstore.nn._request import IdRequest
 
 Result = TypeVar("Result")
@@ -34,11 +34,11 @@ def is_sharded(store: object) -> TypeGuard[Sharded]:
 
 def update(store: Sharded, gradients: Mapping[str, Gradient | None], observe: bool) -> None:
     """The step marks its rows as used only if all ranks say `observe`."""
-    store._update_with_mean({name: _pair(each) for name, each in gradients.items()}, observe)
+    store._update_with_mean({name: as_update(each) for name, each in gradients.items()}, observe)
 
 
 def mean(store: Sharded, name: str, gradient: Gradient | None) -> Gradient | None:
-    found = store._mean_gradient(name, _pair(gradient))
+    found = store._mean_gradient(name, as_update(gradient))
     return found and Gradient(IdRequest(found[0], found[0].shape), found[1])
 
 
@@ -77,7 +77,3 @@ def from_first(store: Any, work: Callable[[], Result]) -> Result:
     with sharing_refusal([store]):
         result = work() if is_first(store) else None
     return cast(Result, gather_notes(ranks, "checkpoint", result)[0])
-
-
-def _pair(gradient: Gradient | None) -> tuple[Any, Any] | None:
-    return gradient and (gradient.request.for_store(), gradient.values)

@@ -9,7 +9,7 @@ import numpy as np
 
 from emberstore._base import checks, interrupts
 from emberstore.nn import _sharded
-from emberstore.nn._gradients import Gradient
+from emberstore.nn._gradients import Gradient, as_update
 from emberstore.nn._link import MAX_GRADIENT_MEMORY, MAX_MICRO_BATCHES, Limits, Link
 from emberstore.store.locks import holding
 
@@ -151,8 +151,7 @@ def _update(pending: dict[Link, Gradient], observe: bool) -> None:
 
 def _fetched(pending: dict[str, Callable[[], Gradient] | None]) -> dict[str, Any]:
     """The updates, by table. Only a sharded one may have no gradient."""
-    gradients = {name: later() if later else None for name, later in pending.items()}
-    return {name: g and (g.request.for_store(), g.values) for name, g in gradients.items()}
+    return {name: as_update(later()) if later else None for name, later in pending.items()}
 
 
 def _require_finite(pending: dict[Link, Gradient]) -> None:

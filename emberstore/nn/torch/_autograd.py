@@ -149,8 +149,9 @@ def backward(
             _send(reads[i], _on_cpu(grad), kept.get(i))
         return {i: _weight_gradient(reads[i], _on_cpu(g), kept[i]) for i, g in of_weights.items()}
     with torch.no_grad():  # `create_graph` leaves gradients on.
-        dense = ({i: _dense(grad) for i, grad in each.items()} for each in (of_rows, of_weights))
-        sums, weights = trip.backward(next(dense), next(dense), kept)
+        of_rows = {i: _dense(grad) for i, grad in of_rows.items()}
+        of_weights = {i: _dense(grad) for i, grad in of_weights.items()}
+        sums, weights = trip.backward(of_rows, of_weights, kept)
     for positions, gradient, wait in sums:
         mailbox = reads[positions[0]].mailbox
         layers = [(reads[i].watch, reads[i].anchor) for i in positions]

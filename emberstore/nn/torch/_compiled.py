@@ -116,7 +116,7 @@ def _call(reads: Sequence[Operands]) -> list[Tensor]:
         flags = recording, layer.training, anchor.requires_grad, has_weights, weights_learn
         numbers = " ".join(["1" if flag else "0" for flag in (*flags, observe, return_found)])
         plans.append(
-            f"{form} {layer._pooling} {layer._transfer or 'default'} {layer._dim} {numbers}"
+            f"{form} {layer._pooling} {layer._transfer or 'vectors'} {layer._dim} {numbers}"
         )
         handles.append(layer._handle)
         anchors.append(anchor if layer.training and not layer._read_only else anchor.detach())
@@ -135,9 +135,7 @@ def _parsed(plans: str) -> list[_Plan]:
 def _target(plans: list[_Plan], anchors: list[Tensor], ids: list[Tensor]) -> torch.device | None:
     """The device that all of the reads move distinct rows to, if there is one."""
     targets = {
-        _autograd.target_of(
-            None if plan.transfer == "default" else plan.transfer, anchor, each.device
-        )
+        _autograd.target_of(plan.transfer, anchor, each.device)
         for plan, anchor, each in zip(plans, anchors, ids, strict=True)
     }
     return targets.pop() if len(targets) == 1 else None
