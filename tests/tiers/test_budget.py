@@ -184,16 +184,23 @@ def test_what_a_table_gives_up_returns_to_the_system():
         """
         import numpy as np, emberstore as es
         from benchmarks.budget import resident_bytes
+
+        def resident_at_rest():  # A write or a merge under way holds some MiB of its own.
+            disk = store._session.engine()._disk
+            disk.catch_up()
+            disk._merger.catch_up()
+            return resident_bytes("RssAnon")
+
         with es.Store(memory="68MiB", disk_buffer="4MiB") as store:
             table = store.table("t", 256)
             for ids in np.split(np.arange(60_000), 60):
                 table.lookup(ids)
             store.table("empty", 256, capacity=1)
-            before, full = resident_bytes("RssAnon"), table.stats().cache_bytes
+            before, full = resident_at_rest(), table.stats().cache_bytes
             store.table("empty", capacity="56MiB")
             freed = full - table.stats().cache_bytes
             assert freed > 50 << 20
-            assert before - resident_bytes("RssAnon") > freed - (12 << 20)
+            assert before - resident_at_rest() > freed - (12 << 20)
         """
     )
 
