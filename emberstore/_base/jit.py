@@ -49,8 +49,17 @@ os.register_at_fork(
 
 def kernel(function: Function) -> Function:
     """A batch loop, called from Python. It runs without the GIL and cannot allocate."""
+    return _cached_kernel(function, nogil=True)
+
+
+def brief_kernel(function: Function) -> Function:
+    """A kernel that keeps the GIL, since getting it back would take longer than the work."""
+    return _cached_kernel(function, nogil=False)
+
+
+def _cached_kernel(function: Function, *, nogil: bool) -> Function:
     compiled = _uninterrupted(
-        numba.njit(nogil=True, _nrt=False, no_cfunc_wrapper=True, **_OPTIONS)(function)
+        numba.njit(nogil=nogil, _nrt=False, no_cfunc_wrapper=True, **_OPTIONS)(function)
     )
     compiled._cache = _NoCache()
     with contextlib.suppress(RuntimeError):  # Numba raises this if no folder is writable.

@@ -135,15 +135,15 @@ def test_a_kernel_whose_parts_cannot_be_followed_is_never_cached(run_edited, hid
 
 def test_every_kernel_has_a_file_name_that_other_processes_share():
     script = """
-        import gc, importlib, pathlib, sys
+        import gc, importlib, pathlib, re, sys
         from numba.core.registry import CPUDispatcher
 
         files = sorted(pathlib.Path("emberstore").rglob("*.py"), reverse=sys.argv[1] == "1")
         for file in files:
-            if "\\n@kernel\\n" in file.read_text():
+            if re.search("^@(brief_)?kernel$", file.read_text(), re.M):
                 importlib.import_module(".".join(file.with_suffix("").parts))
         for thing in gc.get_objects():
-            if type(thing) is CPUDispatcher and thing.targetoptions.get("nogil"):
+            if type(thing) is CPUDispatcher and "nogil" in thing.targetoptions:
                 if thing.py_func.__module__.startswith("emberstore"):
                     print(thing._cache._cache_file._index_name)
     """
@@ -152,7 +152,7 @@ def test_every_kernel_has_a_file_name_that_other_processes_share():
         for seed in "12"
     )
     sources = [file.read_text() for file in (ROOT / "emberstore").rglob("*.py")]
-    assert len(first) == sum(source.count("\n@kernel\n") for source in sources)
+    assert len(first) == len(re.findall("^@(brief_)?kernel$", "".join(sources), re.M))
     assert first == second
 
 

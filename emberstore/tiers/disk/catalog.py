@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emberstore._base import aio
-from emberstore._base.jit import kernel
+from emberstore._base.jit import brief_kernel
 from emberstore._base.record import Ints
 from emberstore.format.words import MAX_WORD_BYTES
 from emberstore.tiers.disk.families import Family
@@ -212,7 +212,7 @@ def _describe(file: LiveFile, filters: Filters | None, index: IndexEntries | Non
     )
 
 
-@kernel
+@brief_kernel
 def _address(array: Any) -> Any:
     """NumPy's own way takes several times as long, and a table may have thousands of files."""
     return array.ctypes.data

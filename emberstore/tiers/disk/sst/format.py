@@ -7,9 +7,9 @@ Kernels get blocks by address and size. Parsing never reads more than `SLACK_BYT
 A key is compared as its id's rank: the id with its sign bit flipped, as a uint64.
 """
 
+import base64
 import contextlib
 import secrets
-import string
 import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -256,9 +256,10 @@ _LAYOUT: dict[str, bytes | int] = {
 
 
 def properties_block(counts: Mapping[str, int]) -> bytes:
-    # RocksDB tells files apart by this, in its cache and when it opens them.
-    identity = "".join(secrets.choice(string.digits + string.ascii_uppercase) for _ in range(20))
-    found = {**_LAYOUT, **counts, "creating.session.identity": identity.encode()}
+    # RocksDB tells files apart by these 20 digits of base 36, in its cache and when it opens them.
+    # They come from one draw, since each draw gives up the GIL.
+    identity = base64.b32encode(secrets.token_bytes(15))[:20]
+    found = {**_LAYOUT, **counts, "creating.session.identity": identity}
     return _block(
         {
             f"rocksdb.{name}".encode(): value if isinstance(value, bytes) else varint(value)
