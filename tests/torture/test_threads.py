@@ -6,6 +6,7 @@ import pytest
 from emberstore.store import commits
 from emberstore.tiers.table import TieredTable
 from torture import threads
+from torture.straining.caller import Caller
 from torture.trials import Broken
 
 
@@ -26,6 +27,9 @@ def test_a_lost_update_is_noticed(tmp_path, monkeypatch):
 
 
 def test_a_close_that_does_not_commit_is_noticed(tmp_path, monkeypatch):
+    # If a thread happened to commit last, the close would have nothing left to lose.
+    monkeypatch.setattr(Caller, "commit", lambda _: None)
+    monkeypatch.setattr(Caller, "keep_and_release", lambda _: None)
     close = commits.close
     monkeypatch.setattr(commits, "close", lambda *call, committing: close(*call, committing=False))
     with pytest.raises(Broken, match=r"has not had|differs from the model"):
